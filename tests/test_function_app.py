@@ -65,6 +65,16 @@ def test_an_instance_runs_one_activity_at_a_time():
     assert host["extensions"]["durableTask"]["maxConcurrentActivityFunctions"] == 1
 
 
+def test_a_changed_file_does_not_restart_the_host_under_a_step():
+    assert json.loads((ROOT / "host.json").read_text())["fileWatchingEnabled"] is False
+
+
+@pytest.mark.parametrize("queue", ["controlQueue", "workItemQueue"])
+def test_the_work_of_a_killed_host_is_delivered_again_within_a_minute(queue):
+    host = json.loads((ROOT / "host.json").read_text())
+    assert host["extensions"]["durableTask"]["storageProvider"][f"{queue}VisibilityTimeout"] == "00:01:00"
+
+
 def test_local_settings_hold_no_secret_and_allow_no_code():
     settings = json.loads((ROOT / "local.settings.json").read_text())
     values = settings["Values"]
