@@ -9,10 +9,10 @@ from typing import Any
 import azure.durable_functions as df
 
 from steptrain.executors.dispatch import dispatch, dry_run, note_retry
-from steptrain.payloads import EstimateRequest, EvaluateRequest, RetryRequest, SearchRequest, TrainRequest
 from steptrain.search.director import direct
 from steptrain.settings import current_settings
 from steptrain.spec.validation import parse
+from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RetryRequest, SearchRequest, TrainRequest
 from steptrain.tracking.follower import reporting
 
 blueprint = df.Blueprint()

@@ -12,10 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from steptrain import overview
 from steptrain.runs import catalog
 from steptrain.settings import Settings
 from steptrain.store import FolderStore
+from steptrain.views import overview
 from tests.support.browser import Tab, chromium
 from tests.support.rig import CountingStore, Rig, Tiny
 from tests.support.search_rig import SearchRig

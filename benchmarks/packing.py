@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from steptrain.data.pack import PackOptions, pack
+from steptrain.data.packing.pack import PackOptions, pack
 
 COUNTS = (10_000, 100_000)
 CLASSES = 10

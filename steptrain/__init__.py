@@ -14,7 +14,7 @@ from steptrain.errors import (
 
 if TYPE_CHECKING:
     from steptrain.client import Client, Run
-    from steptrain.training.recipe import Recipe
+    from steptrain.training.recipes.recipe import Recipe
 
     __version__: str
 
@@ -37,7 +37,7 @@ def __getattr__(name: str) -> object:
     if name in ("Client", "Run"):
         return getattr(import_module("steptrain.client"), name)
     if name == "Recipe":
-        return import_module("steptrain.training.recipe").Recipe
+        return import_module("steptrain.training.recipes.recipe").Recipe
     if name == "__version__":
         metadata = import_module("importlib.metadata")
         try:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, quote_plus
 
-from steptrain.app_root import app_root
 from steptrain.errors import SettingError
-from steptrain.host_config import read_host_config
 from steptrain.store import Store, open_store
+from steptrain.system.app_root import app_root
+from steptrain.system.host_config import read_host_config
 
 ALLOW_CODE = "STEPTRAIN_ALLOW_CODE"
 MAX_COMPUTE_HOURS = "STEPTRAIN_MAX_COMPUTE_HOURS"

@@ -1,6 +1,6 @@
 import pytest
 
-from steptrain.cores import usable_cores
+from steptrain.system.machine import usable_cores
 
 
 @pytest.mark.parametrize(("quota", "limited"), [("100000 100000", True), ("25000 100000", True), ("max 100000", False)])

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from orchestrators import estimate, search, training
-from steptrain.payloads import EvaluateRequest, RetryRequest, SearchRequest, State, StepResult, TrainRequest
 from steptrain.spec.validation import parse
+from steptrain.steps.payloads import EvaluateRequest, RetryRequest, SearchRequest, State, StepResult, TrainRequest
 
 ROOT = Path(__file__).parents[1]
 MANY = training.CALLS_PER_EXECUTION + 3

@@ -71,7 +71,7 @@ def test_requirements_txt_is_in_step_with_pyproject():
 def test_the_wheel_holds_the_app_and_no_local_files(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert {"steptrain/_app/function_app.py", "steptrain/data/mnist_sample/CREDIT.md"} <= set(names)
+    assert {"steptrain/_app/function_app.py", "steptrain/data/builtin/mnist_sample/CREDIT.md"} <= set(names)
     static = [path for path in (ROOT / "steptrain/dashboard/static").rglob("*") if path.is_file()]
     assert static and {path.relative_to(ROOT).as_posix() for path in static} <= set(names)
     assert [name for name in names if "__pycache__" in name or "local.settings" in name] == []

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import azure.durable_functions as df
 from pydantic import Field
 
+from steptrain.control import forks, verbs
 from steptrain.errors import ConflictError, DamagedError, NotFoundError
-from steptrain.runs import catalog, control, forks, heartbeat
+from steptrain.runs import catalog, heartbeat
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.ids import check_run_id
 from steptrain.runs.records import RunFolder
@@ -51,7 +52,7 @@ class ForkBody(ResumeBody):
 async def pause_run(call: Call, body: PauseBody) -> AnyRun:
     """Pause a run at its next batch"""
     record = await _reconciled(call, "paused")
-    await asyncio.to_thread(control.pause, call.settings, record, body.cause)
+    await asyncio.to_thread(verbs.pause, call.settings, record, body.cause)
     await _step_has_stopped(call, record, spare_working=True)
     return await reconciled_view(call, record)
 
@@ -60,7 +61,7 @@ async def pause_run(call: Call, body: PauseBody) -> AnyRun:
 async def resume_run(call: Call, body: ResumeBody) -> AnyRun:
     """Resume a run, perhaps with changes to its spec"""
     record = await _reconciled(call, "resumed")
-    await asyncio.to_thread(control.resume, call.settings, record, body.spec)
+    await asyncio.to_thread(verbs.resume, call.settings, record, body.spec)
     _, orchestration = await reconcile(call, record)
     if orchestration.state == "Suspended":
         with contextlib.suppress(Exception):  # resumed by someone else meanwhile
@@ -74,7 +75,7 @@ async def extend_run(call: Call, body: ExtendBody) -> AnyRun:
     record = await _reconciled(call, "extended")
     if record.spec.search is not None:
         raise ConflictError(f"run {record.id} is a search, which cannot be extended. Fork it to train its winner on")
-    await asyncio.to_thread(control.resume, call.settings, record, body.spec, body.epochs)
+    await asyncio.to_thread(verbs.resume, call.settings, record, body.spec, body.epochs)
     return await reconciled_view(call, record)
 
 
@@ -94,7 +95,7 @@ async def cancel_run(call: Call) -> AnyRun:
     """Cancel a run"""
     record = await call.record()
     search_control.refuse_for_a_trial(record, "cancelled")
-    await asyncio.to_thread(control.cancel, call.settings, record)
+    await asyncio.to_thread(verbs.cancel, call.settings, record)
     await terminate(call, record.id, "cancelled")
     await terminate_trials(call, record, "cancelled")
     await _step_has_stopped(call, record)
@@ -118,7 +119,7 @@ async def delete_run(call: Call) -> Deleted:
 
 async def remove_run(call: Call, record: RunRecord) -> None:
     with contextlib.suppress(ConflictError, DamagedError, NotFoundError):
-        await asyncio.to_thread(control.cancel, call.settings, record)
+        await asyncio.to_thread(verbs.cancel, call.settings, record)
     await terminate(call, record.id, "deleted")
     await terminate_trials(call, record, "deleted")
     with contextlib.suppress(DamagedError):

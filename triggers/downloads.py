@@ -6,9 +6,10 @@ import azure.durable_functions as df
 import azure.functions as func
 from pydantic import Field
 
-from steptrain.runs import control, downloads
+from steptrain.control import verbs
 from steptrain.runs.records import RunFolder
 from steptrain.spec.validation import Strict
+from steptrain.views import downloads
 from triggers.operations import BYTES
 from triggers.web import Call, attachment, route
 
@@ -22,7 +23,7 @@ class PieceQuery(Strict):
 @route(blueprint, "GET", "runs/{id}/checkpoints/{checkpoint}")
 async def get_checkpoint(call: Call) -> downloads.CheckpointDetails:
     """Describe a checkpoint"""
-    run, now = await asyncio.to_thread(control.standing_of, call.settings, await call.subject())
+    run, now = await asyncio.to_thread(verbs.open_run, call.settings, await call.subject())
     return await asyncio.to_thread(downloads.describe, run, now, call.request.route_params["checkpoint"])
 
 

@@ -6,13 +6,13 @@ from typing import Annotated
 import azure.durable_functions as df
 from pydantic import Field
 
+from steptrain.control.collected import Tally
+from steptrain.control.garbage import Collector
 from steptrain.errors import DamagedError, InputError, NewerFormatError
 from steptrain.runs import catalog
 from steptrain.runs.records import RunFolder
 from steptrain.search.control import all_trials
 from steptrain.spec.validation import Strict
-from steptrain.uploads.garbage import Collector
-from steptrain.uploads.tally import Tally
 from triggers.control import remove_run
 from triggers.web import Call, route
 

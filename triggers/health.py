@@ -5,8 +5,8 @@ import asyncio
 import azure.durable_functions as df
 
 import steptrain
-from steptrain import checkup
-from steptrain.findings import Finding, Health
+from steptrain.control import doctor
+from steptrain.control.findings import Finding, Health
 from triggers.web import Call, route
 
 blueprint = df.Blueprint()
@@ -20,8 +20,8 @@ async def check_health(call: Call) -> Health:
 
     The answer is 200 whatever they find. It loads torch in a new process, so it takes seconds.
     """
-    hub, findings = await asyncio.gather(_check_hub(call), asyncio.to_thread(checkup.examine, call.settings))
-    hidden = [checkup.without_values(finding, call.settings) for finding in findings]
+    hub, findings = await asyncio.gather(_check_hub(call), asyncio.to_thread(doctor.examine, call.settings))
+    hidden = [doctor.without_values(finding, call.settings) for finding in findings]
     return Health(version=steptrain.__version__, findings=[hub, *hidden])
 
 

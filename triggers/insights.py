@@ -6,13 +6,14 @@ from typing import Annotated
 import azure.durable_functions as df
 from pydantic import Field
 
-from steptrain import overview
+from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError
-from steptrain.runs import catalog, control, curves, timeline
+from steptrain.runs import catalog
 from steptrain.runs.records import RunFolder
-from steptrain.runs.summaries import Selection, Summary, SummaryPage
-from steptrain.search.curves import TrialCurves, trial_curves
 from steptrain.spec.validation import Strict
+from steptrain.views import curves, overview, timeline
+from steptrain.views.summaries import Selection, Summary, SummaryPage
+from steptrain.views.trial_curves import TrialCurves, trial_curves
 from triggers.reconcile import reconciled_view
 from triggers.web import Call, route
 
@@ -62,7 +63,7 @@ async def _summary(call: Call, run_id: str) -> Summary | None:
     try:
         record = await asyncio.to_thread(catalog.get, call.settings.store, run_id)
         view = await reconciled_view(call, record)
-        _, now = await asyncio.to_thread(control.standing_of, call.settings, record)
+        _, now = await asyncio.to_thread(verbs.open_run, call.settings, record)
         return await asyncio.to_thread(overview.summary_of, call.settings, record, view, now)
     except (DamagedError, NewerFormatError, NotFoundError):
         return None
@@ -71,7 +72,7 @@ async def _summary(call: Call, run_id: str) -> Summary | None:
 @route(blueprint, "GET", "runs/{id}/curves")
 async def get_curves(call: Call, query: CurvesQuery) -> curves.Curves:
     """Get a run's curves, thinned, or what is new of them"""
-    run, now = await asyncio.to_thread(control.standing_of, call.settings, await call.subject(needed=False))
+    run, now = await asyncio.to_thread(verbs.open_run, call.settings, await call.subject(needed=False))
     return await asyncio.to_thread(curves.read, run, now, query.cursor, query.points)
 
 

@@ -14,17 +14,18 @@ from typing import Any
 import azure.durable_functions as df
 
 from orchestrators import search, training
+from steptrain.control import verbs
 from steptrain.errors import ConflictError, NotFoundError, UnavailableError
 from steptrain.executors.remote import supervision
-from steptrain.payloads import RunRef
-from steptrain.runs import catalog, control, heartbeat, lifecycle
+from steptrain.runs import catalog, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, Transition
 from steptrain.runs.records import RunFolder
-from steptrain.runs.starts import first_plan
-from steptrain.runs.view import RunView, run_view
 from steptrain.search import control as search_control
-from steptrain.search.view import search_view
+from steptrain.steps.payloads import RunRef
+from steptrain.steps.starts import first_plan
+from steptrain.views.runs import RunView, run_view
+from steptrain.views.searches import search_view
 from triggers.web import Call
 
 # Marks our own terminations, which unlike a user's do not cancel the run.
@@ -75,7 +76,7 @@ async def reconcile(call: Call, record: RunRecord) -> tuple[Transition, Orchestr
     if record.search is not None:  # a trial's orchestration is its search's to start
         with contextlib.suppress(NotFoundError):
             await reconcile(call, await asyncio.to_thread(catalog.get, call.settings.store, record.search))
-        return (await asyncio.to_thread(control.standing_of, call.settings, record))[1], Orchestration()
+        return (await asyncio.to_thread(verbs.open_run, call.settings, record))[1], Orchestration()
     now, found = await _reconcile(call, record)
     if record.spec.search is not None and now.state not in {"running", "completed"}:
         with contextlib.suppress(UnavailableError):  # a store that is full can still be read
@@ -89,11 +90,11 @@ async def _reconcile(call: Call, record: RunRecord) -> tuple[Transition, Orchest
     while True:
         # In this order, the orchestration is never of a later generation than the transition.
         found = await look_up(call.durable, record.id)
-        run, now = await asyncio.to_thread(control.standing_of, call.settings, record)
+        run, now = await asyncio.to_thread(verbs.open_run, call.settings, record)
         ref = RunRef(id=record.id, nonce=record.nonce, generation=now.generation)
         ours = found.run == ref.to_json()
         if now.state == "restarting" and not await asyncio.to_thread(heartbeat.is_working, run):
-            await asyncio.to_thread(control.begin_generation, run, now)
+            await asyncio.to_thread(verbs.begin_generation, run, now)
             continue
         if now.state != "running" or found.foreign or (ours and found.live):
             return now, found if ours else Orchestration()

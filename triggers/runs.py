@@ -7,15 +7,17 @@ import azure.durable_functions as df
 import azure.functions as func
 from pydantic import ConfigDict, Field
 
+from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError
-from steptrain.runs import catalog, control, gallery, logs, view
+from steptrain.runs import catalog, gallery, logs
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import Record, RunFolder
 from steptrain.runs.report import Report
-from steptrain.runs.view import RunView
-from steptrain.search.view import SearchProgress
 from steptrain.spec import Spec
 from steptrain.spec.validation import Strict
+from steptrain.views import runs
+from steptrain.views.runs import RunView
+from steptrain.views.searches import SearchProgress
 from triggers.reconcile import check_id_is_free, reconcile, reconciled_view
 from triggers.shapes import AnyRun, NewId
 from triggers.web import Call, route
@@ -40,7 +42,7 @@ class RunsQuery(Strict):
 class ListedRun(RunView):
     """A run, or a search without its trials."""
 
-    progress: SearchProgress | view.Progress
+    progress: SearchProgress | runs.Progress
 
 
 class RunList(Record):
@@ -67,7 +69,7 @@ class LogsQuery(Strict):
 
 
 class CheckpointList(Record):
-    checkpoints: list[view.CheckpointView]
+    checkpoints: list[runs.CheckpointView]
 
 
 @route(blueprint, "POST", "runs", status=202, gives=CheckStatus)
@@ -77,7 +79,7 @@ async def start_run(call: Call, query: NewId, body: Spec) -> func.HttpResponse:
     An id that exists with the same spec gives that run. With another spec the answer is 409.
     """
     await check_id_is_free(call, query.id)
-    record = await asyncio.to_thread(control.create, call.settings, query.id, body, call.owner())
+    record = await asyncio.to_thread(verbs.create, call.settings, query.id, body, call.owner())
     await reconcile(call, record)
     return call.durable.create_check_status_response(call.request, query.id)
 
@@ -97,7 +99,7 @@ async def list_runs(call: Call, query: RunsQuery) -> RunList:
         except NotFoundError:  # deleted meanwhile
             return None
         except (DamagedError, NewerFormatError) as error:
-            return view.unreadable_view(record, Failure(code=error.code, message=error.message))
+            return runs.unreadable_view(record, Failure(code=error.code, message=error.message))
 
     runs = await asyncio.gather(*map(show, page.keys))
     return RunList(runs=[ListedRun(**dict(run)) for run in runs if run], next=page.cursor)
@@ -112,8 +114,8 @@ async def get_run(call: Call) -> AnyRun:
 @route(blueprint, "GET", "runs/{id}/metrics")
 async def get_metrics(call: Call) -> Metrics:
     """Get every committed row of a run's metrics"""
-    run, now = await asyncio.to_thread(control.standing_of, call.settings, await call.subject(needed=False))
-    return await asyncio.to_thread(lambda: Metrics.model_validate({"metrics": view.metric_rows(run, now)}))
+    run, now = await asyncio.to_thread(verbs.open_run, call.settings, await call.subject(needed=False))
+    return await asyncio.to_thread(lambda: Metrics.model_validate({"metrics": runs.metric_rows(run, now)}))
 
 
 @route(blueprint, "GET", "runs/{id}/evaluation")
@@ -144,12 +146,12 @@ async def get_logs(call: Call, query: LogsQuery) -> logs.LogPage:
 @route(blueprint, "GET", "runs/{id}/checkpoints")
 async def get_checkpoints(call: Call) -> CheckpointList:
     """List a run's checkpoints, newest first"""
-    run, now = await asyncio.to_thread(control.standing_of, call.settings, await call.subject(needed=False))
-    return CheckpointList(checkpoints=await asyncio.to_thread(view.checkpoint_views, run, now))
+    run, now = await asyncio.to_thread(verbs.open_run, call.settings, await call.subject(needed=False))
+    return CheckpointList(checkpoints=await asyncio.to_thread(runs.checkpoint_views, run, now))
 
 
 async def _evaluated(call: Call) -> tuple[RunFolder, str, Report | None]:
     """The run's folder, its final weights' hash, and what their evaluation found."""
-    run, now = await asyncio.to_thread(control.standing_of, call.settings, await call.subject(needed=False))
+    run, now = await asyncio.to_thread(verbs.open_run, call.settings, await call.subject(needed=False))
     weights_sha256 = now.result.weights_sha256 if now.result else "none"
     return run, weights_sha256, await asyncio.to_thread(run.read, Report, f"evaluations/{weights_sha256}")

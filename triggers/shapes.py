@@ -6,9 +6,9 @@ from pydantic import AfterValidator, Field, WithJsonSchema
 
 from steptrain.runs.ids import RUN_ID, check_run_id, new_run_id
 from steptrain.runs.records import Record
-from steptrain.runs.view import RunView
-from steptrain.search.view import SearchView
 from steptrain.spec.validation import Strict
+from steptrain.views.runs import RunView
+from steptrain.views.searches import SearchView
 
 RunId = Annotated[str, AfterValidator(check_run_id), WithJsonSchema({"type": "string", "pattern": f"^{RUN_ID}$"})]
 

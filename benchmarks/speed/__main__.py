@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.speed import mnist, overheads, photos
 from benchmarks.speed.race import Track
-from steptrain.cores import usable_cores
+from steptrain.system.machine import usable_cores
 
 SECTIONS = {"mnist": mnist.measure, "photos": photos.measure, "overheads": overheads.measure, "profile": mnist.profile}
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steptrain.data import load_builtin
+from steptrain.data.builtin.loading import load_builtin
 
 ROOT = Path(__file__).parents[2]
 # Nothing listens here, so data that is not in the folder is an error and not a download.
@@ -59,7 +59,9 @@ class Track:
             "STEPTRAIN_DATA_MIRROR": _NO_DOWNLOADS,
             "PYTHONPATH": str(ROOT),
         }
-        warm_up = "import lightning, torchvision, torch._dynamo, function_app, steptrain.training.entry, steptrain.cli"
+        warm_up = (
+            "import lightning, torchvision, torch._dynamo, function_app, steptrain.training.work.entry, steptrain.cli"
+        )
         subprocess.run([sys.executable, "-c", warm_up], env=self.environ, check=True)  # compiles and caches them
 
     def desk(self) -> Path:

@@ -13,13 +13,13 @@ import steptrain
 from steptrain.cli.options import AsJson, Host, Key
 from steptrain.cli.output import FAILED, output
 from steptrain.client.connection import Call, Connection
+from steptrain.client.display.text import printable
 from steptrain.client.remote import Remote, choose_remote
-from steptrain.client.text import printable
+from steptrain.control.findings import Finding, Health
 from steptrain.embedded import processes
 from steptrain.embedded.home import Home
 from steptrain.embedded.settings import host_settings
 from steptrain.errors import ForbiddenError, SettingError, SteptrainError
-from steptrain.findings import Finding, Health
 
 _ANSWER_SECONDS = 240
 _COLOURS = {"ok": "green", "warning": "yellow", "broken": "bold red", "skipped": "dim"}
@@ -104,21 +104,21 @@ def _bad_setting(error: SettingError, where: str) -> Finding:
 def _examine_embedded() -> list[Finding]:
     """With the settings that a host started from this shell would have."""
     # Imported here, so that the other commands start without them.
-    from steptrain import checkup
+    from steptrain.control import doctor
     from steptrain.settings import current_settings
 
     home = Home.from_environment()
     wanted = host_settings(home, os.environ, Path.cwd())
     findings = [
-        _check_home(home, wanted.settings_hash) or checkup.check_app(),
+        _check_home(home, wanted.settings_hash) or doctor.check_app(),
         _key(status="ok", detail="The embedded host keeps its own."),
     ]
     os.environ.update(wanted.environ)
     try:
         settings = current_settings()
     except SettingError as error:
-        return [*findings, _bad_setting(error, "in this shell"), checkup.check_torch()]
-    return findings + checkup.examine(settings)
+        return [*findings, _bad_setting(error, "in this shell"), doctor.check_torch()]
+    return findings + doctor.examine(settings)
 
 
 def _check_home(home: Home, settings_hash: str) -> Finding | None:

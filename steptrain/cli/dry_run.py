@@ -7,11 +7,11 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from steptrain.cli.output import FAILED, output
-from steptrain.client.columns import facts
 from steptrain.client.connection import Call, Connection, Json
+from steptrain.client.display.columns import facts
+from steptrain.client.display.text import duration
 from steptrain.client.remote import choose_remote
 from steptrain.client.source import SpecSource
-from steptrain.client.text import duration
 from steptrain.client.watch import Watch
 from steptrain.embedded.launcher import Launcher, Need
 from steptrain.embedded.serving import Terminated

@@ -10,9 +10,9 @@ from steptrain.cli.options import AsJson, Host, Key
 from steptrain.cli.output import output
 from steptrain.client.connection import Call, Connection
 from steptrain.client.remote import choose_remote
+from steptrain.control.collected import Tally
 from steptrain.embedded.launcher import Launcher, NoHomeError
 from steptrain.errors import InputError
-from steptrain.uploads.tally import Tally
 
 _ANSWER_SECONDS = 240
 

@@ -10,15 +10,15 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from steptrain.cli.output import output
-from steptrain.client.packing import pack_options
-from steptrain.client.progress import TaskLine
-from steptrain.client.text import one_line
-from steptrain.data.builtin import builtin_form, load_builtin
-from steptrain.data.dataset import Dataset
-from steptrain.data.gathering import Gathered, gather
-from steptrain.data.map_writing import check_free, write_maps
+from steptrain.client.display.progress import TaskLine
+from steptrain.client.display.text import one_line
+from steptrain.client.upload.packing import pack_options
+from steptrain.data.builtin.dataset import Dataset
+from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.options import OnProgress, PackOptions
-from steptrain.data.sheet import MAX_ROWS, write_sheet
+from steptrain.data.packing.gathering import Gathered, gather
+from steptrain.data.packing.map_writing import check_free, write_maps
+from steptrain.data.packing.sheet import MAX_ROWS, write_sheet
 from steptrain.data.source import Sample, Source
 from steptrain.errors import DataError, InputError
 from steptrain.spec import Spec

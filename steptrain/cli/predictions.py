@@ -12,9 +12,9 @@ from typing import Self
 
 from rich.cells import cell_len
 
-from steptrain.atomic_files import DRAFT_PREFIX, when_not_busy
-from steptrain.client.text import one_line
+from steptrain.client.display.text import one_line
 from steptrain.errors import InputError
+from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 
 _KEYS = ("input", "label", "confidence")
 _FORMULA_MARKS = ("=", "+", "-", "@")

@@ -13,8 +13,8 @@ from steptrain.cli.options import AsJson, Host, Key, RunId
 from steptrain.cli.output import output
 from steptrain.cli.predictions import Predictions
 from steptrain.client import Client, results
-from steptrain.client.paths import shown
-from steptrain.client.progress import TaskLine
+from steptrain.client.display.progress import TaskLine
+from steptrain.client.upload.paths import shown
 from steptrain.errors import InputError
 from steptrain.runs.ids import check_run_id
 
@@ -71,7 +71,7 @@ def predict(
     with Predictions() as predictions:
         with _prints_on_stderr(), TaskLine() as line:
             _, trained = results.fetch_trained(Client(host, key)._connection, check_run_id(id), checkpoint)
-            from steptrain.training.predict import predict  # loads torch
+            from steptrain.training.inference.predict import predict  # loads torch
 
             for prediction in predict(trained, paths):
                 predictions.add(prediction)

@@ -7,11 +7,11 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from steptrain.client import Run
-from steptrain.client.columns import Row, facts, status, table
 from steptrain.client.connection import Json
-from steptrain.client.progress import describe
-from steptrain.client.text import duration, number, one_line, printable
-from steptrain.client.trials import settings_of, trial_table
+from steptrain.client.display.columns import Row, facts, status, table
+from steptrain.client.display.progress import describe
+from steptrain.client.display.text import duration, number, one_line, printable
+from steptrain.client.display.trials import settings_of, trial_table
 from steptrain.spec.entry import is_reference
 
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}

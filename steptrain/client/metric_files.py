@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from steptrain.atomic_files import make_folders, replace_file
 from steptrain.client.connection import Call, Connection, Json
 from steptrain.errors import InputError, NotFoundError
+from steptrain.system.files import make_folders, replace_file
 from steptrain.tracking import events
 from steptrain.tracking.points import points, with_result
 

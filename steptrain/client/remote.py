@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from steptrain.embedded.home import Home
-from steptrain.embedded.private_file import write_private
 from steptrain.errors import InputError, SettingError
+from steptrain.system.files import write_private
 
 EMBEDDED = "embedded"
 

@@ -9,13 +9,13 @@ from rich.filesize import decimal
 
 from steptrain.client import metric_files
 from steptrain.client.connection import Call, Connection, Json
-from steptrain.client.progress import TaskLine
+from steptrain.client.display.progress import TaskLine
 from steptrain.client.transfer import Transfer
 from steptrain.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from steptrain.runs.checkpoints import Digest
 
 if TYPE_CHECKING:
-    from steptrain.training.trained import Trained
+    from steptrain.training.inference.trained import Trained
 
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".onnx": "onnx", ".csv": "csv"}
 _ATTEMPTS = 5
@@ -36,7 +36,7 @@ def export(
         files = metric_files.FORMATS[format](connection, run_id, file)
         return {"run": run_id, "format": format, "files": [str(written) for written in files]}
     found, trained = fetch_trained(connection, run_id, checkpoint)
-    from steptrain.training.export import export
+    from steptrain.training.inference.export import export
 
     origin = {"run": run_id, "checkpoint": found["id"]} | {key: found[key] for key in ("epoch", "weights_sha256")}
     return origin | {"format": format, "files": [str(written) for written in export(trained, file, format, origin)]}
@@ -44,7 +44,7 @@ def export(
 
 def fetch_trained(connection: Connection, run_id: str, checkpoint: str) -> tuple[Json, "Trained"]:
     found, state = download_model(connection, run_id, checkpoint)
-    from steptrain.training.trained import Trained
+    from steptrain.training.inference.trained import Trained
 
     return found, Trained(state, Transfer(connection).fetch)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from steptrain.client import results
 from steptrain.client.connection import Call, Connection, Json
-from steptrain.client.progress import ProgressLine, TrialsDisplay
+from steptrain.client.display.progress import ProgressLine, TrialsDisplay
 from steptrain.client.source import SpecSource
 from steptrain.client.watch import Watch
 from steptrain.embedded.launcher import Need
@@ -16,7 +16,7 @@ from steptrain.runs.ids import check_run_id, new_run_id
 from steptrain.spec.document import check_document
 
 if TYPE_CHECKING:
-    from steptrain.training.trained import Module
+    from steptrain.training.inference.trained import Module
 
 _AT_REST = ("completed", "failed", "cancelled", "paused")
 _RUN_KEYS = ("id", "status", "spec", "progress")

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from steptrain.client.connection import Connection, Json
 from steptrain.client.determined.translation import is_config, translate
-from steptrain.client.objects import as_document
-from steptrain.client.paths import anchor
+from steptrain.client.upload.objects import as_document
+from steptrain.client.upload.paths import anchor
 from steptrain.spec import merge, parse_spec
 from steptrain.spec.document import check_document
 from steptrain.spec.files import apply_assignments, read_spec_file
@@ -47,7 +47,7 @@ class SpecSource:
         spec = parse_spec(self.anchored)
         if not spec.local_paths():
             return self.given
-        from steptrain.client.upload import upload  # most commands need none of what this loads
+        from steptrain.client.upload.prepare import upload  # most commands need none of what this loads
 
         return merge(self.anchored, upload(connection, spec, self.folder))
 
@@ -61,7 +61,7 @@ class SpecSource:
         spec = parse_spec(merge(current, changes))
         if not spec.local_paths():
             return self.given
-        from steptrain.client.upload import upload
+        from steptrain.client.upload.prepare import upload
 
         return merge(changes, upload(connection, spec, self.folder, current.get("code")))
 

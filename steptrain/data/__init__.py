@@ -1,6 +1,1 @@
-"""Readers that turn files into arrays of images and labels. No torch."""
-
-from steptrain.data.builtin import builtin_form, load_builtin
-from steptrain.data.dataset import Dataset, Split
-
-__all__ = ["Dataset", "Split", "builtin_form", "load_builtin"]
+"""Readers that turn files into samples and labels. No torch."""

@@ -7,15 +7,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from steptrain.data.arrays import read_unlabelled
-from steptrain.data.framing import Frame
-from steptrain.data.images import is_image, quiet_pillow
+from steptrain.data.arrays.unlabelled import read_unlabelled
+from steptrain.data.images.decoding import is_image, quiet_pillow
+from steptrain.data.images.framing import Frame
+from steptrain.data.images.photos import Photo, Photos
+from steptrain.data.images.walking import holds_images, walk
 from steptrain.data.packed import Form
-from steptrain.data.photos import Photo, Photos
 from steptrain.data.problems import Problems
 from steptrain.data.source import Problem
 from steptrain.data.spelling import encodable
-from steptrain.data.walking import holds_images, walk
 from steptrain.errors import DataError
 
 Named = tuple[str, NDArray[Any]]

@@ -15,8 +15,8 @@ from typing import Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from steptrain.embedded.private_file import write_private
 from steptrain.errors import SettingError
+from steptrain.system.files import write_private
 
 _MAX_LOG_BYTES = 5 << 20
 

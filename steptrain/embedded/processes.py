@@ -13,10 +13,10 @@ from typing import Any
 
 import requests
 
-from steptrain.app_root import app_root
 from steptrain.embedded.home import Address, Home
 from steptrain.embedded.settings import Settings
 from steptrain.errors import UnavailableError
+from steptrain.system.app_root import app_root
 
 # How long a host may take to start or to stop. One that stops first lets its steps commit a checkpoint.
 PATIENCE_SECONDS = 60

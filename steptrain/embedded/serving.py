@@ -12,9 +12,9 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn, Self
 
-from steptrain.app_root import app_root
 from steptrain.embedded.home import Address, Home
 from steptrain.embedded.settings import Settings
+from steptrain.system.app_root import app_root
 
 if TYPE_CHECKING:
     from steptrain.host import Host

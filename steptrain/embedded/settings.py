@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import steptrain
-from steptrain.cores import usable_cores
 from steptrain.embedded.home import Home
-from steptrain.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
+from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
+from steptrain.system.machine import usable_cores
 
 # Names are compared in upper case, which is how Windows keeps them.
 _STORAGE = ("STEPTRAIN_STORE", "AZUREWEBJOBSSTORAGE")

@@ -5,14 +5,15 @@ import time
 from typing import Any
 
 from steptrain.errors import SteptrainError, UnavailableError
-from steptrain.executors.process import ProcessExecutor
+from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.executors.remote import supervision
-from steptrain.payloads import EstimateRequest, EvaluateRequest, RetryRequest, RunRef, StepResult, TrainRequest
-from steptrain.runs import checkpoints, events, lifecycle, logs, outcome
+from steptrain.runs import checkpoints, events, lifecycle, logs
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
 from steptrain.settings import current_settings
 from steptrain.spec.schema import LimitsSpec
+from steptrain.steps import outcome
+from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RetryRequest, RunRef, StepResult, TrainRequest
 from steptrain.tracking.follower import reporting
 
 _executor = ProcessExecutor()

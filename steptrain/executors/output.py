@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from steptrain.scratch import new_scratch_folder
+from steptrain.system.scratch import new_scratch_folder
 
 # Of what is printed between two looks, a second apart, no more than this is kept.
 _MAX_BYTES = 200_000

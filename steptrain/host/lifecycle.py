@@ -13,19 +13,19 @@ from pathlib import Path
 from azure.durable_functions.models.utils import http_utils
 
 from steptrain.errors import ConflictError, SettingError
-from steptrain.host.access import Access
 from steptrain.host.app import load_app
-from steptrain.host.database import Database
-from steptrain.host.engine import Engine
-from steptrain.host.gateway import Gateway
-from steptrain.host.http_functions import HttpFunctions
-from steptrain.host.hub import Hub
+from steptrain.host.engine.database import Database
+from steptrain.host.engine.dispatcher import Engine
+from steptrain.host.engine.hub import Hub
+from steptrain.host.http.access import Access
+from steptrain.host.http.functions import HttpFunctions
+from steptrain.host.http.gateway import Gateway
+from steptrain.host.http.links import Links
+from steptrain.host.http.listener import is_loopback, listen, serving, url_of
+from steptrain.host.http.management import Management
 from steptrain.host.idleness import Idleness
 from steptrain.host.invoker import Invoker
-from steptrain.host.links import Links
-from steptrain.host.listener import is_loopback, listen, serving, url_of
-from steptrain.host.management import Management
-from steptrain.host_config import read_host_config
+from steptrain.system.host_config import read_host_config
 
 _sdk_session_in_use = threading.Lock()
 

@@ -8,19 +8,20 @@ import time
 from collections.abc import Iterator
 
 from steptrain.errors import SteptrainError, UnavailableError
-from steptrain.payloads import RunRef, SearchRequest, StepResult
-from steptrain.runs import budget, catalog, heartbeat, lifecycle, logs, outcome, rungs
+from steptrain.runs import budget, catalog, heartbeat, lifecycle, logs, rungs
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.checkpoints import Standing
 from steptrain.runs.lifecycle import Failure, Leg, Transition
 from steptrain.runs.records import RunFolder
-from steptrain.runs.starts import first_plan
 from steptrain.search import boards, control
 from steptrain.search.board import Board, Trial, next_board, ranked
 from steptrain.search.brackets import brackets_of
 from steptrain.search.plan import doubts
 from steptrain.search.trial_runs import TrialRun, is_final_failure
 from steptrain.settings import Settings
+from steptrain.steps import outcome
+from steptrain.steps.payloads import RunRef, SearchRequest, StepResult
+from steptrain.steps.starts import first_plan
 
 _MAX_WARNINGS = 20
 # A failed run can be resumed, but a trial that a chance kill fails would change the winner.

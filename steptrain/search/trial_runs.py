@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from steptrain.errors import ConflictError, InputError
-from steptrain.runs import budget, catalog, checkpoints, continuation, heartbeat, lifecycle, outcome, rungs
+from steptrain.runs import budget, catalog, checkpoints, continuation, heartbeat, lifecycle, rungs
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, Leg, State, Transition
 from steptrain.runs.records import RunFolder, sha256, timestamp
 from steptrain.search.board import Trial
 from steptrain.spec import Spec
 from steptrain.spec.trials import trial_spec
+from steptrain.steps import outcome
 from steptrain.store import Store
 
 # These say nothing of a trial's hyperparameters, and every other trial would meet them too.

@@ -16,9 +16,9 @@ from azure.storage.blob import ContainerClient
 from requests import RequestException
 
 from steptrain.errors import UnavailableError
-from steptrain.network_errors import explain
 from steptrain.store.base import Entry, Page, Store, check_key
 from steptrain.store.listing import check_limit, check_prefix, decode_cursor, encode_cursor, is_key
+from steptrain.system.network import explain
 
 # The most that the service lists in one answer.
 _PAGE_KEYS = 5000

@@ -10,17 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from steptrain.atomic_files import (
-    DRAFT_PREFIX,
-    create_file,
-    make_folders,
-    replace_file,
-    sync_folder,
-    when_not_busy,
-)
 from steptrain.errors import InputError, UnavailableError
 from steptrain.store.base import Entry, Page, Store, check_key
 from steptrain.store.listing import check_limit, check_prefix, decode_cursor, encode_cursor, is_key
+from steptrain.system.files import DRAFT_PREFIX, create_file, make_folders, replace_file, sync_folder, when_not_busy
 
 T = TypeVar("T")
 

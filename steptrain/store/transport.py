@@ -9,7 +9,7 @@ from azure.core.exceptions import AzureError
 from azure.core.pipeline.transport import RequestsTransport
 from azure.storage.blob import LinearRetry
 
-from steptrain.network_errors import timed_out
+from steptrain.system.network import timed_out
 
 SILENCE_SECONDS = 5.0
 

@@ -11,10 +11,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from steptrain import network_errors
 from steptrain.errors import SettingError, SteptrainError, UnavailableError
 from steptrain.runs.records import sha256
 from steptrain.settings import MLFLOW_DEFAULTS, TRACKING_URI, Settings
+from steptrain.system import network
 
 _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": "true"}
 _NONCE_TAG = "steptrain.nonce"
@@ -164,5 +164,5 @@ def _reason(error: Exception) -> str:
     if status := re.search(r"(?:error code|too many) (\d{3}) ", str(error)):
         return f"the server answered HTTP {status[1]}"
     if isinstance(error.__cause__ or error.__context__, OSError):
-        return f"the server cannot be reached ({network_errors.explain(error)})"
+        return f"the server cannot be reached ({network.explain(error)})"
     return f"MLflow reported {code or type(error).__name__}"

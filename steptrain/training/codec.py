@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 
 from steptrain.errors import DamagedError, InputError, NewerFormatError
-from steptrain.training.tensor_file import DTYPES, Draft
+from steptrain.training.speed.tensor_file import DTYPES, Draft
 
 FORMAT = 1
 

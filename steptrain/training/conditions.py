@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from steptrain.cores import usable_cores
 from steptrain.errors import InputError
 from steptrain.spec import Spec
 from steptrain.spec.resources import ResourcesSpec
-from steptrain.training import spinning, workers
+from steptrain.system.machine import usable_cores
+from steptrain.training import workers
+from steptrain.training.speed import spinning
 
 Conditions = dict[str, str | int]
 

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from steptrain.errors import SteptrainError, UnavailableError
-from steptrain.payloads import StepResult
 from steptrain.runs.lifecycle import Failure
-from steptrain.scratch import SCRATCH_PREFIX, without_scratch
+from steptrain.steps.payloads import StepResult
+from steptrain.system.scratch import SCRATCH_PREFIX, without_scratch
 
 # These keep a result well inside a message. The log gets the whole traceback.
 _MAX_MESSAGE = 1500

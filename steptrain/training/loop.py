@@ -10,9 +10,9 @@ from steptrain.runs.journal import Row
 from steptrain.spec.monitor import TRAIN_LOSS, MonitorSpec
 from steptrain.training import seeds
 from steptrain.training.cursor import Cursor, Mean, Scoring, Watch
-from steptrain.training.feeder import Batches, Parts, feed
-from steptrain.training.guards import LooseState
-from steptrain.training.learner import Learner, finite
+from steptrain.training.learner.learner import Learner, finite
+from steptrain.training.recipes.guards import LooseState
+from steptrain.training.samples.feeder import Batches, Parts, feed
 
 BATCHES_PER_ROW = 50
 

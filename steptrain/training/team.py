@@ -18,8 +18,8 @@ import torch
 from torch import distributed
 
 from steptrain.errors import UnavailableError
-from steptrain.executors.job import Job
-from steptrain.payloads import StepResult
+from steptrain.steps.context import StepContext
+from steptrain.steps.payloads import StepResult
 from steptrain.training import workers
 from steptrain.training.failures import FailedElsewhere
 
@@ -40,7 +40,7 @@ class Adjourned(BaseException):
 class Team:
     """With one worker, nothing here costs anything."""
 
-    def __init__(self, job: Job | None = None) -> None:
+    def __init__(self, job: StepContext | None = None) -> None:
         """Without a job, it is this process alone."""
         self.place = workers.place() if job else workers.Place()
         self.rank, self.size = self.place.rank, self.place.size
@@ -154,7 +154,7 @@ class Team:
     def _device(self) -> torch.device:
         return self.place.gpu if distributed.get_backend() == "nccl" else torch.device("cpu")
 
-    def _note_printed(self, job: Job) -> None:
+    def _note_printed(self, job: StepContext) -> None:
         self._printed_at = time.monotonic()
         if text := job.settings.mask(job.printed()):
             self._printed.append(text)

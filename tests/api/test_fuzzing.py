@@ -22,8 +22,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import function_app  # noqa: F401  (importing it registers the routes)
+from steptrain.control import verbs
 from steptrain.errors import DataError
-from steptrain.runs import control
 from steptrain.store import open_store
 from tests.support import idle_host
 from tests.support.rig import Rig, Tiny, raising, troubled
@@ -113,7 +113,7 @@ class Api:
         failed = new("failed", recipe=troubled({4: raising(DataError("no data"))}, Pictures))
         search = new("search", {"epochs": 1, "search": {"searcher": "grid", "space": RATES}}, kind=SearchRig)
         unbegun, cancelled = new("unbegun", {"search": {"searcher": "grid", "space": RATES}}), new("cancelled")
-        control.cancel(cancelled.settings, cancelled.record)
+        verbs.cancel(cancelled.settings, cancelled.record)
         for rig in (completed, paused, failed, search):
             rig.drive()
         assert [rig.now.state for rig in (completed, paused, failed, search)] == [

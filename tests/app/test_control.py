@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from steptrain.runs import control
+from steptrain.control import verbs
 from steptrain.settings import Settings
 from steptrain.spec import parse_spec
 from steptrain.store import FolderStore
@@ -60,7 +60,7 @@ def test_pauses_and_resumes_in_any_order_strand_nothing(server):
 
 def test_a_run_whose_orchestration_never_started_starts_at_the_next_request(server):
     settings = Settings(FolderStore(server.home.store), data_dir=None)
-    control.create(settings, "stranded", parse_spec(SMALL | {"epochs": 1}), None)
+    verbs.create(settings, "stranded", parse_spec(SMALL | {"epochs": 1}), None)
     assert server.call("GET", f"{MANAGEMENT}/instances/stranded").status_code == 404
     server.await_end("stranded")
 

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import steptrain
-from steptrain.app_root import app_root
+from steptrain.system.app_root import app_root
 from tests.support import scattered_host
 from tests.support.server import SMALL, Server
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 import steptrain
-from steptrain import checkup
+from steptrain.control import doctor
 from steptrain.settings import Settings
 from steptrain.store import FolderStore, open_store
 from tests.support.scripted_host import ScriptedHost
@@ -46,7 +46,7 @@ def closed():
 @pytest.fixture
 def examine(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(packages(tmp_path / "packages", "__version__ = '2'"))
-    return lambda store, **more: {each.check: each for each in checkup.examine(Settings(store, tmp_path, **more))}
+    return lambda store, **more: {each.check: each for each in doctor.examine(Settings(store, tmp_path, **more))}
 
 
 def test_a_new_installation_is_sound_and_is_left_as_it_was(desk):
@@ -110,7 +110,7 @@ def test_a_store_that_refuses_is_broken_and_its_address_stays_on_the_host(examin
         store = open_store({"STEPTRAIN_STORE": "blob:abc", "AzureWebJobsStorage": account})
         found = examine(store)["store"]
     assert found.status == "broken" and "127.0.0.1" in found.detail
-    assert "127.0.0.1" not in checkup.without_values(found, Settings(store, tmp_path)).detail
+    assert "127.0.0.1" not in doctor.without_values(found, Settings(store, tmp_path)).detail
 
 
 def test_a_folder_under_a_file_cannot_be_a_store(examine, tmp_path):

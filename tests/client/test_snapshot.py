@@ -1,6 +1,6 @@
 import pytest
 
-from steptrain.client.snapshot import take_snapshot
+from steptrain.client.upload.snapshot import take_snapshot
 from steptrain.errors import InputError, TooLargeError
 from tests.support.desk import posix_only
 from tests.support.photos import noise, save

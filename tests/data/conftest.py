@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from steptrain.data.catalog import FILE_NAMES, PUBLISHED
+from steptrain.data.builtin.catalog import FILE_NAMES, PUBLISHED
 
 
 @pytest.fixture

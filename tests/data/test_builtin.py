@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from steptrain.data import load_builtin
+from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import DataError
 
 

@@ -9,8 +9,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from steptrain.data import builtin_form, load_builtin
-from steptrain.data.catalog import CIFAR_ARCHIVE, CIFAR_BATCH_SHA1, PUBLISHED
+from steptrain.data.builtin.catalog import CIFAR_ARCHIVE, CIFAR_BATCH_SHA1, PUBLISHED
+from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.errors import DataError
 from steptrain.spec.materials import BUILTIN_DATA
 from tests.support.array_files import write

@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from steptrain.data import download, load_builtin, published
-from steptrain.data.catalog import FILE_NAMES, PUBLISHED
+from steptrain.data.builtin import download, published
+from steptrain.data.builtin.catalog import FILE_NAMES, PUBLISHED
+from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import DataError, SettingError
 
 FIRST_FILE = f"mnist/{FILE_NAMES[0]}.gz"

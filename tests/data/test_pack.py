@@ -4,10 +4,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from steptrain.data import classes, limits
-from steptrain.data import pack as packing
-from steptrain.data.framing import choose_size
+from steptrain.data import limits
+from steptrain.data.images.framing import choose_size
 from steptrain.data.inputs import read_inputs
+from steptrain.data.packing import classes
+from steptrain.data.packing import pack as packing
 from steptrain.errors import DataError
 from tests.support.photos import Packed, fill, noise, save
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from steptrain.data.arrays import open_arrays
+from steptrain.data.arrays.discovery import open_arrays
 from steptrain.errors import DataError
 from tests.support.array_files import Reading, as_read, csv_text, digits, write
 

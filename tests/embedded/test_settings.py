@@ -1,6 +1,6 @@
-from steptrain.cores import usable_cores
 from steptrain.embedded.settings import host_settings
-from steptrain.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
+from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
+from steptrain.system.machine import usable_cores
 
 SLOTS = OVERRIDE_PREFIX + ACTIVITY_SLOTS
 

@@ -12,9 +12,10 @@ from azure.core.exceptions import ClientAuthenticationError
 from azure.storage.blob import ContainerClient
 
 import steptrain
+from steptrain.control import verbs
 from steptrain.errors import InputError, SettingError, UnavailableError
-from steptrain.executors.remote import azureml_start, supervision
-from steptrain.runs import control
+from steptrain.executors.azureml import start
+from steptrain.executors.remote import supervision
 from steptrain.spec import merge
 from steptrain.store.blob import BlobStore
 from tests.support.azureml import SUBSCRIPTION, TOKEN, Credential, error
@@ -103,7 +104,7 @@ def test_a_cancel_ends_the_processes_of_a_running_job(azure):
     rig = rig_for(azure, {"epochs": 10**6, "data": "mnist-sample"}, STEPTRAIN_AZUREML_ENVIRONMENT="ready:1")
     assert rig.deliver("TrainActivity", rig.plan().train_payload())["status"] == "waiting"
     until(lambda: states(azure) == {"Running"})
-    control.cancel(rig.settings, rig.record)
+    verbs.cancel(rig.settings, rig.record)
     supervision.stop_jobs(rig.settings, rig.run)
     until(lambda: states(azure) == {"Canceled"})
     for name in (*azure.jobs, "absent"):
@@ -181,8 +182,8 @@ def test_a_job_takes_the_fewest_nodes_that_hold_its_workers(azure, asked, nodes,
     job = submitted(azure, submission(resources=resources(**asked)))
     spread = per_node and {"distributionType": "PyTorch", "processCountPerInstance": per_node}
     assert (job["resources"]["instanceCount"], job.get("distribution")) == (nodes, spread)
-    worker = azureml_start.worker_environment(job["environmentVariables"], tempfile.gettempdir())
-    assert json.loads(worker[azureml_start.RESOURCES])["nodes"] == nodes
+    worker = start.worker_environment(job["environmentVariables"], tempfile.gettempdir())
+    assert json.loads(worker[start.RESOURCES])["nodes"] == nodes
     assert job["computeId"].endswith(f"/computes/{asked.get('compute', 'cpu')}")
     assert job["limits"] == {"jobLimitsType": "Command", "timeout": "PT1H15M"}
     assert ("cuda" in azure.assets[job["environmentId"]]["properties"]["image"]) == cuda
@@ -207,10 +208,10 @@ def test_a_requirement_cannot_carry_a_variable_or_an_option(azure, line):
 
 
 def test_without_a_signature_a_job_signs_in_as_its_cluster(azure):
-    job = submitted(azure, submission(environment={azureml_start.STORE_ADDRESS: azure.url}))
+    job = submitted(azure, submission(environment={start.STORE_ADDRESS: azure.url}))
     assert job["identity"] == {"identityType": "Managed"}
     node = job["environmentVariables"] | {"DEFAULT_IDENTITY_CLIENT_ID": "its-own"}
-    worker = azureml_start.worker_environment(node, tempfile.gettempdir())
+    worker = start.worker_environment(node, tempfile.gettempdir())
     assert worker["AzureWebJobsStorage__credential"] == "managedidentity"
     assert worker["AzureWebJobsStorage__clientId"] == "its-own"
 
@@ -267,7 +268,7 @@ def test_what_could_never_run_is_refused_by_the_name_of_its_setting(azure, setti
 def test_a_store_that_nodes_cannot_see_is_refused(azure, folder, monkeypatch):
     with pytest.raises(SettingError, match="STEPTRAIN_STORE is a folder"):
         backend(azure, folder).check(resources())
-    monkeypatch.setattr("steptrain.executors.remote.azureml_jobs._LOCAL_SERVICE", "NOT_SET")
+    monkeypatch.setattr("steptrain.executors.azureml.jobs._LOCAL_SERVICE", "NOT_SET")
     with pytest.raises(SettingError, match="STEPTRAIN_STORE is an emulator"):
         backend(azure).check(resources())
 

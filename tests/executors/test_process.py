@@ -5,9 +5,9 @@ import sys
 import psutil
 import pytest
 
-from steptrain.executors.process import ProcessExecutor
-from steptrain.payloads import TrainRequest
+from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.spec import parse_spec
+from steptrain.steps.payloads import TrainRequest
 from tests.support.desk import is_gone, until
 from tests.support.server import SMALL
 

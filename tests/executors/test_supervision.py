@@ -6,13 +6,15 @@ import sys
 import pytest
 
 from orchestrators.plan import Plan
+from steptrain.control import verbs
 from steptrain.errors import ForbiddenError, InputError, SettingError, UnavailableError
 from steptrain.executors import dispatch
-from steptrain.executors.remote import supervision, tickets
-from steptrain.payloads import StepResult, TrainRequest
-from steptrain.runs import continuation, control
+from steptrain.executors.remote import supervision
+from steptrain.runs import continuation
 from steptrain.search.control import settle_trials
 from steptrain.spec import parse_spec
+from steptrain.steps import tickets
+from steptrain.steps.payloads import StepResult, TrainRequest
 from steptrain.store import open_store
 from tests.support.azurite import KEY
 from tests.support.remote_rig import RemoteRig, RemoteSearchRig, Service
@@ -144,7 +146,7 @@ def test_a_job_that_lingers_after_its_work_is_stopped(folder, service, expected)
 
 def test_a_pause_stops_a_queued_job_and_a_resume_submits_another(folder, service, expected):
     rig = RemoteRig(folder, service)
-    in_turn(service, lambda: control.pause(rig.settings, rig.record, "pause"))
+    in_turn(service, lambda: verbs.pause(rig.settings, rig.record, "pause"))
     assert rig.drive() == {"status": "paused"}
     assert service.stopped == list(service.jobs)
     rig.resume()
@@ -157,7 +159,7 @@ def test_a_job_that_starts_after_its_run_was_cancelled_or_deleted_trains_nothing
     for rig in (cancelled, deleted):
         rig.deliver("TrainActivity", rig.plan().train_payload())
     prefix = deleted.run.prefix
-    control.cancel(cancelled.settings, cancelled.record)
+    verbs.cancel(cancelled.settings, cancelled.record)
     deleted.delete()
     service.run_all()
     assert (service.recipe.calls, folder.entries(prefix)) == (0, [])
@@ -198,7 +200,7 @@ def test_a_search_spreads_its_trials_over_jobs_and_can_move_to_another_executor(
     rig = RemoteSearchRig(folder, service, changes)
 
     def pause():
-        control.pause(rig.settings, rig.record, "pause")
+        verbs.pause(rig.settings, rig.record, "pause")
         settle_trials(folder, rig.record)
 
     in_turn(service, *[service.run_all] * 4, pause)
@@ -244,7 +246,7 @@ def test_a_run_that_is_cancelled_during_its_submit_leaves_no_job(folder, service
 
     def overtaken(job):
         """As the route does it, which also ends the orchestration. So no later call looks at the job."""
-        control.cancel(rig.settings, rig.record)
+        verbs.cancel(rig.settings, rig.record)
         supervision.stop_jobs(rig.settings, rig.run)
         submit(job)
 

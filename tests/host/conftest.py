@@ -1,7 +1,7 @@
 import pytest
 
 from steptrain.host import Host
-from steptrain.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
+from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
 from tests.host.driver import KEY, SAMPLE_APP, Driver
 
 

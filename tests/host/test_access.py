@@ -5,7 +5,7 @@ import pytest
 import requests
 
 from steptrain.host import lifecycle
-from steptrain.host.listener import is_loopback, url_of
+from steptrain.host.http.listener import is_loopback, url_of
 from tests.host.driver import KEY, MANAGEMENT
 
 WITH_KEY = {"x-functions-key": KEY}

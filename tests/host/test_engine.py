@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from steptrain.host.database import Database
+from steptrain.host.engine.database import Database
 from tests.host.driver import KEY, SAMPLE_APP, Driver, eventually, gated
 
 SERVE = """

@@ -14,9 +14,9 @@ from PIL import ExifTags, Image
 
 from steptrain.cli.predictions import Predictions
 from steptrain.client.results import fetch_trained
-from steptrain.data import load_builtin
+from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import InputError
-from steptrain.training.predict import predict
+from steptrain.training.inference.predict import predict
 from tests.support.photos import noise, save
 
 WITHOUT_STEPTRAIN = """

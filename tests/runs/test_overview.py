@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from steptrain import overview
-from steptrain.runs import control
-from steptrain.runs.summaries import Headline, Selection, Summary, SummaryProgress
+from steptrain.control import verbs
+from steptrain.views import overview
+from steptrain.views.summaries import Headline, Selection, Summary, SummaryProgress
 from tests.support.rig import CountingStore, HookedStore, Killed, Rig
 
 
@@ -41,7 +41,7 @@ def test_store_calls_do_not_grow_with_the_runs(folder):
     for count in (3, 30):
         rigs = [Rig(store) for _ in range(count)]
         overview.read(rigs[0].settings)
-        control.cancel(rigs[0].settings, rigs[0].record)
+        verbs.cancel(rigs[0].settings, rigs[0].record)
         store.calls.clear()
         assert statuses(rigs[0])[rigs[0].record.id] == "cancelled"
         costs.append(store.calls.copy())
@@ -60,7 +60,7 @@ def test_no_crash_inside_a_transition_leaves_the_overview_wrong(folder, fatal):
 
     rig = Rig(folder, run_id="one")
     with contextlib.suppress(Killed):
-        control.cancel(Rig(HookedStore(folder, read_then_die), record=rig.record).settings, rig.record)
+        verbs.cancel(Rig(HookedStore(folder, read_then_die), record=rig.record).settings, rig.record)
     assert len(changes) == fatal
     assert statuses(rig) == {"one": rig.view().status}
 

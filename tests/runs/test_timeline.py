@@ -1,7 +1,8 @@
 import pytest
 
 from steptrain.errors import InputError
-from steptrain.runs import heartbeat, logs, timeline
+from steptrain.runs import heartbeat, logs
+from steptrain.views import timeline
 from tests.support.desk import until
 from tests.support.rig import HookedStore, Killed, Rig, raising, troubled
 

@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 
+from steptrain.control import verbs as runs
 from steptrain.errors import ConflictError, DataError, InputError, NotFoundError, UnavailableError
-from steptrain.executors.job import Job
 from steptrain.runs import catalog
-from steptrain.runs import control as runs
 from steptrain.search import boards, control
+from steptrain.steps.context import StepContext
 from tests.support.rig import HookedStore, Killed, Rig, Tiny, raising, troubled
 from tests.support.search_rig import SearchRig
 
@@ -137,7 +137,7 @@ def test_trials_begun_while_their_search_is_deleted_are_taken_back(folder):
 def test_the_compute_limit_is_for_all_trials_together(folder, monkeypatch):
     now = [0.0]
 
-    monkeypatch.setattr("tests.support.rig.Job", lambda settings: Job(settings, lambda: now[0]))
+    monkeypatch.setattr("tests.support.rig.StepContext", lambda settings: StepContext(settings, lambda: now[0]))
     recipe = troubled({call: lambda *_: now.append(now.pop() + 1) for call in range(1, 200)})
     search = SearchRig(folder, asha() | {"limits": {"compute_hours": 30 / 3600}}, recipe)
     assert search.drive() == {"status": "paused"}

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from steptrain.atomic_files import DRAFT_PREFIX
 from steptrain.errors import InputError, UnavailableError
 from steptrain.store import FolderStore
+from steptrain.system.files import DRAFT_PREFIX
 
 RACER = """
 import errno, os, pathlib, sys

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from steptrain.data.arrays import open_arrays
+from steptrain.data.arrays.discovery import open_arrays
 from steptrain.data.source import Problem, Sample
 
 

@@ -21,7 +21,7 @@ from tests.support.remote_rig import RemoteRig
 from tests.support.shelf import Shelf
 from tests.support.socket_guard import guarded
 
-CLIENT = "steptrain.executors.remote.azureml_client"
+CLIENT = "steptrain.executors.azureml.client"
 AWKWARD = '${{inputs.x}} $(exit 1) "é"\nline'
 RECIPE = textwrap.dedent("""
     import os, pathlib, signal, steptrain, sys, torch

@@ -8,7 +8,7 @@ import sys
 import threading
 
 from steptrain.cli import main
-from steptrain.executors.process import ProcessExecutor
+from steptrain.executors.local.pool import ProcessExecutor
 
 
 def stay_on_loopback(event, arguments):

@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 from PIL import Image
 
-from steptrain.data.pack import PackOptions, pack
 from steptrain.data.packed import decode_shard
+from steptrain.data.packing.pack import PackOptions, pack
 
 
 def noise(seed, size=(8, 8), mode="RGB"):

@@ -9,12 +9,14 @@ from types import SimpleNamespace
 from unittest import mock
 
 from steptrain.executors import dispatch
-from steptrain.executors.remote import ray_cluster, supervision, tickets, work
+from steptrain.executors.ray import cluster
+from steptrain.executors.remote import supervision, work
 from steptrain.executors.remote.backend import Backend, JobStatus
-from steptrain.payloads import EvaluateRequest, TrainRequest
 from steptrain.spec import merge
 from steptrain.spec.validation import parse
-from steptrain.training import entry
+from steptrain.steps import tickets
+from steptrain.steps.payloads import EvaluateRequest, TrainRequest
+from steptrain.training.work import entry
 from tests.support.rig import Killed, Rig, Tiny
 from tests.support.search_rig import SearchRig
 
@@ -29,7 +31,7 @@ class Service(Backend):
         self.recipe, self.fault, self.on_timer, self.skew = Tiny, None, self.run_all, 0
         began = time.time()
         clock = SimpleNamespace(time=lambda: began + self.skew)
-        monkeypatch.setattr(ray_cluster, "from_settings", lambda _settings: self)
+        monkeypatch.setattr(cluster, "from_settings", lambda _settings: self)
         monkeypatch.setattr(supervision, "time", clock)
         monkeypatch.setattr(tickets, "time", clock)
 

@@ -15,20 +15,22 @@ from torch import nn
 
 from orchestrators.plan import Plan
 from orchestrators.training import train_run
+from steptrain.control import forks, verbs
 from steptrain.executors import dispatch
-from steptrain.executors.job import Job
-from steptrain.payloads import EvaluateRequest, RetryRequest, RunRef, TrainRequest
-from steptrain.runs import catalog, checkpoints, control, forks, logs, view
+from steptrain.runs import catalog, checkpoints, logs
 from steptrain.runs.ids import new_run_id
-from steptrain.runs.starts import first_plan
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
 from steptrain.spec.validation import parse
+from steptrain.steps.context import StepContext
+from steptrain.steps.payloads import EvaluateRequest, RetryRequest, RunRef, TrainRequest
+from steptrain.steps.starts import first_plan
 from steptrain.store import Store
 from steptrain.training import codec
-from steptrain.training.entry import execute
-from steptrain.training.recipe import Recipe
-from steptrain.training.samples import TensorSamples
+from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.work.entry import execute
+from steptrain.views import runs
 
 # Three epochs of five batches.
 TINY = {"epochs": 3, "batch_size": 8, "optimizer": "adamw", "resources": {"threads": 1, "device": "cpu"}}
@@ -162,16 +164,16 @@ class Rig:
         self.settings = Settings(store, data_dir=None, **settings)
         self.recipe = recipe
         spec = parse_spec(merge(TINY, changes or {}))
-        self.record = record or control.create(self.settings, run_id or new_run_id(), spec, None)
+        self.record = record or verbs.create(self.settings, run_id or new_run_id(), spec, None)
         self.calls, self.waits, self.job, self.failure = [], [], None, None
 
     @property
     def run(self):
-        return control.standing_of(self.settings, self.record)[0]
+        return verbs.open_run(self.settings, self.record)[0]
 
     @property
     def now(self):
-        return control.standing_of(self.settings, self.record)[1]
+        return verbs.open_run(self.settings, self.record)[1]
 
     def plan(self):
         ref = RunRef(id=self.record.id, nonce=self.record.nonce, generation=self.now.generation)
@@ -183,7 +185,7 @@ class Rig:
             with mock.patch.object(dispatch, "current_settings", lambda: settings):
                 return dispatch.note_retry(parse(RetryRequest, payload, "payload"))
         request = parse(TrainRequest if name == "TrainActivity" else EvaluateRequest, payload, "payload")
-        self.job = Job(settings)
+        self.job = StepContext(settings)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module="steptrain")
             result = execute(self.job, request, self.recipe)
@@ -223,11 +225,11 @@ class Rig:
 
     def pause(self):
         """Pause, and have the step at work notice at once rather than at its next heartbeat."""
-        control.pause(self.settings, self.record, "pause")
+        verbs.pause(self.settings, self.record, "pause")
         self.job.interruption = "pause"
 
     def resume(self, changes=None, epochs=None):
-        control.resume(self.settings, self.record, changes or {}, epochs)
+        verbs.resume(self.settings, self.record, changes or {}, epochs)
 
     def fork(self, which="latest", changes=None):
         record = forks.fork(self.settings, self.record, which, changes or {}, new_run_id(), None)
@@ -237,13 +239,13 @@ class Rig:
         catalog.remove(self.settings.store, self.record)
 
     def view(self):
-        return view.run_view(self.settings, self.record, self.now)
+        return runs.run_view(self.settings, self.record, self.now)
 
     def metrics(self, kind=None):
-        return [row for row in view.metric_rows(self.run, self.now) if kind in (None, row["kind"])]
+        return [row for row in runs.metric_rows(self.run, self.now) if kind in (None, row["kind"])]
 
     def checkpoints(self):
-        return view.checkpoint_views(self.run, self.now)
+        return runs.checkpoint_views(self.run, self.now)
 
     def log(self):
         return "\n".join(line.message for line in logs.read(self.run).logs)

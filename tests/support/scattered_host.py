@@ -15,10 +15,10 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from steptrain.app_root import app_root
 from steptrain.embedded.home import Address, Home
 from steptrain.host import Host
 from steptrain.host.app import load_app
+from steptrain.system.app_root import app_root
 
 KEY = "a-key-that-guards-nothing"
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from orchestrators.search import search
 from orchestrators.training import train_run
-from steptrain.payloads import RunRef, SearchRequest
 from steptrain.runs import catalog
-from steptrain.runs.starts import first_plan
 from steptrain.search import control
 from steptrain.search.director import direct
-from steptrain.search.view import search_view
 from steptrain.spec.validation import parse
+from steptrain.steps.payloads import RunRef, SearchRequest
+from steptrain.steps.starts import first_plan
+from steptrain.views.searches import search_view
 from tests.support.rig import Context, Rig
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from steptrain import Recipe
-from steptrain.training.samples import TensorSamples
+from steptrain.training.samples.samples import TensorSamples
 
 
 class Smooth(Recipe):

@@ -5,9 +5,9 @@ from pathlib import Path
 from unittest import mock
 
 from steptrain.executors import dispatch
-from steptrain.payloads import EvaluateRequest, TrainRequest
 from steptrain.spec import merge
 from steptrain.spec.validation import parse
+from steptrain.steps.payloads import EvaluateRequest, TrainRequest
 from tests.support import team_recipes
 from tests.support.rig import Rig
 from tests.support.search_rig import SearchRig

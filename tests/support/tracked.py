@@ -4,8 +4,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 from steptrain.executors import dispatch
-from steptrain.payloads import EvaluateRequest, StepResult, TrainRequest
 from steptrain.spec.validation import parse
+from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
 from tests.support.rig import Rig
 from tests.support.search_rig import SearchRig
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
+from steptrain.control import verbs
 from steptrain.errors import ConflictError, InputError, UnavailableError
-from steptrain.runs import control
 from steptrain.spec import parse_spec
 from steptrain.spec.changes import trains_alike
 from steptrain.tracking import follower, labels
@@ -141,7 +141,7 @@ def test_an_end_between_two_steps_is_reported(folder, mlflow_url, mlflow, monkey
     rig.deliver("TrainActivity", rig.plan().train_payload())
     follower.catch_up(rig.settings, rig.record)
     prefix = rig.run.prefix
-    rig.delete() if deleted else control.cancel(rig.settings, rig.record)
+    rig.delete() if deleted else verbs.cancel(rig.settings, rig.record)
     assert mlflow.ended(rig.record.id).info.status == "KILLED"
     assert bool(folder.entries(prefix)) != deleted
 

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from steptrain.control import verbs
 from steptrain.errors import NewerFormatError, UnavailableError
-from steptrain.runs import catalog, checkpoints, control, records
+from steptrain.runs import catalog, checkpoints, records
 from tests.support.rig import HookedStore, Killed, Rig, raising, troubled
 
 CUT = {"step": {"epochs": 2}, "checkpoint": {"every_batches": 7, "keep_last": 1}}
@@ -301,7 +302,7 @@ def test_a_cancelled_run_publishes_no_result(folder):
 
     def cancel_first(verb, key):
         if "/transitions/" in key:
-            control.cancel(rig.settings, rig.record)
+            verbs.cancel(rig.settings, rig.record)
 
     reply = rig.deliver("EvaluateActivity", plan.evaluate_payload(), HookedStore(folder, cancel_first))
     assert (reply["result"], rig.view().result) == ({"status": "cancelled"}, None)

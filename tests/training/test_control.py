@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from steptrain.control import verbs
 from steptrain.errors import ConflictError, InputError, NotFoundError
-from steptrain.executors.job import Job
-from steptrain.runs import control, lifecycle
+from steptrain.runs import lifecycle
+from steptrain.steps.context import StepContext
 from tests.support.rig import Killed, Rig, raising, troubled
 
 
@@ -63,7 +64,7 @@ def test_a_change_that_the_step_has_outrun_pauses_the_run_and_discards_nothing(f
 
     rig = Rig(folder, {}, troubled({9: shorten}))
     rig.drive()
-    control.begin_generation(rig.run, rig.now)
+    verbs.begin_generation(rig.run, rig.now)
     shown = rig.view()
     assert (shown.status, shown.spec.epochs, shown.progress.batches_done) == ("paused", 3, 9)
     assert "reached epoch 2" in shown.warnings[0]
@@ -128,19 +129,19 @@ def test_a_checkpoint_that_is_not_there_is_named(folder, which):
 
 def test_verbs_that_do_not_fit_the_status_are_refused(folder):
     done, cancelled = finished(folder), Rig(folder)
-    control.cancel(cancelled.settings, cancelled.record)
+    verbs.cancel(cancelled.settings, cancelled.record)
     for verb in (done.pause, done.resume, cancelled.pause, cancelled.resume, lambda: cancelled.resume(epochs=9)):
         with pytest.raises(ConflictError):
             verb()
     with pytest.raises(ConflictError):
-        control.cancel(done.settings, done.record)
+        verbs.cancel(done.settings, done.record)
     with pytest.raises(InputError, match="above the present 3"):
         done.resume(epochs=3)
 
 
 def test_resumes_at_once_start_one_generation(store):
     rig = Rig(store)
-    control.pause(rig.settings, rig.record, "pause")
+    verbs.pause(rig.settings, rig.record, "pause")
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda _: rig.resume(), range(6)))
     assert (rig.now.state, rig.now.generation) == ("running", 2)
@@ -150,7 +151,7 @@ def test_resumes_at_once_start_one_generation(store):
 def hourly(monkeypatch):
     """A recipe that takes an hour over each batch."""
     now = [0.0]
-    monkeypatch.setattr("tests.support.rig.Job", lambda settings: Job(settings, lambda: now[0]))
+    monkeypatch.setattr("tests.support.rig.StepContext", lambda settings: StepContext(settings, lambda: now[0]))
     return troubled({call: lambda *_: now.append(now.pop() + 3600) for call in range(1, 16)})
 
 

@@ -12,10 +12,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from steptrain.executors.job import Job
+from steptrain.steps.context import StepContext
 from steptrain.store import FolderStore
-from steptrain.training.committer import Committer
-from steptrain.training.samples import TensorSamples
+from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.work.committer import Committer
 from tests.support.rig import Killed, Rig, Tiny, raising, troubled
 
 INSTANT = 1e-9
@@ -107,7 +107,9 @@ def test_with_no_time_at_all_every_step_still_does_one_batch(folder):
 
 def test_a_step_leaves_room_under_the_function_timeout(folder, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("tests.support.rig.Job", lambda settings: Job(settings, lambda: now[0], waited_seconds=25))
+    monkeypatch.setattr(
+        "tests.support.rig.StepContext", lambda settings: StepContext(settings, lambda: now[0], waited_seconds=25)
+    )
     recipe = troubled({call: lambda *_: now.append(now.pop() + 10) for call in range(1, 16)})
     rig = Rig(folder, {"checkpoint": {"every_seconds": None}}, recipe, function_timeout_seconds=100)
     rig.finish()
@@ -116,7 +118,7 @@ def test_a_step_leaves_room_under_the_function_timeout(folder, monkeypatch):
 
 def test_checkpoints_follow_the_clock(folder, monkeypatch):
     now = [time.monotonic()]
-    monkeypatch.setattr("tests.support.rig.Job", lambda settings: Job(settings, lambda: now[0]))
+    monkeypatch.setattr("tests.support.rig.StepContext", lambda settings: StepContext(settings, lambda: now[0]))
     monkeypatch.setattr(Committer, "busy", lambda commits: bool(commits.wait()))  # on this clock a write takes no time
     recipe = troubled({call: lambda *_: now.append(now.pop() + 8) for call in range(1, 16)})
     rig = Rig(folder, {"checkpoint": {"keep_last": 9}}, recipe)

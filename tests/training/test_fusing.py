@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from steptrain.training import fusing
+from steptrain.training.speed import fusing
 
 
 class Late(nn.Module):

@@ -9,14 +9,14 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from steptrain.data import load_builtin
+from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import UnavailableError
 from steptrain.runs import gallery
 from steptrain.runs.gallery import MISTAKES, SAMPLES, Gallery, Pick
 from steptrain.runs.report import Report
 from steptrain.store import open_store
-from steptrain.training import thumbnails
-from steptrain.training.recipe import Recipe
+from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.work import thumbnails
 from tests.support.rig import HookedStore, Rig, Tiny
 
 DIGITS = {"data": {"source": "mnist-sample", "normalize": True}, "model": "mlp", "epochs": 1, "batch_size": 64}

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from steptrain.training import samples
-from steptrain.training.recipe import Recipe
-from steptrain.training.samples import TensorSamples
+from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.samples import samples
+from steptrain.training.samples.samples import TensorSamples
 from tests.support.rig import Rig, Tiny, troubled
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

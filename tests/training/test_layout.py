@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from steptrain.runs import checkpoints
-from steptrain.training import codec, layout
-from steptrain.training.samples import TensorSamples
+from steptrain.training import codec
+from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.speed import layout
 from tests.support.rig import Rig, Tiny
 
 pytestmark = pytest.mark.skipif(not layout._has_onednn(), reason="the layout pays only with oneDNN")

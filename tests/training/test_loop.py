@@ -10,20 +10,20 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from models import cnn, lenet5, mlp
-from steptrain.data import load_builtin
-from steptrain.executors.job import Job
+from steptrain.data.builtin.loading import load_builtin
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
-from steptrain.training import codec, seeds, states
-from steptrain.training.entry import recipe_opener
-from steptrain.training.recipe import Recipe
-from steptrain.training.samples import Batching, TensorSamples, hold_out
+from steptrain.steps.context import StepContext
+from steptrain.training import codec, seeds, state
+from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.samples.samples import Batching, TensorSamples, hold_out
+from steptrain.training.work.entry import recipe_opener
 from tests.support.rig import TINY, Rig, Tiny
 
 
 def new_loop(changes, recipe=Tiny):
     spec = parse_spec(merge(TINY, changes))
-    return states.restore_loop(recipe_opener(Job(Settings(None, None)), recipe), spec, None, None)[0]
+    return state.restore_loop(recipe_opener(StepContext(Settings(None, None)), recipe), spec, None, None)[0]
 
 
 def rates(changes, recipe=Tiny):

@@ -17,10 +17,12 @@ from steptrain.runs.records import sha256
 from steptrain.spec import parse_spec
 from steptrain.spec.materials import AugmentSpec
 from steptrain.spec.networks import TORCHVISION
-from steptrain.training import fine_tuning, networks, shards
-from steptrain.training.materials import Materials
-from steptrain.training.preprocessing import Preprocessing
-from steptrain.training.samples import CPU
+from steptrain.training.learner import fine_tuning
+from steptrain.training.recipes import networks
+from steptrain.training.recipes.materials import Materials
+from steptrain.training.samples import shards
+from steptrain.training.samples.preprocessing import Preprocessing
+from steptrain.training.samples.samples import CPU
 from steptrain.uploads.bundles import WEIGHTS_FILE, put_bundle
 from steptrain.uploads.chunks import chunk_key, store_fetch
 from tests.support import photos
@@ -62,7 +64,7 @@ def test_data_larger_than_memory_is_read_shard_by_shard_once_an_epoch(monkeypatc
 
 
 def test_a_run_on_streamed_and_augmented_photos_resumes_exactly(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("steptrain.data.pack.CHUNK_BYTES", 1000)
+    monkeypatch.setattr("steptrain.data.packing.pack.CHUNK_BYTES", 1000)
     monkeypatch.setattr(shards, "WINDOW_BYTES", 2000)
     packed = photos.Packed(photos.fill(tmp_path / "photos", {"cats": 20, "dogs": 20}))
     for data in packed.chunks.values():

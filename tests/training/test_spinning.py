@@ -1,6 +1,6 @@
 import threading
 
-from steptrain.training.spinning import Governor
+from steptrain.training.speed.spinning import Governor
 from tests.support.desk import until
 
 

@@ -7,18 +7,21 @@ import pytest
 import torch
 from torch import nn
 
+from steptrain.control import verbs
 from steptrain.errors import InputError, SettingError
-from steptrain.executors.job import Job
-from steptrain.executors.process import ProcessExecutor
-from steptrain.payloads import EstimateRequest, TrainRequest
-from steptrain.runs import admission, control, heartbeat
+from steptrain.executors.local.pool import ProcessExecutor
+from steptrain.runs import heartbeat
 from steptrain.runs.gallery import Gallery
 from steptrain.settings import Settings
 from steptrain.spec import parse_spec
 from steptrain.spec.resources import ResourcesSpec
+from steptrain.steps import permissions
+from steptrain.steps.context import StepContext
+from steptrain.steps.payloads import EstimateRequest, TrainRequest
 from steptrain.store import FolderStore
-from steptrain.training import codec, conditions, entry, workers
-from steptrain.training.samples import Batching
+from steptrain.training import codec, conditions, workers
+from steptrain.training.samples.samples import Batching
+from steptrain.training.work import entry
 from steptrain.training.workers import Place
 from tests.support import team_recipes
 from tests.support.desk import is_gone, posix_only, until
@@ -176,7 +179,7 @@ def while_training(rig, act):
 
 def test_a_pause_gives_a_breakpoint(team):
     rig = team(3, "Noisy", ENDLESS)
-    assert while_training(rig, lambda: control.pause(rig.settings, rig.record, "pause"))["status"] == "stopped"
+    assert while_training(rig, lambda: verbs.pause(rig.settings, rig.record, "pause"))["status"] == "stopped"
     assert rig.newest().manifest.cause == "pause"
 
 
@@ -189,7 +192,7 @@ def test_a_signal_to_one_worker_gives_a_breakpoint_and_fewer_workers_can_go_on(t
     assert rig.newest().manifest.cause == "sigterm"
     until(lambda: all(is_gone(child.pid) for child in before))
 
-    control.pause(rig.settings, rig.record, "pause")
+    verbs.pause(rig.settings, rig.record, "pause")
     rig.resume({"resources": {"workers": 2}})
     assert rig.finish()[0].total_epochs == 2
     assert "workers from 3 to 2" in " ".join(rig.view().warnings)
@@ -310,12 +313,12 @@ def test_what_cannot_be_shared_is_refused_before_training(folder, methods, remed
 def test_a_determined_trial_is_refused_workers_before_it_is_a_run(folder):
     spec = parse_spec({"resources": {"workers": 2}}).model_copy(update={"determined": object()})
     with pytest.raises(InputError, match=r"resources\.workers: a Determined trial"):
-        admission.check_allowed(spec, Settings(folder, None))
+        permissions.check_allowed(spec, Settings(folder, None))
 
 
 def test_a_dry_run_of_a_spec_for_a_cluster_says_what_it_has_measured(folder):
     spec = Shelf(folder).put(b'{"epochs": 1, "resources": {"executor": "ray", "gpus": 64}}')
-    found = entry.execute(Job(Settings(folder, None)), EstimateRequest(spec=spec), Tiny).estimate
+    found = entry.execute(StepContext(Settings(folder, None)), EstimateRequest(spec=spec), Tiny).estimate
     assert "will train on ray" in found.warnings[0]
     assert "will have 64" in found.warnings[1]
 
@@ -327,7 +330,7 @@ def test_more_gpus_than_exist_fail_the_run_at_once(folder):
 
 
 def test_more_workers_than_fit_in_memory_are_not_started(monkeypatch):
-    monkeypatch.setattr("steptrain.executors.process.usable_memory_bytes", lambda: 10**8)
+    monkeypatch.setattr("steptrain.executors.local.pool.usable_memory_bytes", lambda: 10**8)
     with pytest.raises(InputError, match=r"resources\.workers.*2 workers do not fit"):
         ProcessExecutor().run(TrainRequest(num_epochs=1), None, slots=1, stall_seconds=1, workers=2)
 

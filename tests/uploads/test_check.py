@@ -1,10 +1,10 @@
 import pytest
 
+from steptrain.control.admission import check_uploaded
 from steptrain.errors import InputError
 from steptrain.runs.records import sha256
 from steptrain.spec import parse_spec
 from steptrain.uploads.bundles import Bundle, Member
-from steptrain.uploads.check import check_uploaded
 from steptrain.uploads.chunks import chunk_key
 from tests.support.shelf import Shelf
 

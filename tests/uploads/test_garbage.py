@@ -2,14 +2,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from steptrain.control.admission import check_uploaded
+from steptrain.control.garbage import Collector
 from steptrain.runs import catalog, lifecycle
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder, sha256, timestamp
 from steptrain.spec import parse_spec
 from steptrain.uploads import holds
-from steptrain.uploads.check import check_uploaded
 from steptrain.uploads.chunks import chunk_key
-from steptrain.uploads.garbage import Collector
 from steptrain.uploads.receiving import missing_chunks
 from tests.support.desk import until
 from tests.support.shelf import backdate, read_tree

@@ -12,17 +12,18 @@ from pathlib import Path
 
 def main() -> None:
     gc.disable()
-    from steptrain.executors.job import Job
     from steptrain.settings import Settings
     from steptrain.spec import parse_spec
+    from steptrain.steps.context import StepContext
     from steptrain.store import FolderStore
-    from steptrain.training import codec, entry, states
+    from steptrain.training import codec, state
     from steptrain.training.cursor import Scoring
+    from steptrain.training.work import entry
 
     gc.freeze()
     gc.enable()
-    job = Job(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
-    loop, _ = states.restore_loop(entry.recipe_opener(job), parse_spec({"model": sys.argv[1]}), None, None)
+    job = StepContext(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
+    loop, _ = state.restore_loop(entry.recipe_opener(job), parse_spec({"model": sys.argv[1]}), None, None)
     while not loop.finished:
         loop.advance()
     test, scoring = loop.learner.splits["test"], Scoring()

@@ -11,14 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.speed.race import spread
-from steptrain.executors.job import Job
-from steptrain.runs import control
-from steptrain.runs.attempt import Attempt
+from steptrain.control import verbs
 from steptrain.settings import Settings
 from steptrain.spec import parse_spec
+from steptrain.steps.attempt import Attempt
+from steptrain.steps.context import StepContext
 from steptrain.store import FolderStore
-from steptrain.training import entry, states
-from steptrain.training.committer import Committer
+from steptrain.training import state
+from steptrain.training.work import entry
+from steptrain.training.work.committer import Committer
 
 SPEC = {"model": "resnet50", "data": {"source": "mnist-sample", "image_size": 64}, "batch_size": 16}
 
@@ -31,9 +32,9 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     settings, spec = Settings(FolderStore(Path("store").absolute()), Path("data")), parse_spec(SPEC)
-    job, record = Job(settings), control.create(settings, "stall", spec, None)
-    attempt = Attempt(job, record.id, *control.standing_of(settings, record))
-    loop, conditions = states.restore_loop(entry.recipe_opener(job), spec, None, None)
+    job, record = StepContext(settings), verbs.create(settings, "stall", spec, None)
+    attempt = Attempt(job, record.id, *verbs.open_run(settings, record))
+    loop, conditions = state.restore_loop(entry.recipe_opener(job), spec, None, None)
     commits = Committer(attempt, loop, conditions, None)
     loop.advance()
     moments = [tensor for state in loop.learner.optimizers.all[0].state.values() for tensor in state.values()]

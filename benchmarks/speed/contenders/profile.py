@@ -14,11 +14,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.speed.contenders.plain import mnist
-from steptrain.executors.job import Job
 from steptrain.settings import Settings
 from steptrain.spec import parse_spec
+from steptrain.steps.context import StepContext
 from steptrain.store import FolderStore
-from steptrain.training import entry, states
+from steptrain.training import state
+from steptrain.training.work import entry
 
 # The profiler's own records break up the heap, so it is only ever on for a moment.
 WINDOWS, BATCHES = 15, 10
@@ -33,8 +34,8 @@ PARTS = {
 
 
 def profile(network: str) -> dict[str, float]:
-    job = Job(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
-    loop, _ = states.restore_loop(entry.recipe_opener(job), parse_spec({"model": network}), None, None)
+    job = StepContext(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
+    loop, _ = state.restore_loop(entry.recipe_opener(job), parse_spec({"model": network}), None, None)
     windows = []
     for _ in range(WINDOWS):
         start = time.perf_counter()

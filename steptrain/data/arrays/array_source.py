@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from steptrain.data.arrays.labels import composed, is_missing, not_classes
 from steptrain.data.arrays.pairing import Pair, pair_up
 from steptrain.data.arrays.pixels import (
     MIN_GUESSED_PIXELS,
@@ -20,6 +19,7 @@ from steptrain.data.arrays.pixels import (
 )
 from steptrain.data.arrays.stored import StoredArray
 from steptrain.data.source import Problem, Sample, Source
+from steptrain.data.tables.labels import composed, is_missing, not_classes
 from steptrain.errors import DataError
 
 

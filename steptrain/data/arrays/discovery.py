@@ -10,13 +10,13 @@ from typing import Literal
 from steptrain.data.arrays.array_source import ArraySource
 from steptrain.data.arrays.pairing import role_of
 from steptrain.data.arrays.stored import stored_arrays
-from steptrain.data.arrays.table import spreadsheet_error
-from steptrain.data.arrays.table_source import TableSource
 from steptrain.data.arrays.unpacking import first_bytes, reporting_damage
 from steptrain.data.idx import starts_as_idx
 from steptrain.data.names import is_hidden, split_of, words_of
 from steptrain.data.packed import SPLITS
 from steptrain.data.source import Source
+from steptrain.data.tables.table import spreadsheet_error
+from steptrain.data.tables.table_source import TableSource
 from steptrain.errors import DataError
 
 Format = Literal["idx", "numpy", "table", "text", "workbook"]

@@ -10,17 +10,17 @@ from typing import Any
 from numpy.typing import NDArray
 
 from steptrain.data.arrays.array_source import finite_sample, input_blocks, stored_dtype
-from steptrain.data.arrays.cells import ValueReader
-from steptrain.data.arrays.columns import data_columns, is_blank, label_by_values, match_names
 from steptrain.data.arrays.discovery import File, find_files, has_photos
-from steptrain.data.arrays.labels import PLAIN_NAMES, is_label_name, name_key, whole_number
 from steptrain.data.arrays.pairing import role_of
 from steptrain.data.arrays.pixels import NOT_FINITE, Layout, flat_layout, image_layout, square_shape
 from steptrain.data.arrays.stored import StoredArray, stored_arrays
-from steptrain.data.arrays.table import Table, spreadsheet_error
-from steptrain.data.arrays.table_source import surveyed_values
 from steptrain.data.packed import Form
 from steptrain.data.source import Problem
+from steptrain.data.tables.cells import ValueReader
+from steptrain.data.tables.columns import data_columns, is_blank, label_by_values, match_names
+from steptrain.data.tables.labels import PLAIN_NAMES, is_label_name, name_key, whole_number
+from steptrain.data.tables.table import Table, spreadsheet_error
+from steptrain.data.tables.table_source import surveyed_values
 from steptrain.errors import DataError
 
 Named = tuple[str, NDArray[Any]]

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from steptrain.settings import Settings
 from steptrain.spec.resources import ResourcesSpec
 
-_MODULES = {"ray": "ray_cluster", "azureml": "azureml"}
+_MODULES = {"ray": "steptrain.executors.ray.cluster", "azureml": "steptrain.executors.azureml.workspace"}
 
 
 @dataclass(frozen=True)
@@ -75,5 +75,5 @@ class Backend(ABC):
 
 def open_backend(executor: str, settings: Settings) -> Backend:
     """Raises SettingError if the host is not set up for it. Nothing is reached yet."""
-    backend: Backend = import_module(f"{__package__}.{_MODULES[executor]}").from_settings(settings)
+    backend: Backend = import_module(_MODULES[executor]).from_settings(settings)
     return backend

@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta
 
-from steptrain.executors.process import STEP_ENVIRONMENT
+from steptrain.executors.local.pool import STEP_ENVIRONMENT
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, SECRETS, Settings
 from steptrain.spec import Spec
 from steptrain.store import FolderStore

@@ -5,7 +5,7 @@ import io
 import zipfile
 from pathlib import Path
 
-from steptrain.app_root import app_root
+from steptrain.system.app_root import app_root
 
 # Those of the project's dependencies that a step imports.
 REQUIREMENTS = [

@@ -9,18 +9,19 @@ import json
 import time
 
 from steptrain.errors import SettingError, SteptrainError, UnavailableError
-from steptrain.executors.remote import environment, package, tickets
+from steptrain.executors.remote import environment, package
 from steptrain.executors.remote.backend import Backend, JobStatus, Submission, open_backend
 from steptrain.executors.remote.refusals import find_refusal
-from steptrain.executors.remote.tickets import JobReport, Ticket
-from steptrain.payloads import EvaluateRequest, StepResult, TrainRequest
-from steptrain.runs import admission, catalog, heartbeat, lifecycle, logs, outcome
+from steptrain.runs import catalog, heartbeat, lifecycle, logs
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.search.control import open_trials
 from steptrain.settings import Settings
 from steptrain.spec import Spec
+from steptrain.steps import outcome, permissions, tickets
+from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
+from steptrain.steps.tickets import JobReport, Ticket
 
 # How long a job with nothing more to do gets to end by itself, and a service to answer again.
 GRACE_SECONDS = 120.0
@@ -138,7 +139,7 @@ class _Watch:
 
     def _submit(self, backend: Backend, ticket: Ticket) -> None:
         spec, queue_seconds = self._spec, self._spec.limits.queue_seconds
-        admission.check_allowed(spec, self._settings)  # the host's settings may have changed since the run began
+        permissions.check_allowed(spec, self._settings)  # the host's settings may have changed since the run began
         lifetime = queue_seconds + ticket.timeout_seconds + _SET_UP_SECONDS
         submission = Submission(
             name=self._name,

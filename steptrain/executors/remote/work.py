@@ -12,16 +12,17 @@ from pathlib import Path
 
 from steptrain.errors import SettingError, SteptrainError
 from steptrain.executors import output
-from steptrain.executors.job import Job
-from steptrain.executors.remote import environment, tickets
+from steptrain.executors.remote import environment
 from steptrain.executors.remote.refusals import refusal
-from steptrain.executors.remote.tickets import Ticket
-from steptrain.payloads import EvaluateRequest, StepResult, TrainRequest
 from steptrain.runs import lifecycle
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
 from steptrain.settings import Settings, current_settings
 from steptrain.spec import Spec
+from steptrain.steps import tickets
+from steptrain.steps.context import StepContext
+from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
+from steptrain.steps.tickets import Ticket
 
 _WATCH_SECONDS = 0.5
 
@@ -72,12 +73,14 @@ class _Worker:
         self._report(result)
 
     def _execute(self, request: TrainRequest | EvaluateRequest) -> StepResult:
-        from steptrain.training import entry  # only now, since importing torch takes seconds
+        from steptrain.training.work import entry  # only now, since importing torch takes seconds
 
         project = self._spec.project
         output.let_logging_through()
         with output.captured() if project else contextlib.nullcontext(str) as printed:
-            job = Job(self._settings, waited_seconds=time.time() - self._started_at, project=project, printed=printed)
+            job = StepContext(
+                self._settings, waited_seconds=time.time() - self._started_at, project=project, printed=printed
+            )
             watched = self._watched(job) if self._rank == 0 else contextlib.nullcontext()
             with watched, contextlib.redirect_stdout(sys.stderr):  # which is not buffered
                 return entry.execute(job, request)
@@ -87,7 +90,7 @@ class _Worker:
             tickets.report(self._run, self._ticket.key, result, self._started_at)
 
     @contextlib.contextmanager
-    def _watched(self, job: Job) -> Iterator[None]:
+    def _watched(self, job: StepContext) -> Iterator[None]:
         """In place of the parent that a local step process has. If another worker hangs, this one soon waits too."""
         over = threading.Event()
         threading.Thread(target=self._watch, args=(job, over.wait), daemon=True).start()
@@ -96,7 +99,7 @@ class _Worker:
         finally:
             over.set()
 
-    def _watch(self, job: Job, is_over: Callable[[float], bool]) -> None:
+    def _watch(self, job: StepContext, is_over: Callable[[float], bool]) -> None:
         ticks, since, patience = job.ticks, time.monotonic(), self._spec.limits.stall_seconds
         while not is_over(_WATCH_SECONDS):
             if job.ticks != ticks:

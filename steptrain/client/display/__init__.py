@@ -1,0 +1,1 @@
+"""Progress, tables and values, as a person reads them."""

@@ -1,0 +1,1 @@
+"""From a spec that names local code, data and weights to one that names uploads."""

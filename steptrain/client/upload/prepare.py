@@ -1,0 +1,196 @@
+"""Turning a spec that names local things into one that names uploads. All is checked before anything is sent."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from steptrain.client.connection import Connection, Json
+from steptrain.client.display.progress import TaskLine
+from steptrain.client.transfer import Transfer
+from steptrain.client.upload import weights
+from steptrain.client.upload.exclusions import is_secret
+from steptrain.client.upload.packing import options_for
+from steptrain.client.upload.paths import absolute, existing, reading, shown
+from steptrain.client.upload.project import find_project
+from steptrain.client.upload.snapshot import some_of, take_snapshot
+from steptrain.embedded.home import Home
+from steptrain.errors import DataError, InputError
+from steptrain.spec import Spec, merge
+from steptrain.spec.materials import BUILTIN_DATA
+from steptrain.uploads import bundles
+from steptrain.uploads.bundles import FILE_LIMITS, Bundle, Content
+from steptrain.uploads.chunks import read_manifest
+from steptrain.uploads.preprocessing import WeightsPreprocessing
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """A bundle that is checked and not yet sent."""
+
+    files: dict[str, Content]
+    single: bool = False
+    left_out: list[str] = field(default_factory=list)
+    notice: str | None = None
+
+
+def upload(connection: Connection, spec: Spec, project: Path, earlier_code: str | None = None) -> Json:
+    """Upload what an anchored spec names, and return the changes that make it the uploaded form.
+
+    `project` is the default project folder. What `earlier_code` left out is left out of new code too.
+    """
+    local, transfer = spec.local_paths(), Transfer(connection)
+    paths = _check_paths(local, project)
+    changes: Json = {} if spec.name else {"name": _name(spec, paths.get("data.source"))}
+    parcels = {key: _parcel(key, path) for key, path in paths.items() if key.startswith("files.")}
+    if "code" in local or (spec.entries and not spec.code):
+        with reading("code"):
+            found = find_project(spec, project)
+            before = read_manifest(Bundle, earlier_code, transfer.fetch).left_out if earlier_code else []
+            elsewhere = [*paths.values(), *(found.folder / name for name in before)]
+            if weights.FIELD in local:
+                elsewhere += filter(Path.is_dir, [absolute(local[weights.FIELD], project)])
+            snapshot = take_snapshot(found.folder, found.entry_files, elsewhere)
+        parcels["code"] = _Parcel(dict(snapshot.files), left_out=snapshot.left_out, notice=snapshot.notice)
+        for key, name in found.names.items():
+            changes = _with(changes, key, name)
+    preprocessing = weights.preprocessing_of(spec, project)
+    if weights.FIELD in local:
+        parcels[weights.FIELD] = _Parcel(weights.weights_files(spec, project, preprocessing))
+    with TaskLine() as line:
+        if "data.source" in paths:
+            preprocessing = preprocessing or _uploaded_preprocessing(spec, transfer)
+            changes["data"] = {key: None for key in ("validation", "test") if f"data.{key}" in paths}
+            changes["data"]["source"] = _send_data(spec, paths["data.source"], preprocessing, transfer, line)
+        for key, parcel in parcels.items():
+            changes = _with(changes, key, _send_parcel(key, parcel, transfer, line))
+    if "files" in changes:  # whole, since it may stand in for a list
+        changes["files"] = spec.files | changes["files"]
+    return changes
+
+
+def _with(changes: Json, key: str, value: str) -> Json:
+    section, _, name = key.partition(".")
+    return merge(changes, {section: {name: value} if name else value})
+
+
+def _check_paths(local: dict[str, str], folder: Path) -> dict[str, Path]:
+    """The data and the files. Every one that is missing is reported at once."""
+    paths, faults = {}, []
+    for key, text in local.items():
+        try:
+            if key.startswith(("data.", "files.")):
+                other_names = BUILTIN_DATA if key == "data.source" else ()
+                paths[key] = existing(key, absolute(text, folder), other_names, spec_folder=folder)
+        except InputError as fault:
+            faults.append(fault)
+    if faults:
+        raise InputError("\n".join(fault.message for fault in faults), field=faults[0].field)
+    if "data.source" not in paths and (split := next((key for key in paths if key.startswith("data.")), None)):
+        raise InputError(f"{split}: the data is packed already. Give data.source as a path too", field=split)
+    return paths
+
+
+def _name(spec: Spec, data: Path | None) -> str:
+    if data is None:
+        return spec.run_name
+    return f"{spec.run_name}-{data.name if data.is_dir() else Path(data.name.removesuffix('.gz')).stem}"
+
+
+def _parcel(key: str, path: Path) -> _Parcel:
+    files: dict[str, Content] = {}
+    size_bytes = 0
+    try:
+        with reading(key):
+            single = not path.is_dir()
+            for file in [path] if single else _walk(path, (Home.from_environment().path,)):
+                if not file.is_file():
+                    raise InputError(f"{shown(file)} is not a plain file, or is a link to nothing")
+                files[file.name if single else file.relative_to(path).as_posix()] = file
+                size_bytes += file.stat().st_size
+                FILE_LIMITS.check(len(files), size_bytes)
+        bundles.check_paths(files)
+    except InputError as error:
+        if error.field:
+            raise
+        raise type(error)(f"{key}: {shown(path)} cannot be uploaded: {error.message}", field=key) from None
+    if not single:
+        _warn_of_secrets(key, path, files)
+    return _Parcel(files, single)
+
+
+def _warn_of_secrets(key: str, folder: Path, names: Iterable[str]) -> None:
+    members = {part for name in names for part in (Path(name), *Path(name).parents[:-1])}
+    found = {member for member in members if member.name == ".git" or is_secret(folder / member)}
+    if outermost := sorted(member.as_posix() for member in found if found.isdisjoint(member.parents)):
+        warnings.warn(
+            f"{key}: {shown(folder)} is uploaded whole, with what may be secret: {some_of(outermost)}. "
+            "Whoever has the host's key can read it. To keep it here, move it out of the folder",
+            stacklevel=1,
+        )
+
+
+def _walk(folder: Path, barred: tuple[Path, ...]) -> Iterator[Path]:
+    """Links are followed, because a model in Hugging Face's cache is a folder of them."""
+    if (real := folder.resolve()) in barred:
+        return
+    with os.scandir(folder) as children:
+        found = [(folder / child.name, child.is_dir()) for child in children]
+    for path, is_folder in found:
+        yield from _walk(path, (*barred, real)) if is_folder else [path]
+
+
+def _uploaded_preprocessing(spec: Spec, transfer: Transfer) -> WeightsPreprocessing | None:
+    if (reference := spec.uploads().get(weights.FIELD)) is None:
+        return None
+    bundle = read_manifest(Bundle, reference, transfer.fetch)
+    data = bundles.read_member(bundle, bundles.PREPROCESSING_FILE, transfer.fetch)
+    return WeightsPreprocessing.model_validate_json(data) if data else None
+
+
+def _send_data(
+    spec: Spec, path: Path, preprocessing: WeightsPreprocessing | None, transfer: Transfer, line: TaskLine
+) -> str:
+    from steptrain.data.packing.pack import pack  # loads numpy and Pillow
+
+    options, name, before = options_for(spec, path.parent, preprocessing), shown(path), transfer.sent_bytes
+    try:
+        packed = pack(
+            path, options, transfer.put, lambda phase, done, total: line.show(f"{phase} {name}: {done:,}", done, total)
+        )
+    except DataError as error:
+        raise InputError(error.message, field=error.field or "data.source") from None
+    reference = packed.put(transfer.put)
+    transfer.flush()
+    counts = ", ".join(f"{sum(split.per_class):,} {kind}" for kind, split in packed.splits.items())
+    line.say(f"{name}: {counts}; {len(packed.form.classes):,} classes; {_sent(transfer, before)}.")
+    return reference
+
+
+def _send_parcel(key: str, parcel: _Parcel, transfer: Transfer, line: TaskLine) -> str:
+    done, before = 0, transfer.sent_bytes
+
+    def advance(size_bytes: int) -> None:
+        nonlocal done
+        done += size_bytes
+        line.show(f"Uploading {key}: {decimal(done)} of {decimal(total)}", done, total)
+
+    with reading(key):
+        total = sum(map(bundles.size_of, parcel.files.values()))
+        reference = bundles.put_bundle(
+            parcel.files, transfer.put, single=parcel.single, left_out=parcel.left_out, on_progress=advance
+        )
+    transfer.flush()
+    count = len(parcel.files)
+    line.say(f"{key}: {count:,} file{'s' * (count != 1)}, {decimal(total)}; {_sent(transfer, before)}.")
+    if parcel.notice:
+        line.say(parcel.notice)
+    return reference
+
+
+def _sent(transfer: Transfer, before: int) -> str:
+    sent = transfer.sent_bytes - before
+    return f"uploaded {decimal(sent)}" if sent else "in the store already"

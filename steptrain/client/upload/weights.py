@@ -1,0 +1,153 @@
+"""Getting the weights that `model.weights` names: from a file, from Hugging Face or from torchvision."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from steptrain.client.upload.paths import PICKLE_SUFFIXES, PRETRAINED, absolute, existing, hub_id, reading, shown
+from steptrain.errors import InputError, UnavailableError
+from steptrain.spec import Spec
+from steptrain.spec.networks import TORCHVISION
+from steptrain.uploads.bundles import PREPROCESSING_FILE, WEIGHTS_FILE, Content
+from steptrain.uploads.preprocessing import WeightsPreprocessing
+
+FIELD = "model.weights"
+
+_TIMM_CONFIG = "config.json"
+# A zip file, as torch.save writes, and a bare pickle, as it once did.
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+
+
+def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> dict[str, Content]:
+    """What goes into the upload."""
+    text = spec.model.weights or ""
+    content: Content
+    if text == PRETRAINED:
+        from steptrain.training.inference import pretrained
+
+        content = pretrained.as_safetensors(_torchvision_name(spec))
+    elif name := hub_id(text, folder):
+        if (file := _from_hub(name, WEIGHTS_FILE)) is None:
+            raise _refusal(f"{name} has no {WEIGHTS_FILE}. Weights in other formats are pickles, and are not loaded")
+        content = _checked(file)
+    else:
+        content = _local_file(text, folder)
+    described = {PREPROCESSING_FILE: preprocessing.model_dump_json().encode()} if preprocessing else {}
+    return {WEIGHTS_FILE: content, **described}
+
+
+def preprocessing_of(spec: Spec, folder: Path) -> WeightsPreprocessing | None:
+    """What weights that are not uploaded yet say of their inputs, without fetching the weights themselves."""
+    if (text := spec.local_paths().get(FIELD)) is None:
+        return None
+    if text == PRETRAINED:
+        name = _torchvision_name(spec)
+        from steptrain.training.inference import pretrained
+
+        return pretrained.preprocessing(name)
+    if hub_name := hub_id(text, folder):
+        return _described(_from_hub(hub_name, _TIMM_CONFIG))
+    file = _local_file(text, folder)
+    exported = f"{file.name}.json"
+    # Only under this name is a file the one that the folder's descriptions speak of.
+    names = [PREPROCESSING_FILE, exported, _TIMM_CONFIG] if file.name == WEIGHTS_FILE else [exported]
+    return _described(next(filter(Path.is_file, map(file.with_name, names)), None))
+
+
+def _torchvision_name(spec: Spec) -> str:
+    if spec.model.name not in TORCHVISION:
+        raise _refusal(
+            f"only torchvision's architectures, such as resnet18, have {PRETRAINED} weights. "
+            "Give a .safetensors file or a model on Hugging Face"
+        )
+    return spec.model.name
+
+
+def _local_file(text: str, folder: Path) -> Path:
+    path = existing(FIELD, absolute(text, folder), [PRETRAINED], spec_folder=folder)
+    return _checked(existing(FIELD, path / WEIGHTS_FILE) if path.is_dir() else path)
+
+
+def _checked(file: Path) -> Path:
+    with reading(FIELD), file.open("rb") as opened:
+        start = opened.read(4)
+    try:
+        with safe_open(file, "numpy") as tensors:
+            if tensors.keys():
+                return file
+        raise _refusal(f"{shown(file)} holds no tensors")
+    except SafetensorError as error:
+        if start not in _PICKLE_STARTS and not file.name.lower().endswith(PICKLE_SUFFIXES):
+            raise _refusal(f"{shown(file)} is not a whole safetensors file: {error}") from None
+    old, new = (Path(shown(path)).as_posix() for path in (file, file.with_suffix(".safetensors")))
+    raise _refusal(
+        f"{old} is a pickle, which can run code when it is loaded. Convert its state_dict with:\n"
+        '  python -c "import torch, safetensors.torch as s; '
+        f"s.save_file({{k: v.clone().contiguous() for k, v in torch.load({old!r}, 'cpu').items()}}, {new!r})\""
+    )
+
+
+def _described(file: Path | None) -> WeightsPreprocessing | None:
+    if file is None:
+        return None
+    try:
+        with reading(FIELD):
+            found = json.loads(file.read_bytes())
+        if file.name == PREPROCESSING_FILE:
+            return WeightsPreprocessing.model_validate(found)
+        if file.name != _TIMM_CONFIG:
+            return _exported(found["preprocessing"])
+        timm = found.get("pretrained_cfg", found)  # older releases of timm wrote it at the top level
+        if "input_size" not in timm or "mean" not in timm:
+            return None
+        return WeightsPreprocessing(
+            mean=timm["mean"],
+            std=timm["std"],
+            image_size=timm["input_size"][1:],
+            crop_share=min(1.0, timm.get("crop_pct", 1.0)),
+            interpolation="bilinear" if timm.get("interpolation") == "bilinear" else "bicubic",
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        warnings.warn(f"{shown(file)} is not used: it does not give a mean, std and image size", stacklevel=1)
+        return None
+
+
+def _exported(steps: dict[str, Any] | None) -> WeightsPreprocessing | None:
+    """From the description that `steptrain export` writes."""
+    if steps is None or steps["kind"] != "image":
+        return None
+    channels, *size = steps["input_shape"]
+    # One number for each channel, since their count is what says that the weights take colour.
+    mean, std = (steps[key] * channels if len(steps[key]) == 1 else steps[key] for key in ("mean", "std"))
+    framing = {key: steps[key] for key in ("crop_share", "interpolation")}
+    return WeightsPreprocessing.model_validate({"mean": mean, "std": std, "image_size": size, **framing})
+
+
+def _from_hub(name: str, file: str) -> Path | None:
+    """The file in Hugging Face's cache, or None if the model has no such file."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the library is imported
+    from huggingface_hub import errors, hf_hub_download
+
+    repository, _, revision = name.partition("@")
+    try:
+        return Path(hf_hub_download(repository, file, revision=revision or None))
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        raise _refusal(
+            f"{name} is neither a file here nor a model on Hugging Face. If it is private or gated, set HF_TOKEN"
+        ) from None
+    except Exception as error:  # its releases differ in the HTTP library whose errors they let through
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            return None
+        raise UnavailableError(
+            f"{FIELD}: {file} of {name} is not in the cache, and cannot be fetched from Hugging Face "
+            f"({type(error).__name__}). Check the network, or give a .safetensors file",
+            field=FIELD,
+        ) from None
+
+
+def _refusal(problem: str) -> InputError:
+    return InputError(f"{FIELD}: {problem}", field=FIELD)

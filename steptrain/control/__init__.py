@@ -1,0 +1,1 @@
+"""What a request changes: starting, stopping and forking runs, garbage collection, and the host's checks of itself."""

@@ -1,0 +1,87 @@
+"""The checks of a spec before a run is made or changed: the host allows it, and all that it names is uploaded."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from steptrain.errors import DamagedError, InputError, NewerFormatError
+from steptrain.executors.remote.backend import open_backend
+from steptrain.runs import budget
+from steptrain.settings import Settings
+from steptrain.spec import Spec
+from steptrain.spec.entry import split_entry
+from steptrain.steps.permissions import check_allowed
+from steptrain.store import Store
+from steptrain.uploads.bundles import CODE_LIMITS, FILE_LIMITS, WEIGHTS_FILE, Bundle
+from steptrain.uploads.chunks import Fetch, Manifest, chunk_key, read_manifest, store_fetch
+from steptrain.uploads.holds import STORE_THREADS, hold
+
+
+def admit(spec: Spec, settings: Settings) -> None:
+    check_allowed(spec, settings)
+    budget.check_ceiling(spec, settings)
+    check_uploaded(settings.store, spec)
+    if spec.resources.is_remote:
+        open_backend(spec.resources.executor, settings).check(spec.resources)
+
+
+def check_uploaded(store: Store, spec: Spec) -> None:
+    """Raise InputError for a local path, or an upload that is absent, incomplete or of the wrong kind.
+
+    What passes is safe from garbage collection for a day, which gives the caller time to record the run.
+    """
+    for field, text in spec.local_paths().items():
+        raise InputError(
+            f"{field}: {text[:200]!r} is not built in and not an upload, and a host opens no paths. Start the run "
+            "with `steptrain run` or Client.start, or post what Client.upload returns",
+            field=field,
+        )
+    uploads = spec.uploads()
+    if uploads:
+        hold(store, set(uploads.values()))
+    for field, reference in uploads.items():
+        try:
+            manifest = _read(field, reference, spec, store_fetch(store))
+            if absent := _absent(store, manifest.chunks):
+                raise InputError(f"the upload lacks {len(absent):,} of its chunks. Upload the same files again")
+        except (DamagedError, NewerFormatError) as error:
+            raise InputError(f"{field}: {error.message}", field=field) from None
+        except InputError as error:
+            at = error.field or field
+            raise type(error)(f"{at}: {error.message}", field=at) from None
+
+
+def _read(field: str, reference: str, spec: Spec, fetch: Fetch) -> Manifest:
+    if field.startswith("data."):
+        return _read_data(field, reference, fetch)
+    bundle = read_manifest(Bundle, reference, fetch)
+    bundle.check(CODE_LIMITS if field == "code" else FILE_LIMITS)
+    paths = {member.path for member in bundle.files}
+    if bundle.single and not field.startswith("files."):
+        raise InputError("the upload is a single file, and must be a folder")
+    if field == "model.weights" and WEIGHTS_FILE not in paths:
+        raise InputError(f"the upload holds no {WEIGHTS_FILE}")
+    for entry_field, name in spec.entries.items() if field == "code" else ():
+        if (entry := split_entry(name)) and entry[0] not in paths:
+            raise InputError(f"{entry[0][:200]} is not in the uploaded code", field=entry_field)
+    return bundle
+
+
+def _read_data(field: str, reference: str, fetch: Fetch) -> Manifest:
+    from steptrain.data.packed import PackedData  # loads numpy, which the worker otherwise does without
+
+    if field != "data.source":
+        raise InputError("a split is packed together with data.source, and is no upload of its own")
+    data = read_manifest(PackedData, reference, fetch)
+    shards = {shard.chunk for split in data.splits.values() for shard in split.shards}
+    if "train" not in data.splits or not shards <= set(data.chunks):
+        raise InputError("the upload must have a train split, and list every shard among its chunks")
+    return data
+
+
+def _absent(store: Store, digests: Iterable[str]) -> set[str]:
+    """By listing, since reading a large data set would outlast the request."""
+    keys = set(map(chunk_key, digests))
+    with ThreadPoolExecutor(STORE_THREADS) as pool:
+        for entries in pool.map(store.entries, {key.rpartition("/")[0] + "/" for key in keys}):
+            keys -= {entry.key for entry in entries}
+    return keys

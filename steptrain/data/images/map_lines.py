@@ -1,0 +1,121 @@
+"""Splits one line of a map file. Paths and labels may both hold spaces, so the files that exist decide where."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from steptrain.data.images.decoding import has_image_suffix
+from steptrain.data.spelling import normal_label
+
+_DELIMITERS = "\t,;|"
+_GAP = re.compile(r"[\s,;|]+")
+_PADDING = re.compile(r"^[\s,;|\ufeff\u200b]+|[\s,;|\x1a\u200b]+$")
+_NUMBERS = re.compile(r"-?[\d.]+(\s+-?[\d.]+)+")
+_LABEL_HEADINGS = ("label", "labels", "class", "class_name", "category", "target", "class_id", "y")
+_PATH_HEADING = re.compile(r"path|file|image|img|photo", re.I)
+_ID_HEADING = re.compile(r"(.*[ _])?id|(image|img|photo|file)[ _]?(id|name)?", re.I)
+_MAX_LINE = 4096
+
+
+@dataclass(frozen=True)
+class Entry:
+    written: str
+    file: str
+    label: str
+    """Empty if the line has none."""
+    surplus: bool = False
+    """Whether more than one value could be the label."""
+
+
+class LineParser:
+    def __init__(
+        self, find: Callable[[str], str | None], label_column: str | None = None, *, by_id: bool = False
+    ) -> None:
+        self._find = find
+        self._by_id, self._id_index = by_id, 0
+        self._headings = (label_column.casefold(),) if label_column else _LABEL_HEADINGS
+        self._label_index: int | None = None
+        self._columns = 0
+
+    @property
+    def has_label_column(self) -> bool:
+        return self._label_index is not None
+
+    def take_header(self, line: str) -> bool:
+        """Whether the line names columns. If it names the label's, later lines may have more than two."""
+        for fields in [fields_of(line)] if self._by_id else _delimited(line):
+            names = [field.casefold() for field in fields]
+            if heading := next((heading for heading in self._headings if heading in names), None):
+                self._label_index, self._columns = names.index(heading), len(names)
+                others = [index for index, name in enumerate(names) if name and name != heading] or [0]
+                self._id_index = next((index for index in others if _ID_HEADING.fullmatch(names[index])), others[0])
+                return True
+        words = _GAP.split(trimmed(line).casefold())
+        return len(words) == 2 and bool(_PATH_HEADING.search(line)) and any(word in self._headings for word in words)
+
+    def parse(self, line: str) -> Entry | None:
+        """None if the line names no file that exists."""
+        if len(line) > _MAX_LINE:
+            return None
+        for fields in [fields_of(line)] if self._by_id else _delimited(line):
+            for index, written in enumerate(fields):
+                # The label 1 would pass for 1.png, so an id is looked for in its own column only.
+                if written and (not self._by_id or index == self._id_index) and (file := self._find(written)):
+                    if self._label_index not in (None, index) and len(fields) == self._columns:
+                        return Entry(written, file, normal_label(fields[self._label_index or 0]))
+                    rest = [field for field in fields[:index] + fields[index + 1 :] if field]
+                    surplus = len(rest) > 1 or (self._by_id and any(map(_NUMBERS.fullmatch, rest)))
+                    return Entry(written, file, normal_label(", ".join(rest)), surplus)
+        for written, label in () if self._by_id else _cuts(trimmed(line)):
+            if file := self._find(_unquoted(written)):
+                surplus = bool(_NUMBERS.fullmatch(label)) or " # " in label or bool(named_image(label))
+                return Entry(_unquoted(written), file, normal_label(_unquoted(label)), surplus)
+        return None
+
+    def id_in(self, line: str) -> str:
+        return "".join(fields_of(line)[self._id_index : self._id_index + 1])
+
+
+def fields_of(line: str) -> list[str]:
+    """For a line with an id, which unlike a path has no spaces unless a separator sets it apart."""
+    return next(_delimited(line), None) or [*map(_unquoted, trimmed(line).split(maxsplit=1))]
+
+
+def trimmed(line: str) -> str:
+    """Without the separators that a spreadsheet pads its rows with."""
+    return _PADDING.sub("", line[:_MAX_LINE])
+
+
+def named_image(line: str) -> str | None:
+    """The part of a line that looks like an image's path, whether or not there is such a file."""
+    for fields in _delimited(line):
+        for field in fields:
+            if has_image_suffix(field):
+                return field
+    return next((path for written, _ in _cuts(trimmed(line)) if has_image_suffix(path := _unquoted(written))), None)
+
+
+def _delimited(line: str) -> Iterator[list[str]]:
+    for delimiter in _DELIMITERS:
+        if delimiter in line:
+            try:
+                fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error:
+                continue
+            fields = [field.strip() for field in fields]
+            yield fields
+            if "'" in line:
+                yield [_unquoted(field) for field in fields]
+
+
+def _cuts(line: str) -> Iterator[tuple[str, str]]:
+    """Each (path, label) that the line could be, the likeliest first."""
+    gaps = list(_GAP.finditer(line))
+    yield line, ""
+    yield from ((line[: gap.start()], line[gap.end() :]) for gap in reversed(gaps))
+    yield from ((line[gap.end() :], line[: gap.start()]) for gap in gaps)
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text

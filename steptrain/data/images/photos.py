@@ -1,0 +1,90 @@
+"""Reads a listing of image files, whichever layout it came from, on several threads."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+
+from steptrain.data.images.decoding import BadImageError, Decoded, NotAnImageError, decode, measure
+from steptrain.data.images.framing import Frame, Size
+from steptrain.data.problems import Tally, counted
+from steptrain.data.source import Problem, Sample
+from steptrain.system.machine import usable_cores
+
+_MAX_THREADS = 8
+# A task has several small images, because handing one to a thread costs as much as decoding it.
+_TASK_IMAGES = 32
+_TASK_PIXELS = 2**18
+
+
+@dataclass(frozen=True, slots=True)
+class Photo:
+    file: str
+    origin: str
+    """How messages name it: `cats/7.jpg`, or `trainmap.txt line 12: "cats/7.jpg"`."""
+    label: str = ""
+    split: str = "train"
+    listed: bool = False
+    """Whether the user named it. A file that was merely found may turn out to be something else."""
+
+
+@dataclass
+class Photos:
+    """Unlike a Source, it is told the size before it reads, since a JPEG decodes faster at a small one."""
+
+    listing: Callable[[], Iterable[Photo | Problem]]
+    """Called once for each pass, so that a folder's files need not be held in memory."""
+    warnings: list[str] = field(default_factory=list)
+    sizes: Counter[Size] = field(default_factory=Counter)
+    """Of the images that have been read."""
+
+    def survey(self) -> Iterator[Size | None]:
+        """Each file's size, by its header."""
+        return (measure(photo.file) if isinstance(photo, Photo) else None for photo in self.listing())
+
+    def read(self, frame: Frame) -> Iterator[Sample | Problem]:
+        others = Tally()
+        guesses: defaultdict[str, Tally] = defaultdict(Tally)
+        for photo, result in _decode_all(iter(self.listing()), frame):
+            if isinstance(photo, Problem):
+                yield photo
+            elif isinstance(result, Decoded):
+                self.sizes[result.size] += 1
+                if result.guess:
+                    guesses[result.guess].add(photo.origin)
+                yield Sample(result.values, photo.label, photo.origin, photo.split, photo.file)
+            elif isinstance(result, NotAnImageError) and not photo.listed:
+                others.add(photo.origin)
+            else:
+                yield Problem(f"{photo.origin} {result}")
+        if others:
+            self.warnings.append(f"Passed over {counted(others.count, 'file')} with no image inside: {others}.")
+        self.warnings += (f"Some images {guess}: {names}." for guess, names in guesses.items())
+
+
+_Outcome = tuple[Photo | Problem, Decoded | BadImageError | None]
+
+
+def _decode_all(photos: Iterator[Photo | Problem], frame: Frame) -> Iterator[_Outcome]:
+    """In order, and only a few tasks ahead of the caller."""
+    threads = min(_MAX_THREADS, usable_cores())
+    per_task = max(1, min(_TASK_IMAGES, _TASK_PIXELS // (frame.size[0] * frame.size[1])))
+    pending: deque[Future[list[_Outcome]]] = deque()
+    pool = ThreadPoolExecutor(threads, "decode")
+    try:
+        while task := list(islice(photos, per_task)):
+            pending.append(pool.submit(list, (_decode_one(photo, frame) for photo in task)))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _decode_one(photo: Photo | Problem, frame: Frame) -> _Outcome:
+    try:
+        return photo, decode(photo.file, frame) if isinstance(photo, Photo) else None
+    except BadImageError as error:
+        return photo, type(error)(*error.args)  # a copy, since the traceback would keep the pixels alive

@@ -1,0 +1,172 @@
+"""Brings the samples of one or more sources to one form, and into the spool."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steptrain.data.images.framing import Frame, Size, choose_size, describe_resizing
+from steptrain.data.images.photos import Photos
+from steptrain.data.limits import check_size
+from steptrain.data.options import OnProgress, PackOptions
+from steptrain.data.packed import SPLITS, Form, Label
+from steptrain.data.packing.classes import Labels
+from steptrain.data.packing.spool import Spool
+from steptrain.data.problems import Problems, Tally
+from steptrain.data.source import Problem, Sample, Source
+from steptrain.errors import DataError
+
+_REPORT_EVERY = 64
+
+
+class Intake:
+    """The first source decides the form, and later ones are made to fit it."""
+
+    def __init__(self, spool: Spool, options: PackOptions, on_progress: OnProgress) -> None:
+        self.labels = Labels()
+        self.problems = Problems(skip_bad=options.skip_bad)
+        self.warnings: list[str] = []
+        self.splits: Counter[str] = Counter()
+        self._spool = spool
+        self._options = options
+        self._on_progress = on_progress
+        self._frame: Frame | None = None
+        self._sizes: Counter[Size] = Counter()
+        self._widest: NDArray[Any] | None = None
+        """The first sample with the most channels."""
+        self._columns: list[str] | None = None
+        self._label_column: str | None = None
+
+    def take_main(self, source: Photos | Source, replaced: Collection[str]) -> None:
+        """Take all splits but those that other data replaces."""
+        dropped = set()
+        for sample in self._samples(source, ""):
+            if sample.split in replaced:
+                dropped.add(sample.split)
+            else:
+                self._add(sample, sample.split)
+        if isinstance(source, Source):
+            self._columns, self._label_column = source.columns, source.label_column
+        self.warnings += (f"The data's own {split} split is not used: data.{split} is." for split in sorted(dropped))
+
+    def take_as(self, split: str, source: Photos | Source) -> None:
+        prefix = f"data.{split}: "
+        found: set[str] = set()
+        order: list[int] | None = None
+        for sample in self._samples(source, prefix):
+            if not found and isinstance(source, Source):
+                order = self._column_order(source, prefix)
+            found.add(sample.split)
+            values = sample.values if order is None else sample.values[order]
+            self._add(replace(sample, values=values, origin=prefix + sample.origin), split)
+        if len(found) > 1:
+            self.problems.refuse(f"{prefix}it has the splits {' and '.join(sorted(found))}. Give the path of only one")
+        elif not found:
+            self.problems.refuse(f"{prefix}it has no labelled samples")
+
+    def form(self, classes: list[Label]) -> Form:
+        assert self._widest is not None
+        is_image = self._widest.ndim == 3
+        return Form(
+            kind="image" if is_image else "features",
+            shape=list(self._widest.shape),
+            dtype="uint8" if self._widest.dtype == np.uint8 else "float32",
+            classes=classes,
+            crop_share=self._options.crop_share if is_image else 1.0,
+            interpolation=self._options.interpolation if is_image else "bilinear",
+            columns=self._columns,
+            label_column=self._label_column,
+        )
+
+    def resizing(self) -> list[str]:
+        if self._frame is None:
+            unused = self._options.image_size is not None
+            return ["The image size is not used, since the samples are features and not images."] if unused else []
+        if self._options.image_size and len(self._sizes) < 2:
+            return []
+        return [warning] if (warning := describe_resizing(self._sizes, self._frame.size)) else []
+
+    def _samples(self, source: Photos | Source, prefix: str) -> Iterator[Sample]:
+        total: int | None
+        if isinstance(source, Photos):
+            total, frame = self._survey(source)
+            results = source.read(frame)
+        else:
+            total, results = source.expected_samples, self._fitted(source)
+        done, is_room_checked = 0, False
+        for done, result in enumerate(results, 1):
+            if done % _REPORT_EVERY == 1:
+                self._on_progress("Reading", done, total and max(total, done))
+            if isinstance(result, Problem):
+                self.problems.add(replace(result, message=prefix + result.message))
+                continue
+            if total and not is_room_checked:
+                check_size(result.values.nbytes, total)
+                self._spool.check_room(result.values.nbytes * total)
+                is_room_checked = True
+            yield result
+        self._on_progress("Reading", done, done)
+        if isinstance(source, Photos):
+            self._sizes += source.sizes
+        self.warnings += (prefix + warning for warning in source.warnings)
+
+    def _survey(self, photos: Photos) -> tuple[int, Frame]:
+        """Count the files and, if the size is still open, choose it from their headers."""
+        if self._frame or self._options.image_size:
+            return sum(1 for _ in photos.listing()), self._frame_for(Counter())
+        sizes: Counter[Size] = Counter()
+        done = 0
+        for done, size in enumerate(photos.survey(), 1):
+            if done % _REPORT_EVERY == 1:
+                self._on_progress("Scanning", done, None)
+            if size:
+                sizes[size] += 1
+        self._on_progress("Scanning", done, done)
+        return done, self._frame_for(sizes)
+
+    def _frame_for(self, sizes: Counter[Size]) -> Frame:
+        if self._frame is None:
+            options = self._options
+            size = options.image_size or choose_size(sizes, options.default_image_size)
+            check_size(math.prod(size) * (options.channels or 1), 1)
+            self._frame = Frame(size, options.channels, options.crop_share, options.interpolation)
+        return self._frame
+
+    def _fitted(self, source: Source) -> Iterator[Sample | Problem]:
+        for result in source.read():
+            if isinstance(result, Sample) and result.values.ndim == 3:
+                size = result.values.shape[1], result.values.shape[2]
+                self._sizes[size] += 1
+                frame = self._frame or self._frame_for(Counter([size]))
+                yield replace(result, values=frame.fit_array(result.values))
+            else:
+                yield result
+
+    def _column_order(self, source: Source, prefix: str) -> list[int] | None:
+        ours, theirs = ([name.casefold() for name in names or []] for names in (self._columns, source.columns))
+        if not ours or not theirs or ours == theirs or source.kind != "features":
+            return None
+        if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
+            differing = Tally.of(sorted(set(ours) ^ set(theirs)))
+            raise DataError(f"{prefix}its columns are not those of the training data: {differing}", field="data")
+        return [theirs.index(name) for name in ours]
+
+    def _add(self, sample: Sample, split: str) -> None:
+        values, widest = sample.values, self._widest
+        if widest is not None and (values.shape != widest.shape or values.dtype != widest.dtype):
+            grey_and_colour = values.ndim == widest.ndim == 3 and {len(values), len(widest)} == {1, 3}
+            if not grey_and_colour or values.dtype != widest.dtype:
+                raise DataError(f"{sample.origin} has {_described(values)}, but others have {_described(widest)}")
+        if widest is None or len(values) > len(widest):
+            widest = self._widest = values
+        check_size(widest.nbytes, len(self._spool) + 1)
+        self._spool.add(sample, self.labels.number(sample, split), SPLITS.index(split))
+        self.splits[split] += 1
+
+
+def _described(values: NDArray[Any]) -> str:
+    return f"{len(values):,} features" if values.ndim == 1 else f"{values.dtype} pixels shaped {list(values.shape)}"

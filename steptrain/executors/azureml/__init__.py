@@ -1,0 +1,1 @@
+"""Steps as Azure ML command jobs."""

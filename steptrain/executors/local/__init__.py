@@ -1,0 +1,1 @@
+"""Steps that compute in child processes of the Functions worker."""

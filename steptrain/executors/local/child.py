@@ -1,0 +1,138 @@
+"""The step process. It takes one job at a time from its parent, and stays warm between them.
+
+Both pipes carry one JSON value to a line. In: `{"kind", "request", "waited_seconds", "project"}` or `{"stop": cause}`.
+Out: `{"progress": true}` as a sign of life, then `{"result": ..., "reusable": bool}`.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from steptrain.system.scratch import remove_scratch
+
+if TYPE_CHECKING:
+    from steptrain.steps.context import StepContext
+
+# Set where the process is one of several workers.
+MEETING_FILE = "STEP_WORKERS_MEETING_FILE"
+
+_PROGRESS_SECONDS = 0.1
+# How long a process whose parent is gone may take over its last batch and checkpoint.
+_ORPHAN_SECONDS = 120
+
+
+class Child:
+    def __init__(self, commands: BinaryIO, replies: BinaryIO) -> None:
+        self._commands, self._replies = commands, replies
+        self._reply_lock = threading.Lock()
+        self._orders: queue.SimpleQueue[tuple[dict[str, Any], float]] = queue.SimpleQueue()
+        self._job: StepContext | None = None
+
+    def serve(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+        gc.disable()  # importing makes no garbage, and looking for some costs a seventh of the time
+        # Imported only now, so that a parent's death during these seconds is seen at once.
+        from steptrain.executors import output
+        from steptrain.settings import current_settings
+        from steptrain.steps.context import StepContext
+        from steptrain.steps.payloads import JOB_KINDS, EstimateRequest
+        from steptrain.training import workers
+        from steptrain.training.work import entry
+
+        gc.freeze()
+        gc.enable()
+        if meeting_file := os.environ.pop(MEETING_FILE, None):
+            workers.join_on_this_machine(meeting_file)
+        output.let_logging_through()
+        settings = current_settings()
+        threading.Thread(target=self._report_progress, daemon=True).start()
+        while True:
+            order, received = self._orders.get()
+            request = JOB_KINDS[order["kind"]].model_validate(order["request"])
+            waited = order["waited_seconds"] + time.monotonic() - received
+            heard = order["project"] is not None and (isinstance(request, EstimateRequest) or request.run is not None)
+            with output.captured() if heard else contextlib.nullcontext(str) as printed:
+                job = self._job = StepContext(
+                    settings, waited_seconds=waited, project=order["project"], printed=printed
+                )
+                self._reply({"progress": True})
+                result = entry.execute(job, request)
+            self._job = None
+            # After an error on a GPU, the process's CUDA context may be unusable.
+            spoilt = job.spoilt or (result.error is not None and entry.uses_gpu())
+            reusable = job.interruption is None and not spoilt
+            self._reply({"result": result.to_json(), "reusable": reusable})
+            if not reusable:
+                _exit()
+
+    def _listen(self) -> None:
+        for line in self._commands:
+            if not line.endswith(b"\n"):
+                break
+            order = json.loads(line)
+            if "stop" in order:
+                self._interrupt(order["stop"])
+            else:
+                self._orders.put((order, time.monotonic()))
+        self._interrupt("parent_died")
+        time.sleep(_ORPHAN_SECONDS)
+        _exit()
+
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        self._interrupt("interrupt" if number == signal.SIGINT else "sigterm")
+
+    def _interrupt(self, cause: str) -> None:
+        job = self._job
+        if job is None:
+            _exit()
+        elif job.interruption is None:
+            job.interruption = cause
+
+    def _report_progress(self) -> None:
+        seen = None
+        while True:
+            time.sleep(_PROGRESS_SECONDS)
+            if (job := self._job) is not None and (job.started, job.ticks) != seen:
+                seen = (job.started, job.ticks)
+                self._reply({"progress": True})
+
+    def _reply(self, message: dict[str, Any]) -> None:
+        with self._reply_lock, contextlib.suppress(OSError):  # the parent may be gone
+            self._replies.write(json.dumps(message, allow_nan=False).encode() + b"\n")
+            self._replies.flush()
+
+
+def _exit() -> None:
+    """At once: nothing here needs finalising, and torch takes most of a second over it."""
+    remove_scratch()
+    os._exit(0)
+
+
+def _disown(*pipes: BinaryIO) -> None:
+    """In a forked loader worker. If it held the pipes, the parent would not see the step process die."""
+    for pipe in pipes:
+        os.dup2(os.open(os.devnull, os.O_RDWR), pipe.fileno(), inheritable=False)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def main() -> None:
+    # The pipes move to private descriptors, so that nothing which prints or reads input can touch them.
+    commands, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _disown(commands, replies))
+    Child(commands, replies).serve()

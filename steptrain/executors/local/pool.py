@@ -1,0 +1,234 @@
+"""The process executor: runs each job in a child process that is kept warm, and never imports torch itself."""
+
+import atexit
+import contextlib
+import json
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+from steptrain.errors import InputError, UnavailableError
+from steptrain.executors.local.child import MEETING_FILE
+from steptrain.settings import MLFLOW_DEFAULTS, relevant
+from steptrain.steps.payloads import JOB_KINDS, JobRequest, StepResult
+from steptrain.system.machine import usable_memory_bytes
+from steptrain.system.scratch import new_scratch_folder
+
+IDLE_SECONDS = 120
+_START_SECONDS = 300
+_SHUTDOWN_SECONDS = 20
+# The least that a process takes once it has imported torch, beyond the pages that it shares.
+_WORKER_BYTES = 200 * 2**20
+
+# On Azure the packages are on the worker's sys.path and not in site-packages, so the child is handed it.
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steptrain.executors.local.child import main; main()"
+
+STEP_ENVIRONMENT = {
+    # Otherwise glibc maps and unmaps every large activation, which costs a third of a small model's time.
+    "MALLOC_MMAP_THRESHOLD_": str(256 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "PYTHONIOENCODING": "utf-8",
+    # So that a set of words, and a vocabulary made from it, has the same order in every step process.
+    "PYTHONHASHSEED": "0",
+}
+
+
+class StepProcess:
+    """One child or, for data-parallel steps, one for each worker. They live and die together."""
+
+    def __init__(self, workers: int = 1) -> None:
+        self.settings, self.workers = relevant(os.environ), workers
+        self.project: str | None = None
+        """Once it has imported a user's code, it takes only that project's jobs."""
+        self._warm = False
+        self._replies: queue.SimpleQueue[tuple[int, dict[str, Any] | None]] = queue.SimpleQueue()
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._meeting = new_scratch_folder() if workers > 1 else None
+        try:
+            for rank in range(workers):
+                self._start(rank)
+        except OSError:
+            self._kill()
+            raise
+
+    @property
+    def alive(self) -> bool:
+        return all(child.poll() is None for child in self._children)
+
+    def run(self, order: dict[str, Any], stall_seconds: float) -> tuple[StepResult, bool]:
+        """The result, and whether the process can take another job."""
+        self.project = order["project"]
+        self._send(order)
+        answers: dict[int, dict[str, Any]] = {}
+        while len(answers) < self.workers:
+            patience = stall_seconds if self._warm else max(stall_seconds, _START_SECONDS)
+            try:
+                rank, reply = self._replies.get(timeout=min(patience, threading.TIMEOUT_MAX))
+            except queue.Empty:
+                self._kill()
+                raise UnavailableError(
+                    f"the step process made no progress for {patience:g} s (limits.stall_seconds) and was killed"
+                ) from None
+            if reply is not None:
+                self._warm = True
+                answers |= {rank: reply} if "result" in reply else {}
+            elif rank not in answers:
+                fate = _fate(self._children[rank].wait())
+                self._kill()
+                raise UnavailableError(f"the step process {f'of worker {rank} ' if self.workers > 1 else ''}{fate}")
+        return StepResult.model_validate(answers[0]["result"]), all(each["reusable"] for each in answers.values())
+
+    def stop(self) -> None:
+        """Ask it to exit. If it is training, it commits a checkpoint first."""
+        self._send({"stop": "shutdown"})
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for child in self._children:
+                child.wait(max(0, deadline - time.monotonic()))
+
+    def _start(self, rank: int) -> None:
+        environment = STEP_ENVIRONMENT | dict(os.environ.items() - MLFLOW_DEFAULTS.items())  # users keep MLflow's own
+        if self._meeting is not None:
+            environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+            environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.workers))
+            environment[MEETING_FILE] = str(self._meeting / "meeting")
+        # In a group of its own, so that Ctrl-C reaches only the host, which decides what it means.
+        child = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, *(os.path.abspath(entry) for entry in sys.path)],  # noqa: PTH100
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self._children.append(child)
+        threading.Thread(target=self._read, args=(rank, child), name="step-process", daemon=True).start()
+
+    def _kill(self) -> None:
+        for child in self._children:
+            child.kill()
+
+    def _send(self, message: dict[str, Any]) -> None:
+        for child in self._children:
+            assert child.stdin is not None
+            with contextlib.suppress(OSError, ValueError):  # its death is reported by the other pipe
+                child.stdin.write(json.dumps(message).encode() + b"\n")
+                child.stdin.flush()
+
+    def _read(self, rank: int, child: subprocess.Popen[bytes]) -> None:
+        assert child.stdout is not None
+        with contextlib.suppress(OSError), child:
+            for line in child.stdout:
+                if line.endswith(b"\n"):
+                    self._replies.put((rank, json.loads(line)))
+        self._replies.put((rank, None))
+        if self._meeting is not None and all(each.poll() is not None for each in self._children):
+            shutil.rmtree(self._meeting, ignore_errors=True)
+
+
+class ProcessExecutor:
+    """Keeps no more processes than there are activity slots, and no idle one for long."""
+
+    def __init__(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        self._idle_seconds = idle_seconds
+        self._lock = threading.Lock()
+        self._idle: dict[StepProcess, threading.Timer] = {}
+        self._busy: set[StepProcess] = set()
+
+    def run(
+        self,
+        request: JobRequest,
+        project: str | None,
+        *,
+        slots: int,
+        stall_seconds: float,
+        waited_seconds: float = 0,
+        fresh: bool = False,
+        workers: int = 1,
+    ) -> StepResult:
+        """Raises UnavailableError if the process dies or stalls. With `fresh`, no warm one is used."""
+        _check_room(workers)
+        kind = next(name for name, known in JOB_KINDS.items() if isinstance(request, known))
+        order = {"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project}
+        process, reusable = self._acquire(project, slots, fresh, workers), False
+        try:
+            result, reusable = process.run(order, stall_seconds)
+            return result
+        finally:
+            self._release(process, reusable and len(self._busy) + len(self._idle) <= slots)
+
+    def warm_up(self) -> None:
+        """Start a process ahead of the first job."""
+        self._release(self._acquire(None, 1, fresh=False), keep=True)
+
+    def shutdown(self) -> None:
+        with self._lock:
+            processes = [*self._idle, *self._busy]
+        for process in processes:
+            process.stop()
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        for process in processes:
+            process.wait(max(0, deadline - time.monotonic()))
+
+    def _acquire(self, project: str | None, slots: int, fresh: bool, workers: int = 1) -> StepProcess:
+        settings = relevant(os.environ)
+        with self._lock:
+            usable = [
+                idle for idle in self._idle if idle.alive and (idle.settings, idle.workers) == (settings, workers)
+            ]
+            fitting = [idle for wanted in (project, None) for idle in usable if idle.project == wanted]
+            if fitting and not fresh:
+                process = fitting[0]
+                self._idle.pop(process).cancel()
+            else:
+                while self._idle and len(self._idle) + len(self._busy) >= slots:
+                    oldest = next(iter(self._idle))
+                    self._idle.pop(oldest).cancel()
+                    oldest.stop()
+                try:
+                    process = StepProcess(workers)
+                except OSError as error:
+                    raise UnavailableError(f"the step process could not be started: {error}") from error
+                atexit.unregister(self.shutdown)
+                atexit.register(self.shutdown)
+            self._busy.add(process)
+            return process
+
+    def _release(self, process: StepProcess, keep: bool) -> None:
+        with self._lock:
+            self._busy.discard(process)
+            if not keep:
+                process.stop()
+                return
+            timer = self._idle[process] = threading.Timer(self._idle_seconds, self._expire, [process])
+            timer.daemon = True
+            timer.start()
+
+    def _expire(self, process: StepProcess) -> None:
+        with self._lock:
+            if self._idle.pop(process, None) is not None:
+                process.stop()
+
+
+def _check_room(workers: int) -> None:
+    if workers > 1 and (usable := usable_memory_bytes()) and workers * _WORKER_BYTES > usable:
+        raise InputError(
+            f"resources.workers, resources.gpus: {workers} workers do not fit this host's {usable / 1e9:,.1f} GB of "
+            "memory. Ask for fewer, or use another executor",
+            field="resources.workers",
+        )
+
+
+def _fate(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with code {exit_code}; the host's log may say why"
+    name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
+    return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")

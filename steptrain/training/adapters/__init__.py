@@ -1,0 +1,1 @@
+"""Other frameworks' training code, run as a Recipe."""

@@ -1,0 +1,1 @@
+"""What runs in the client: rebuilding a trained model, export and predict."""

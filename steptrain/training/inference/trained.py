@@ -1,0 +1,108 @@
+"""A checkpoint's model, rebuilt in the caller's own process, which is left as it was found."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from steptrain.errors import SteptrainError
+from steptrain.training import failures, seeds
+from steptrain.training.adapters.determined import modules
+from steptrain.training.recipes import assembly, guards, project
+from steptrain.training.recipes.materials import Materials
+from steptrain.training.recipes.recipe import Recipe, overrides
+from steptrain.training.samples.samples import CPU, Samples
+from steptrain.training.state import SavedModel
+from steptrain.uploads.chunks import Fetch
+
+Module = nn.Module
+"""For the client's annotations, since it may not import torch."""
+
+
+class Rebuilt:
+    """A recipe and its plain model, in evaluation mode on the CPU."""
+
+    def __init__(self, recipe: Recipe, saved: SavedModel) -> None:
+        self.recipe = recipe
+        # A recipe's own build_datasets may set up what build_model needs, such as a vocabulary.
+        self._splits = assembly.build_splits(recipe) if overrides(recipe, "build_datasets") else None
+        model = assembly.build_model(recipe).to(CPU)
+        tables = guards.tables(recipe)
+        saved.load_into(recipe, model)
+        for warning in guards.changed_tables(saved.tables, tables):
+            warnings.warn(warning, stacklevel=1)
+        self.model = _uncompiled(model)
+        self.model.eval()
+
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether the recipe can change a sample on its way to the model."""
+        return overrides(self.recipe, "build_datasets") or overrides(self.recipe, "collate")
+
+    def training_samples(self) -> Samples:
+        return (self._splits or assembly.build_splits(self.recipe))["train"]
+
+
+class Trained:
+    def __init__(self, model_state: bytes, fetch: Fetch) -> None:
+        self.saved = SavedModel.decode(model_state)
+        data_dir = Path(os.environ.get("STEPTRAIN_DATA_DIR") or "data").expanduser().absolute()
+        mirror = os.environ.get("STEPTRAIN_DATA_MIRROR") or None
+        self._materials = Materials(
+            self.saved.spec, fetch, data_dir, mirror, saved_preprocessing=self.saved.preprocessing
+        )
+
+    def load_model(self) -> nn.Module:
+        with self.rebuilt() as built:
+            return built.model
+
+    @contextlib.contextmanager
+    def rebuilt(self) -> Iterator[Rebuilt]:
+        """Inside, the working folder and the modules are those of the run's own code."""
+        determined = modules.provided(self._materials) if self.saved.spec.determined else contextlib.nullcontext()
+        with _leaving_no_trace(), project.visiting(self._materials), determined:
+            with own_traceback("the model could not be rebuilt"):
+                built = Rebuilt(assembly.open_recipe(self._materials, CPU), self.saved)
+            yield built
+
+
+@contextlib.contextmanager
+def own_traceback(problem: str) -> Iterator[None]:
+    """Report what the run's code raises as a step would: from the user's first frame, under their file names."""
+    try:
+        yield
+    except SteptrainError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise SteptrainError(f"{problem}:\n{failures.judge(error, None, str)[1]}") from error
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Building draws random numbers, and a training script often sets torch up when it is imported."""
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    try:
+        with seeds.fixed(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            torch.set_default_dtype(torch.float32)  # as in a step, whatever the caller works in
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    """Without torch.compile's wrappers, which change the weights' names and need a compiler on this machine."""
+    while inner := [child for name, child in module.named_children() if name == "_orig_mod"]:
+        module = inner[0]
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    module._compiled_call_impl = None  # what Module.compile sets
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = _uncompiled(child)
+    return module

@@ -1,0 +1,85 @@
+"""The state of a run's optimizers, and of whatever they train that is not part of the model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from steptrain.errors import InputError
+from steptrain.training.recipes.recipe import Recipe, listed
+from steptrain.training.speed import fusing
+
+
+class Optimizers:
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        self.built = recipe.build_optimizer(model)
+        self.all: list[torch.optim.Optimizer] = listed(self.built)
+        if not self.all or not all(isinstance(each, torch.optim.Optimizer) for each in self.all):
+            raise InputError("build_optimizer must return a torch optimizer, or a list or dict of them")
+        for optimizer in self.all:
+            fusing.fuse(optimizer)
+        self._named = dict(model.named_parameters())
+        self._names = {id(parameter): name for name, parameter in self._named.items()}
+        self._trainable = {name: parameter.requires_grad for name, parameter in self._named.items()}
+        # Such as a discriminator or a temperature that the recipe keeps for itself.
+        self.outside = [p for group in self.groups for p in group["params"] if id(p) not in self._names]
+        trained = set(map(id, self.outside))
+        self.companions = {
+            name: value
+            for name, value in vars(recipe).items()
+            if isinstance(value, nn.Module) and not trained.isdisjoint(map(id, value.parameters()))
+        }
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.all for group in optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "each": [
+                {
+                    "kind": type(optimizer).__name__,
+                    "names": [[self._names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups],
+                    **optimizer.state_dict(),
+                }
+                for optimizer in self.all
+            ],
+            "outside": self.outside,
+            "companions": {name: module.state_dict() for name, module in self.companions.items()},
+            "toggled": [name for name, was in self._trainable.items() if self._named[name].requires_grad != was],
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, retuned: bool) -> Iterator[str]:
+        """With `retuned`, the hyperparameters stay as they were built. Yields a warning for what does not fit."""
+        if [p.shape for p in self.outside] == [saved.shape for saved in state["outside"]]:
+            for parameter, saved in zip(self.outside, state["outside"], strict=True):
+                parameter.detach().copy_(saved)
+            for name in self.companions.keys() & state["companions"].keys():
+                self.companions[name].load_state_dict(state["companions"][name])
+        else:
+            yield "What the optimizers train outside the model has changed in shape, and starts afresh."
+        for name in self._named.keys() & state["toggled"]:
+            self._named[name].requires_grad_(not self._trainable[name])
+        fitted = [self._load(*pair, retuned) for pair in zip(self.all, state["each"], strict=False)]
+        if not all(fitted) or len(self.all) != len(state["each"]):
+            yield "An optimizer is now of another kind or trains other parameters, and its moments start afresh."
+
+    def _load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any], retuned: bool) -> bool:
+        if saved["kind"] != type(optimizer).__name__:
+            return False
+        if not retuned:  # groups that the recipe added while it trained
+            for names in saved["names"][len(optimizer.param_groups) :]:
+                if self._named.keys() >= set(names):
+                    optimizer.add_param_group({"params": [self._named[name] for name in names]})
+        if [[self._names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups] != saved["names"]:
+            return False
+        groups = optimizer.state_dict()["param_groups"] if retuned else saved["param_groups"]
+        optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+        # Fused kernels walk a parameter and its moments in memory order, so their strides must agree.
+        for parameter, moments in optimizer.state.items():
+            for name, moment in moments.items():
+                dense = isinstance(moment, torch.Tensor) and not moment.is_sparse
+                if dense and moment.shape == parameter.shape and moment.stride() != parameter.stride():
+                    moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
+        return True

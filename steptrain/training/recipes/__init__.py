@@ -1,0 +1,1 @@
+"""The Recipe class, and finding, building and checking a user's own."""

@@ -1,0 +1,93 @@
+"""Noticing the mistakes in users' code that would otherwise pass in silence. Each gives a warning."""
+
+import difflib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from steptrain.runs.records import sha256
+from steptrain.spec.materials import ModelSpec
+from steptrain.spec.schema import OptimizerSpec
+from steptrain.system.scratch import without_scratch
+from steptrain.training.recipes.recipe import Recipe, overrides
+
+_HOOKS = [name for name in vars(Recipe) if callable(getattr(Recipe, name)) and not name.startswith("_")]
+_OTHERS_NAMES = {
+    "build_dataset": "build_datasets",
+    "collate_fn": "collate",
+    "configure_optimizers": "build_optimizer",
+    "training_step": "train_batch",
+    "validation_step": "metrics",
+}
+_MAX_TABLE_ROWS = 500_000
+
+
+def unused(recipe: Recipe) -> Iterator[str]:
+    """Methods that are nearly a hook, and spec keys that the recipe's own hooks pass over."""
+    for name in dir(type(recipe)):
+        near = [_OTHERS_NAMES[name]] if name in _OTHERS_NAMES else difflib.get_close_matches(name, _HOOKS, 1, 0.9)
+        if near and name not in _HOOKS and not name.startswith("_") and not overrides(recipe, near[0]):
+            yield f"steptrain never calls the recipe's {name}. Did you mean {near[0]}?"
+    spec, consulted = recipe._materials.spec, recipe._materials.consulted
+    model = (spec.model.name, spec.model.args) != (ModelSpec().name, {})
+    for key, given in {"optimizer": spec.optimizer != OptimizerSpec(), "model": model}.items():
+        if given and key not in consulted:
+            yield f"The spec's {key} has no effect, since the recipe has its own build_{key}. Use recipe.args."
+
+
+def tables(recipe: Recipe) -> dict[str, str]:
+    """A hash of each list or dict of plain values that the recipe has built, such as a vocabulary."""
+    found = {}
+    for name, value in vars(recipe).items():
+        if name != "args" and type(value) in (list, tuple, dict) and 0 < len(value) <= _MAX_TABLE_ROWS:
+            items = [*value, *value.values()] if isinstance(value, dict) else value
+            if all(type(item) in (str, int) for item in items):
+                found[name] = sha256(without_scratch(ascii(value)).encode())[:16]
+    return found
+
+
+def changed_tables(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    for name in before.keys() & now.keys():
+        if before[name] != now[name]:
+            yield (
+                f"The recipe's self.{name} is not what it was when the checkpoint was made. If it comes from a set or "
+                "a folder, sort it. Steps run with PYTHONHASHSEED=0."
+            )
+
+
+class LooseState:
+    """Watches the attributes that no checkpoint holds, and that would start again at every step."""
+
+    def __init__(self, recipe: Recipe, model: nn.Module, kept: list[object]) -> None:
+        self._owners: dict[str, object] = {
+            f"model.{name}".rstrip("."): part
+            for name, part in model.named_modules()
+            # A lazy layer learns its sizes, and one with extra state saves what it needs.
+            if not isinstance(part, LazyModuleMixin) and type(part).get_extra_state is nn.Module.get_extra_state
+        }
+        self._owners["self"] = recipe
+        if overrides(recipe, "state_dict"):  # which may hold any of them
+            self._owners = {}
+        self._kept = {id(each) for each in (model, *model.parameters(), *model.modules(), *kept)}
+        self._before = self._look()
+
+    def warnings(self) -> Iterator[str]:
+        now = self._look()
+        if changed := [name for name, mark in self._before.items() if now.get(name, mark) != mark]:
+            yield (
+                f"{', '.join(changed[:5])} changed while training, and no checkpoint holds that. If training depends "
+                "on it, keep it in a buffer or in the recipe's state_dict, or the weights will depend on the steps."
+            )
+
+    def _look(self) -> dict[str, object]:
+        marks: dict[str, object] = {}
+        for prefix, owner in self._owners.items():
+            for name, value in vars(owner).items():
+                if type(value) in (int, float):
+                    marks[f"{prefix}.{name}"] = repr(value)
+                elif prefix == "self" and id(value) not in self._kept and isinstance(value, nn.Module | torch.Tensor):
+                    tensors = [value] if isinstance(value, torch.Tensor) else value.parameters()
+                    marks[f"{prefix}.{name}"] = [(id(t), t._version) for t in tensors if id(t) not in self._kept]
+        return marks

@@ -1,0 +1,89 @@
+"""Building the model that a spec names: built in, torchvision's, or the user's own."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from steptrain.errors import InputError
+from steptrain.spec.networks import NETWORK_ARGS, TORCHVISION
+from steptrain.system.app_root import app_root
+from steptrain.system.machine import usable_memory_bytes
+from steptrain.training.recipes import project
+from steptrain.training.recipes.materials import Materials
+
+# Weights, gradients and Adam's two moments, and a checkpoint of three of them while it is written.
+_COPIES_IN_MEMORY = 7
+# What two poolings need.
+_MIN_SIDE = 4
+
+
+def build(materials: Materials) -> nn.Module:
+    spec = materials.spec.model
+    if "model.name" in materials.spec.entries:
+        model: nn.Module = project.resolve(materials, "model.name")(**spec.args)
+        return model
+    if materials.preprocessing is None:
+        raise InputError(f"model: {spec.name} needs the spec's data. Without that, the recipe must have build_model")
+    shape, classes = materials.preprocessing.shape, len(materials.preprocessing.form.classes)
+    if spec.name != "mlp" and (len(shape) != 3 or min(shape[1:]) < _MIN_SIDE):
+        raise InputError(
+            f"model: {spec.name} takes images of at least {_MIN_SIDE} pixels a side, and the samples have shape "
+            f"{shape}. Use model: mlp",
+            field="model.name",
+        )
+    if spec.name in NETWORK_ARGS:
+        network = functools.partial(_built_in(spec.name), shape=shape, classes=classes, **spec.network_args())
+        with torch.device("meta"):
+            _check_fits(network())
+        return network()
+    assert spec.name in TORCHVISION
+    return _torchvision(spec.name, shape, {"num_classes": classes} | spec.args)
+
+
+def _torchvision(name: str, shape: list[int], args: dict[str, object]) -> nn.Module:
+    import torchvision  # a second or two, which other models need not wait for
+
+    if shape[0] != 3:
+        raise InputError(f"model: {name} takes grey or RGB images, and these have {shape[0]} channels")
+    if name in {"googlenet", "inception_v3"}:
+        args = {"aux_logits": False, "init_weights": True} | args
+    if name.startswith("vit_"):
+        args = {"image_size": shape[1]} | args
+    if "weights" in args or "pretrained" in args:
+        raise InputError("model.args: a step downloads nothing. Set model.weights: pretrained", field="model.args")
+    model: nn.Module = torchvision.models.get_model(name, **args)
+    try:
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, *shape))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(
+            f"model: {name} cannot take images of {shape[1]}x{shape[2]} ({error}). Set data.image_size, such as 224",
+            field="data.image_size",
+        ) from error
+    return model.train()
+
+
+@functools.cache
+def _built_in(name: str) -> Callable[..., nn.Module]:
+    """By path, since `models` may be the name of a user's own package."""
+    spec = importlib.util.spec_from_file_location(f"steptrain_{name}", app_root() / "models" / f"{name}.py")
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    network: Callable[..., nn.Module] = module.Net
+    return network
+
+
+def _check_fits(model: nn.Module) -> None:
+    """Refuse at once what would be killed for memory again and again."""
+    needed = _COPIES_IN_MEMORY * sum(parameter.nbytes for parameter in model.parameters())
+    available = usable_memory_bytes()
+    if available is not None and needed > available:
+        raise InputError(
+            f"model.args: training this model takes about {needed / 1e9:,.1f} GB, and the host has "
+            f"{available / 1e9:,.1f} GB. Use smaller layers or a larger host",
+            field="model.args",
+        )

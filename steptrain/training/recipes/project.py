@@ -1,0 +1,137 @@
+"""Users' own code: making a snapshot importable, as it would be for a script run in the project's folder."""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from steptrain.errors import InputError, SettingError
+from steptrain.spec.entry import split_entry
+from steptrain.spec.validation import suggestion
+from steptrain.training import seeds
+from steptrain.training.recipes.materials import Materials
+
+
+def check_requirements(lines: list[str]) -> None:
+    problems, wanted = [], []
+    for line in lines:
+        requirement = Requirement(line)
+        if requirement.marker is not None and not requirement.marker.evaluate():
+            continue
+        try:
+            version = importlib.metadata.version(requirement.name)
+        except importlib.metadata.PackageNotFoundError:
+            problems.append(f"{line} is not installed")
+        else:
+            if requirement.specifier.contains(version, prereleases=True):
+                continue
+            problems.append(f"{line} is needed, and {version} is installed")
+        wanted.append(f'"{line}"')
+    if problems:
+        raise SettingError(
+            f"requirements: {'; '.join(problems)}. On the machine that runs this code, run `{sys.executable} -m pip "
+            f"install {' '.join(wanted)}`. On Azure, add to DEPLOY_REQUIREMENTS and deploy again. Then resume",
+            field="requirements",
+        )
+
+
+def root(materials: Materials) -> Path | None:
+    spec = materials.spec
+    return materials.path(spec.code) if spec.entries and spec.code else None
+
+
+def enter(materials: Materials) -> None:
+    """Make this process the project's for good: import path, working folder and arguments."""
+    folder = root(materials)
+    if folder is not None:
+        sys.path[:0] = [path for path in _import_path(materials, folder) if path not in sys.path]
+        sys.argv[1:] = []
+        os.chdir(folder)
+
+
+@contextlib.contextmanager
+def visiting(materials: Materials) -> Iterator[None]:
+    """Enter the project for a while, in a process that has modules of its own under the same names."""
+    folder = root(materials)
+    if folder is None:
+        yield
+        return
+    path, arguments, added = list(sys.path), list(sys.argv), _import_path(materials, folder)
+    names = {child.stem for place in added for child in Path(place).iterdir() if child.suffix in ("", ".py")}
+    names -= {*sys.stdlib_module_names, *importlib.metadata.packages_distributions(), "__main__", "steptrain"}
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+
+    theirs = take_out()
+    try:
+        with contextlib.chdir(folder):
+            enter(materials)
+            yield
+    finally:
+        take_out()
+        sys.modules.update(theirs)
+        # Last on the path, the snapshot hides nothing, and an import inside `forward` still finds its module.
+        sys.path[:] = [*path, *(place for place in added if place not in path)]
+        sys.argv[:] = arguments
+
+
+def resolve(materials: Materials, field: str) -> Any:
+    """The class or function that `model.name` or `recipe.name` names, in a project that has been entered."""
+    folder, entry = root(materials), split_entry(materials.spec.entries[field])
+    assert entry is not None
+    path, attribute = entry
+    if folder is None or not (file := (folder / path).resolve()).is_relative_to(folder) or not file.is_file():
+        raise InputError(f"{field}: the run's code has no file {path}", field=field)
+    # What a module draws while it is imported must not depend on which step happened to import it.
+    with seeds.fixed():
+        module = _import(folder, file)
+    try:
+        return functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        defined = [name for name, value in vars(module).items() if getattr(value, "__module__", 0) == module.__name__]
+        hint = suggestion(attribute, defined) if defined else "It defines no class or function."
+        raise InputError(f"{field}: {path} has no {attribute}. {hint}", field=field) from None
+
+
+def _import_path(materials: Materials, folder: Path) -> list[str]:
+    """An entry file's own folder comes first, as for a script, and then the root."""
+    files = [folder / name.rpartition(":")[0] for name in materials.spec.entries.values()]
+    places = [*(file.parent for file in files if file.is_file() and ".." not in file.parts), folder]
+    return list(dict.fromkeys(map(str, places)))
+
+
+def _found_in(folder: Path, name: str) -> bool:
+    try:
+        found = importlib.util.find_spec(name)
+    except ValueError:
+        return False
+    places = [found.origin, *(found.submodule_search_locations or [])] if found else []
+    return any(place and Path(place).is_absolute() and Path(place).is_relative_to(folder) for place in places)
+
+
+def _import(folder: Path, file: Path) -> ModuleType:
+    parts = file.relative_to(folder).with_suffix("").parts
+    if file.suffix == ".py" and all(part.isidentifier() for part in parts) and _found_in(folder, parts[0]):
+        return importlib.import_module(".".join(parts))
+    # Its name cannot be imported, as with `my-net.py`, or is taken, as with `code.py`.
+    name = "_".join(("steptrain_project", *parts)).replace(".", "_")
+    if getattr(sys.modules.get(name), "__file__", None) != str(file):
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

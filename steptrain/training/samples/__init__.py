@@ -1,0 +1,1 @@
+"""Samples that can be fetched by index, and cutting them into batches."""

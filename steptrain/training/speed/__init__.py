@@ -1,0 +1,1 @@
+"""Optimizations that rely on torch's internals. docs/performance.md gives the measured gain of each."""

@@ -1,0 +1,122 @@
+"""Committing a step's checkpoints: one at a time and in order, while training goes on."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from steptrain.errors import UnavailableError
+from steptrain.runs import checkpoints, retention
+from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, Manifest, Standing
+from steptrain.runs.journal import Row
+from steptrain.runs.records import timestamp
+from steptrain.steps.attempt import Attempt
+from steptrain.training import state
+from steptrain.training.conditions import Conditions
+from steptrain.training.loop import Loop
+
+# How long a step can last where functionTimeout sets no bound.
+_LONGEST_STEP_SECONDS = 24 * 3600
+
+
+class Committer:
+    """Training waits only while its state is copied. A write that fails is raised by the next call here."""
+
+    def __init__(self, attempt: Attempt, loop: Loop, conditions: Conditions, last: Checkpoint | None) -> None:
+        self._attempt, self._job, self._loop, self._conditions = attempt, attempt.job, loop, conditions
+        self.last = last
+        self.position = loop.cursor.position
+        """That of the newest checkpoint, written or not."""
+        self.began_at = self._job.clock()
+        self.seconds = 0.0
+        """How long the last commit took in all."""
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._rows_in_writing: list[Row] = []
+
+    @property
+    def books(self) -> Books:
+        return self.last.manifest.books if self.last else Books()
+
+    def recent_rows(self) -> list[Row]:
+        """All that no checkpoint holds yet, and maybe those of the last one."""
+        return [*(self._rows_in_writing if self._writing else []), *self._loop.rows]
+
+    def busy(self) -> bool:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()  # a failure stays, since no later checkpoint would have its metrics
+            self._writing = None
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def begin(self, kind: Kind, *, cause: str | None = None, note: str | None = None, ends_step: bool = False) -> None:
+        self.wait()
+        self.began_at, loop = self._job.clock(), self._loop
+        frozen = state.freeze(loop, self._conditions)
+        standing, rows, self.position = loop.standing(), loop.rows, loop.cursor.position
+        loop.rows, self._rows_in_writing = [], rows
+        self._job.tick()
+
+        def write() -> None:
+            self._attempt.look()
+            if self._attempt.counts:
+                self._write(frozen, standing, self._books_after(rows, standing, ends_step), kind, cause, note)
+            self.seconds = self._job.clock() - self.began_at
+
+        self._writing = self._writer.submit(write)
+
+    def _books_after(self, rows: list[Row], standing: Standing, ends_step: bool) -> Books:
+        run, books = self._attempt.run, self.books
+        steps, start = books.steps, books.step_start
+        if ends_step:
+            end = (standing.epoch, standing.position.batch)
+            steps, start = steps.extended(run, [{"epochs": end[0] - start[0], "batches": end[1] - start[1]}]), end
+        metrics = books.metrics.extended(run, rows)
+        return Books(metrics=metrics, steps=steps, step_start=start, compute_seconds=self._attempt.compute_seconds)
+
+    def _write(
+        self,
+        frozen: Callable[[], state.Snapshot],
+        standing: Standing,
+        books: Books,
+        kind: Kind,
+        cause: str | None,
+        note: str | None,
+    ) -> None:
+        attempt, snapshot = self._attempt, frozen()
+        manifest = Manifest(
+            id=checkpoints.new_id(attempt.generation.generation, standing.position),
+            created_at=timestamp(),
+            kind=kind,
+            cause=cause,
+            note=note,
+            standing=standing,
+            books=books,
+            model=Digest.of(snapshot.model),
+            optimizer=Digest.of(snapshot.optimizer),
+            weights_sha256=snapshot.weights_sha256,
+            conditions=self._conditions,
+        )
+        self._job.tick()
+        checkpoint = Checkpoint(manifest, snapshot.model, snapshot.optimizer)
+        checkpoints.commit(attempt.run, checkpoint)
+        self.last, attempt.checkpoint, attempt.trace.breakpoint = checkpoint, manifest.id, cause
+        attempt.log("info", f"Checkpoint {manifest.id} ({kind}{f': {cause}' if cause else ''}).")
+        self._job.tick()
+        self._tidy(manifest)
+
+    def _tidy(self, newest: Manifest) -> None:
+        attempt = self._attempt
+        with contextlib.suppress(UnavailableError):  # the next commit tries again
+            attempt.look()
+            if attempt.in_force:
+                retention.prune(attempt.run, attempt.generation, newest)
+            if newest.kind == "step":
+                longest = self._job.settings.function_timeout_seconds or _LONGEST_STEP_SECONDS
+                retention.sweep(attempt.run, time.time() - longest)

@@ -1,0 +1,163 @@
+"""A dry run: a few batches of everything that a run does, timed and scaled up. Nothing is stored."""
+
+import contextlib
+import gc
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from steptrain.errors import UnavailableError
+from steptrain.runs import budget
+from steptrain.spec import Spec
+from steptrain.steps.context import StepContext
+from steptrain.steps.payloads import Estimate, EstimateRequest, StepResult
+from steptrain.system.machine import peak_memory_bytes, usable_memory_bytes
+from steptrain.training import state
+from steptrain.training.conditions import outside_a_run
+from steptrain.training.cursor import Scoring
+from steptrain.training.failures import blaming
+from steptrain.training.learner.learner import Learner
+from steptrain.training.loop import Loop
+
+# The first batches also load data, allocate memory and compile.
+_WARM_UP_BATCHES = 2
+_TRAINING_SECONDS = 3.0
+_TRAINING_BATCHES = 200
+_SCORING_BATCHES = 4
+_CROWDED_MEMORY = 0.8
+# These keep the result well inside a message.
+_MAX_WARNINGS = 8
+_MAX_WARNING = 1000
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """In seconds."""
+
+    start: float
+    batch: float
+    validation: float
+    evaluation: float
+    checkpoint: float
+    restore: float
+
+
+def estimate(job: StepContext, open_recipe: state.OpenRecipe, request: EstimateRequest) -> StepResult:
+    spec = outside_a_run(request.read_spec(job.settings.store))
+    budget.check_ceiling(spec, job.settings)
+    loop, conditions = state.restore_loop(open_recipe, spec, None, None)
+    start_seconds, batches = job.waited_seconds + job.elapsed_seconds, loop.learner.total_batches
+    epochs = math.ceil(batches / loop.learner.recipe.batches_per_epoch)
+    with contextlib.closing(loop):
+        timings = _train(job, loop)
+    batch_seconds = statistics.fmean(timings[_WARM_UP_BATCHES:] or timings[-1:])
+    scoring = {name: _score(job, loop.learner, name) for name in ("validation", "test") if name in loop.learner.splits}
+
+    began = job.clock()
+    snapshot = state.snapshot(loop, conditions)
+    checkpoint_seconds = job.clock() - began
+    warnings, on_gpu = loop.learner.materials.warnings, loop.learner.device.type == "cuda"
+    del loop
+    gc.collect()  # a step never holds two models
+    job.tick()
+    began = job.clock()
+    state.restore_loop(open_recipe, spec, state.SavedModel.decode(snapshot.model), snapshot.optimizer)
+
+    costs = _Costs(
+        start=start_seconds + max(0, sum(timings) - len(timings) * batch_seconds),
+        batch=batch_seconds,
+        validation=scoring.get("validation", 0),
+        evaluation=scoring.get("test", scoring.get("validation", 0)),
+        checkpoint=checkpoint_seconds,
+        restore=job.clock() - began,
+    )
+    steps, total_seconds = _scale_up(spec, batches, epochs, costs)
+    peak_bytes = peak_memory_bytes()
+    warnings = [*_concerns(job, spec, total_seconds, peak_bytes), *warnings]
+    found = Estimate(
+        total_seconds=round(total_seconds, 3),
+        peak_memory_bytes=peak_bytes,
+        peak_gpu_memory_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
+        checkpoint_bytes=len(snapshot.model) + len(snapshot.optimizer),
+        batches=batches,
+        steps=steps,
+        batch_seconds=round(batch_seconds, 6),
+        batches_tried=len(timings),
+        device=str(conditions["device"]),
+        threads=int(conditions["threads"]),
+        warnings=[job.settings.mask(warning)[:_MAX_WARNING] for warning in warnings[:_MAX_WARNINGS]],
+    )
+    return StepResult(status="done", estimate=found)
+
+
+def _train(job: StepContext, loop: Loop) -> list[float]:
+    """The seconds that each training batch took."""
+    timings: list[float] = []
+    deadline = math.inf
+    while not loop.finished and len(timings) < _TRAINING_BATCHES and job.clock() < deadline:
+        training = not loop.cursor.validating
+        seconds = _timed(job, loop.cursor.next_place, loop.advance)
+        timings += [seconds] if training else []
+        if job.seconds_left <= 4 * seconds:
+            break
+        if len(timings) > _WARM_UP_BATCHES:
+            deadline = min(deadline, job.clock() + _TRAINING_SECONDS - seconds)
+    return timings
+
+
+def _score(job: StepContext, learner: Learner, split: str) -> float:
+    """The seconds that all of a split would take."""
+    samples, scoring, rates = learner.splits[split], Scoring(), list[float]()
+
+    def advance() -> None:
+        nonlocal scoring
+        scoring = learner.score_batch(samples, scoring)
+
+    deadline = job.clock() + min(_TRAINING_SECONDS, job.seconds_left / 4)
+    while not rates or (scoring.samples < len(samples) and len(rates) < _SCORING_BATCHES and job.clock() < deadline):
+        before = scoring.samples
+        rates.append(_timed(job, f"{split} batch {scoring.batches + 1}", advance) / (scoring.samples - before))
+    return statistics.median_low(rates) * len(samples)
+
+
+def _timed(job: StepContext, place: str, work: Callable[[], None]) -> float:
+    job.tick()
+    if job.interruption:
+        raise UnavailableError(f"the step process was told to stop ({job.interruption})")
+    began = job.clock()
+    with blaming(place):
+        work()
+    return job.clock() - began
+
+
+def _scale_up(spec: Spec, batches: int, epochs: int, costs: _Costs) -> tuple[int, float]:
+    """The whole run's steps and seconds."""
+    training = batches * costs.batch + epochs * costs.validation
+    steps = max(
+        1,
+        math.ceil(epochs / (spec.step.epochs or math.inf)),
+        math.ceil(batches / (spec.step.batches or math.inf)),
+        min(batches, math.ceil(training / (spec.step.seconds or math.inf))),
+    )
+    policy = spec.checkpoint
+    periodic = max(training // (policy.every_seconds or math.inf), batches // (policy.every_batches or math.inf))
+    # Each step but the first restores a checkpoint, and so does the evaluation.
+    handovers = steps * (costs.checkpoint + costs.restore) + min(batches, periodic) * costs.checkpoint
+    return steps, costs.start + training + handovers + costs.evaluation
+
+
+def _concerns(job: StepContext, spec: Spec, total_seconds: float, peak_bytes: int | None) -> list[str]:
+    concerns = []
+    if spec.resources.is_remote:
+        concerns.append(f"The figures are this host's, and the run will train on {spec.resources.executor}.")
+    if (workers := spec.resources.processes) > 1:
+        concerns.append(f"The figures are for one worker with the whole batch, and the run will have {workers}.")
+    if total_seconds > (limit := budget.limit_seconds(spec, job.settings)):
+        concerns.append(f"The run would reach its compute limit of {limit / 3600:g} hours before its end.")
+    usable = usable_memory_bytes()
+    if peak_bytes and usable and peak_bytes > _CROWDED_MEMORY * usable:
+        concerns.append(f"The run needs most of the host's {usable / 1e9:,.1f} GB of memory. Set micro_batch_size.")
+    return concerns

@@ -1,0 +1,163 @@
+"""Scoring a model on the test data, and with that completing its run."""
+
+import contextlib
+import math
+from collections import Counter
+
+from steptrain.errors import DamagedError, UnavailableError
+from steptrain.runs import checkpoints, retention
+from steptrain.runs.gallery import Gallery
+from steptrain.runs.records import Record
+from steptrain.runs.report import Pairs, Report
+from steptrain.spec import Spec
+from steptrain.steps import outcome
+from steptrain.steps.attempt import Attempt
+from steptrain.steps.payloads import EvaluateRequest, StepResult
+from steptrain.training import codec, conditions, state
+from steptrain.training.cursor import Scoring
+from steptrain.training.failures import blaming
+from steptrain.training.learner import fine_tuning
+from steptrain.training.learner.scorer import Classified
+from steptrain.training.loop import finite_or_none
+from steptrain.training.team import Team
+from steptrain.training.work import thumbnails
+
+
+class Tally(Record):
+    """An evaluation that was cut short. The sums are in float.hex(), which is exact and can say NaN."""
+
+    subject: str
+    batches: int
+    samples: int
+    sums: dict[str, str]
+    confusions: Pairs
+    gallery: Gallery = Gallery()
+
+
+class Evaluation:
+    def __init__(self, open_recipe: state.OpenRecipe, spec: Spec, model: state.SavedModel) -> None:
+        self._model, self._scorer = model, state.restore_scorer(open_recipe, spec, model)
+        self.warnings = self._scorer.materials.warnings
+        self.split = next((name for name in ("test", "validation") if name in self._scorer.splits), None)
+        self.scoring, self._confusion, self.gallery = Scoring(), Counter[tuple[int, int]](), Gallery()
+
+    @property
+    def finished(self) -> bool:
+        return self.split is None or self.scoring.samples >= len(self._scorer.splits[self.split])
+
+    def advance(self) -> None:
+        assert self.split is not None
+        with blaming(f"{self.split} batch {self.scoring.batches + 1}"):
+            self.scoring = self._scorer.score_round(self._scorer.splits[self.split], self.scoring, self._note)
+
+    def gather(self) -> None:
+        """All workers call this, and the leader then holds the confusions and pictures of all."""
+        team = self._scorer.team
+        if team.size == 1:
+            return
+        heard = team.exchange([self._pairs, self.gallery.model_dump_json()])
+        if team.rank > 0:
+            self._confusion.clear()
+            return
+        for pairs, gallery in heard[1:]:
+            self._confusion.update({(true, predicted): samples for true, predicted, samples in pairs})
+            self.gallery = self.gallery.merged(Gallery.model_validate_json(gallery))
+
+    def _note(self, batch: Classified) -> None:
+        assert self.split is not None
+        self._confusion.update(zip(batch.labels.tolist(), batch.predictions.tolist(), strict=True))
+        with contextlib.suppress(Exception):  # a recipe's tensors may be of any kind, and no picture is worth a result
+            self.gallery = thumbnails.extended(self.gallery, batch, self._scorer.splits[self.split])
+
+    def tally(self, subject: str) -> Tally:
+        scoring = self.scoring
+        sums = {name: total.hex() for name, total in scoring.sums.items()}
+        return Tally(
+            subject=subject,
+            batches=scoring.batches,
+            samples=scoring.samples,
+            sums=sums,
+            confusions=self._pairs,
+            gallery=self.gallery,
+        )
+
+    def go_on_from(self, tally: Tally) -> None:
+        sums = {name: float.fromhex(total) for name, total in tally.sums.items()}
+        self.scoring, self.gallery = Scoring(tally.batches, tally.samples, sums), tally.gallery
+        self._confusion = Counter({(true, predicted): samples for true, predicted, samples in tally.confusions})
+
+    def report(self) -> Report | None:
+        preprocessing = self._model.preprocessing
+        return Report.of(self.split or "", self._pairs, preprocessing.form.classes if preprocessing else None)
+
+    def result(self) -> StepResult:
+        means, report = finite_or_none(self.scoring.means()), self.report()
+        return StepResult(
+            status="done",
+            accuracy=means.get("accuracy"),
+            loss=means.get("loss"),
+            metrics={self.split: means} if self.split else {},
+            weights_sha256=codec.weights_sha256(fine_tuning.plain_names(self._model.weights)),
+        ).model_copy(update=report.for_result() if report else {})
+
+    @property
+    def _pairs(self) -> Pairs:
+        return sorted((*pair, samples) for pair, samples in self._confusion.items())
+
+
+def evaluate_run(attempt: Attempt, team: Team, open_recipe: state.OpenRecipe, request: EvaluateRequest) -> StepResult:
+    """Go on from the run's tally for as long as a step may last."""
+    job, run = attempt.job, attempt.run
+    try:
+        model = state.SavedModel.decode(request.model_state.fetch(run.store, "the final model"))
+    except DamagedError as error:  # the retry goes through a step, which falls back and trains it again
+        raise UnavailableError(error.message) from error
+    subject, tally = f"{attempt.generation.generation}/{request.model_state.sha256}", None
+    with contextlib.suppress(DamagedError):
+        if (stored := run.read(Tally, "tally")) and stored.subject == subject:
+            tally = stored
+    batches, samples = (tally.batches, tally.samples) if tally else (0, 0)
+    spec = conditions.for_followers(attempt.spec, model.conditions)
+    team.order("evaluate", spec=spec, batches=batches, samples=samples)
+    evaluation = Evaluation(open_recipe, attempt.spec, model)
+    if tally is not None:
+        evaluation.go_on_from(tally)
+    begun, deadline = evaluation.scoring.batches, job.clock() + (attempt.spec.step.seconds or math.inf)
+    while not evaluation.finished:
+        out_of_time = evaluation.scoring.batches > begun and (job.clock() >= deadline or job.seconds_left <= 0)
+        if attempt.stop_cause() or out_of_time:
+            break
+        team.order("advance")
+        evaluation.advance()
+        job.tick()
+    team.order("gather")
+    evaluation.gather()
+    if not evaluation.finished:
+        run.write("tally", evaluation.tally(subject))
+        return StepResult(status="continue", evaluated_batches=evaluation.scoring.batches)
+    return _complete(attempt, evaluation)
+
+
+def _complete(attempt: Attempt, evaluation: Evaluation) -> StepResult:
+    scored = evaluation.result()
+    newest = checkpoints.newest_manifest(attempt.run, attempt.generation)
+    if newest is None or newest.weights_sha256 != scored.weights_sha256:
+        raise UnavailableError("the model that was evaluated is not the run's newest checkpoint")
+    metrics = scored.metrics or {}
+    for warning in evaluation.warnings:
+        attempt.warn(warning)
+    if evaluation.split == "validation":
+        attempt.warn("There is no test data, so the result is measured on the validation data.")
+    for split, means in metrics.items():
+        shown = ", ".join(f"{name} {value:.4f}" for name, value in means.items() if value is not None)
+        attempt.log("info", f"{split.capitalize()}: {shown}.")
+    if report := evaluation.report():
+        attempt.run.write(f"evaluations/{newest.weights_sha256}", report)
+        with contextlib.suppress(UnavailableError):
+            attempt.run.write(f"galleries/{newest.weights_sha256}", evaluation.gallery)
+    details = {"per_class": scored.per_class, "confusion_matrix": scored.confusion_matrix}
+    attempt.end("completed", result=outcome.result_of(attempt.spec, newest, metrics).model_copy(update=details))
+    if attempt.latest is not None and attempt.latest.state == "completed":
+        with contextlib.suppress(UnavailableError):
+            retention.sweep_completed(attempt.run, newest)
+    return StepResult(status="done")

@@ -1,0 +1,1 @@
+"""What a request shows: runs, searches, curves and timelines, read from the store."""
