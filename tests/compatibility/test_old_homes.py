@@ -1,0 +1,103 @@
+"""Every release opens the homes that earlier ones wrote, from wherever they are copied to, and finishes their runs.
+
+tests/fixtures/make_home.py says what the homes hold.
+"""
+
+import contextlib
+import json
+import shutil
+
+import pytest
+
+from tests.compatibility.ray_stand_in import RayStandIn
+from tests.compatibility.release import ROOT, Version, as_then
+
+HOMES = ROOT / "tests" / "fixtures" / "homes"
+# The runs whose orchestrations were live when the host was killed.
+KILLED = {
+    "format-1": ["in-flight"],
+    "format-1-in-flight": ["recipe", "determined", "search", "retry", "job-queued", "job-finished"],
+}
+# The others, and the calls that make them train again.
+AT_REST = {
+    "format-1": {"search": ["resume"], "paused": ["resume"], "completed": ["extend", {"epochs": 3}]},
+    "format-1-in-flight": {"table": ["resume"], "images": ["resume"]},
+}
+# Well above chance. The second home's runs have two classes and few batches.
+LEAST_ACCURACY = {"format-1": 0.75, "format-1-in-flight": 0.6}
+RUNS = [(home.name, run_id) for home in sorted(HOMES.iterdir()) for run_id in (*KILLED[home.name], *AT_REST[home.name])]
+
+
+class OpenedHome:
+    """A copy of a home, served by the code in `code`."""
+
+    def __init__(self, name, code, folder, stack):
+        shutil.copytree(HOMES / name, folder / ".steptrain")
+        self.expected = json.loads((HOMES / name / "expected.json").read_text())
+        jobs = HOMES / name / "jobs.json"
+        self.jobs = json.loads(jobs.read_text()) if jobs.exists() else {}
+        self.ray = stack.enter_context(RayStandIn(folder / "jobs", self.jobs))
+        self.host = host = stack.enter_context(Version(code, folder, self.ray.settings))
+        # Before any request for these runs, which would start a new orchestration if the old one were lost.
+        for run_id in KILLED[name]:
+            host.history(run_id)
+        self.ends = {run_id: host.orchestration(run_id)["runtimeStatus"] for run_id in KILLED[name]}
+        self.shown = {
+            run_id: {"run": host.show(run_id)}
+            | {kind: host.records(run_id, kind) for kind in ("metrics", "checkpoints")}
+            for run_id in self.expected
+        }
+        for run_id, call in AT_REST[name].items():
+            host.control(run_id, *call)
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    """Opens each home once for each version of the code."""
+    homes = {}
+    with contextlib.ExitStack() as stack:
+
+        def open_home(name, code=ROOT):
+            if (name, code) not in homes:
+                homes[name, code] = OpenedHome(name, code, tmp_path_factory.mktemp(name), stack)
+            return homes[name, code]
+
+        yield open_home
+
+
+@pytest.mark.parametrize("name", KILLED)
+def test_an_old_home_opens_whole_and_its_orchestrations_go_on(opened, name):
+    home = opened(name)
+    assert home.ends == dict.fromkeys(KILLED[name], "Completed")
+    assert as_then(home.shown, home.expected) == home.expected
+
+
+@pytest.mark.parametrize(("name", "run_id"), RUNS)
+def test_an_old_run_finishes(opened, name, run_id):
+    host = opened(name).host
+    run = host.await_end(run_id)
+    assert run["result"]["accuracy"] > LEAST_ACCURACY[name]
+    assert not any("damaged" in warning or "missing" in warning for warning in run["warnings"])
+    assert "starts from the beginning" not in host.log(run_id).partition("Epoch 1")[2]
+    if not run["spec"]["search"]:
+        epochs = [row["epoch"] for row in host.records(run_id, "metrics") if row["kind"] == "epoch"]
+        whole_epochs = run["progress"]["epoch"] if run["spec"]["batches"] else run["spec"]["epochs"]
+        assert epochs == list(range(1, whole_epochs + 1))
+        assert run["progress"]["batches_done"] == run["progress"]["batches_total"]
+
+
+def test_old_jobs_are_found_by_name_and_only_the_failed_one_is_repeated(opened):
+    home = opened("format-1-in-flight")
+    assert home.ray.asked_about >= home.jobs.keys()
+    # Each run needs one more job: the second step of one, and the first step of the other.
+    assert sorted(job["metadata"]["steptrain_run"] for job in home.ray.submitted.values()) == [
+        "job-finished",
+        "job-queued",
+    ]
+    assert not list(home.host.home.store.glob("runs/*/jobs/*.json"))
+
+
+@pytest.mark.parametrize(("name", "run_id"), RUNS)
+def test_an_old_run_finishes_with_the_weights_that_the_release_gives_it(release_code, opened, name, run_id):
+    expected = opened(name, release_code).host.numbers(run_id)
+    assert as_then(opened(name).host.numbers(run_id), expected) == expected
