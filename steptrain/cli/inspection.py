@@ -13,12 +13,11 @@ from steptrain.cli.output import output
 from steptrain.client.display.progress import TaskLine
 from steptrain.client.display.text import one_line
 from steptrain.client.upload.packing import pack_options
-from steptrain.data.builtin.dataset import Dataset
+from steptrain.data.builtin.catalog import Dataset
 from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.options import OnProgress, PackOptions
-from steptrain.data.packing.gathering import Gathered, gather
-from steptrain.data.packing.map_writing import check_free, write_maps
-from steptrain.data.packing.sheet import MAX_ROWS, write_sheet
+from steptrain.data.packing.pack import Gathered, gather
+from steptrain.data.packing.previews import MAX_ROWS, check_free, write_maps, write_sheet
 from steptrain.data.source import Sample, Source
 from steptrain.errors import DataError, InputError
 from steptrain.spec import Spec

@@ -1,6 +1,8 @@
 """What the names of users' files and folders say."""
 
+import contextlib
 import re
+import unicodedata
 
 _STEMS = {
     "train": ("train", "training"),
@@ -13,6 +15,7 @@ _SPLIT_OF_WORD = {
     for stem in stems
     for word in (stem, f"{stem}set", f"{stem}data", f"{stem}map", f"{stem}list", f"x{stem}", f"y{stem}")
 }
+_MISSING = frozenset({"", "?", "na", "n/a", "nan", "<na>", "null", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"})
 _SYSTEM_NAMES = frozenset(
     {
         "__macosx",
@@ -48,3 +51,32 @@ def is_hidden(name: str) -> bool:
     """Whether an operating system, an archiver or an editor left this beside the user's files."""
     lowered = name.lower()
     return lowered.startswith((".", "~$")) or lowered.endswith(("~", ":zone.identifier")) or lowered in _SYSTEM_NAMES
+
+
+def composed(text: str) -> str:
+    """macOS writes an accent apart from its letter. Both ways look the same, so they are one name."""
+    return unicodedata.normalize("NFC", text)
+
+
+def is_missing(cell: str) -> bool:
+    # Sodium and a Korean family name are not R's NA.
+    return cell.lower() in _MISSING and cell != "Na"
+
+
+def normal(text: str) -> str:
+    """macOS writes accents as separate characters, and under the C locale a file's name arrives undecoded."""
+    if text.isascii():
+        return text
+    with contextlib.suppress(UnicodeError):
+        text = text.encode(errors="surrogateescape").decode()
+    return unicodedata.normalize("NFC", text)
+
+
+def normal_label(text: str) -> str:
+    """A no-break space or a doubled one does not make another class."""
+    return encodable(" ".join(normal(text).split()))
+
+
+def encodable(text: str) -> str:
+    """Spell out the bytes of a file name that is not valid Unicode, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()

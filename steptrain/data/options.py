@@ -23,6 +23,8 @@ class PackOptions:
     """A share to hold out if the data has no such split, or other data to use as that split."""
     test: float | Path | None = None
     label_column: str | None = None
+    encoding: str | None = None
+    """Of tables and map files. None detects it."""
     skip_bad: bool = False
 
     def extra_splits(self) -> dict[str, float | Path]:

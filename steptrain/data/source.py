@@ -1,11 +1,14 @@
 """What a reader of users' files gives the packer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from numpy.typing import NDArray
+
+from steptrain.data.names import encodable
+from steptrain.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,84 @@ class Source(ABC):
     @abstractmethod
     def read(self) -> Iterator[Sample | Problem]:
         """Decode the samples one by one, without holding them all in memory."""
+
+
+_LISTED = 50
+_NAMED = 5
+
+
+@dataclass
+class Tally:
+    """A count of like things, and the first of them."""
+
+    count: int = 0
+    first: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, things: Iterable[str]) -> "Tally":
+        tally = cls()
+        for thing in things:
+            tally.add(thing)
+        return tally
+
+    def add(self, thing: str) -> None:
+        self.count += 1
+        if len(self.first) < _LISTED:
+            self.first.append(thing)
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def __str__(self) -> str:
+        more = f" and {self.count - _NAMED:,} more" if self.count > _NAMED else ""
+        return ", ".join(self.first[:_NAMED]) + more
+
+    def lines(self) -> list[str]:
+        more = self.count - len(self.first)
+        return [*self.first, f"... and {more:,} more"] if more else self.first
+
+
+class Problems:
+    def __init__(self, *, skip_bad: bool = False) -> None:
+        self._skip_bad = skip_bad
+        self._fatal = Tally()
+        self._skippable = Tally()
+
+    def add(self, problem: Problem) -> None:
+        (self._skippable if problem.skippable else self._fatal).add(problem.message)
+
+    def refuse(self, message: str) -> None:
+        self._fatal.add(message)
+
+    @property
+    def has_fatal(self) -> bool:
+        return bool(self._fatal)
+
+    def check(self, subject: str, *, offer_skipping: bool = True) -> None:
+        """Raise, unless there is no problem or all may be skipped."""
+        if not self._fatal and (self._skip_bad or not self._skippable):
+            return
+        count = counted(self._fatal.count + self._skippable.count, "problem")
+        lines = "".join(f"\n  {line}" for line in [*self._fatal.lines(), *self._skippable.lines()])
+        advice = ""
+        if offer_skipping and self._skippable and not self._skip_bad:
+            advice = f"\nSet data.skip_bad to true to leave out {counted(self._skippable.count, 'bad sample')}."
+        raise DataError(encodable(f"{subject} has {count}:{lines}{advice}"), field="data")
+
+    def skipped(self) -> list[str]:
+        """The warning that lists what was left out, if anything was."""
+        if not self._skippable:
+            return []
+        return ["\n  ".join([f"Skipped {counted(self._skippable.count, 'bad sample')}:", *self._skippable.lines()])]
+
+
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def not_classes(where: str, example: str) -> DataError:
+    return DataError(
+        f"{where} holds {example}, which is a quantity and not a class. To predict a quantity, "
+        "write a Recipe that reads the file through `files`. If the classes are elsewhere, set data.label_column.",
+        field="data.label_column",
+    )

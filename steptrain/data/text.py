@@ -1,48 +1,30 @@
-"""Reads users' text files, in whatever encoding they were saved."""
+"""Reads users' text files: finds the encoding, yields the lines, and splits a line into cells."""
 
 import codecs
+import csv
 import io
+import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import IO
+from collections.abc import Iterator
+from functools import partial
+from itertools import filterfalse, islice
 
-import charset_normalizer
+from charset_normalizer import CharsetMatch, from_bytes
 
+from steptrain.data.unpacking import Opener
 from steptrain.errors import DataError
 
-Opener = Callable[[], AbstractContextManager[IO[bytes]]]
-
 MAX_LINE_CHARACTERS = 2**26
-_CHUNK_BYTES = 2**20
 _SAMPLE_BYTES = 2**16
-# UTF-32 is first, because its mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What Windows and spreadsheets save, likeliest first. Rarer encodings would only win by chance.
-_LEGACY = ("cp1252", "gb18030", "cp932", "big5", "cp949", "cp1251", "cp1250", "cp1253", "cp1254", "cp1255", "cp1256")
-_NOT_ASCII_RUN = re.compile(rb"[\x80-\xff]+")
-# Western accents and signs stand alone, or in twos after a plain letter.
-_WESTERN_RUN = re.compile(rb"(?:(?<![\x80-\xff])[\x80\x92\x96\xa0-\xff]|(?<=[A-Za-z])[\xc0-\xff]{2})(?![\x80-\xff])")
-
-
-def read_text(path: Path) -> tuple[str, str | None]:
-    """Return the text with `\\n` for every line end, and a warning if the encoding had to be guessed."""
-
-    def opener() -> IO[bytes]:
-        return path.open("rb")
-
-    try:
-        encoding, warning = find_encoding(opener, path.name)
-        return "".join(read_lines(opener, encoding, path.name)), warning
-    except OSError as error:
-        raise DataError(f"{path} cannot be read ({error.strerror})") from error
+_SAMPLE_WORDS = 4096
+_WIDE = ("utf_16", "utf_32", "utf_16_le", "utf_16_be")
+# What Windows and spreadsheets save, likeliest first. docs/own-data.md has the same list.
+_LEGACY = ("cp1252", "cp932", "gb18030", "big5", "cp1251", "cp1250", "cp949", "cp1253", "cp1254", "cp1255", "cp1256")
+# These would win only by chance, so they come last, for a map file to confirm by the files that exist.
+_RARE = ("cp950", "mac_roman", "cp850")
+# The byte after a non-ASCII byte may be part of the same character.
+_WORD = re.compile(r"(?:[\x80-\xff][0-~]?|[A-Za-z])+")
+_ADVICE = "Set data.encoding to its encoding, such as cp1252 or gbk, or save it as UTF-8."
 
 
 def read_lines(opener: Opener, encoding: str, name: str) -> Iterator[str]:
@@ -56,71 +38,68 @@ def read_lines(opener: Opener, encoding: str, name: str) -> Iterator[str]:
                 # Files that were joined with `cat` have a byte order mark at each seam.
                 yield line.lstrip("\ufeff")
         except UnicodeError as error:
-            raise DataError(f"{name} starts as {encoding} text but does not go on so. Save it as UTF-8.") from error
+            raise DataError(f"{name} is not valid {encoding} text. {_ADVICE}", field="data.encoding") from error
 
 
-def find_encoding(opener: Opener, name: str) -> tuple[str, str | None]:
-    """Return the encoding, and a warning if it is a guess. One odd byte on the last line counts too."""
+def candidate_encodings(opener: Opener, name: str, stated: str | None = None) -> Iterator[tuple[str, str | None]]:
+    """Yield the encodings that fit the file, likeliest first, each with a warning if it is a guess.
+
+    `stated` is data.encoding, which only UTF-8's byte order mark overrides. Raises DataError if nothing fits.
+    """
     with opener() as file:
         head = file.read(_SAMPLE_BYTES)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding, None
+    if head.startswith(codecs.BOM_UTF8):
+        stated = "utf-8"
+    if stated:
+        yield stated, None
+        return
     if b"\0" in head:
-        return _unmarked_utf16(head, name), None
-    if _decodes(opener, "utf-8"):
-        return "utf-8", None
-    for encoding in _rank_legacy(_lines_beyond_ascii(opener)):
-        if _decodes(opener, encoding):
-            return encoding, f"{name} is not UTF-8 and was read as {encoding}. If names look wrong, save it as UTF-8."
-    raise DataError(f"{name} is not text in any known encoding. Save it as UTF-8.")
+        # Only UTF-16 and UTF-32 have zero bytes. Surrogates are masked, because the sample may end inside a pair.
+        sample, untried = re.sub(rb"[\xd8-\xdf]", b"N", head), [*_WIDE]
+    else:
+        sample, untried = _sample_words(opener, name), ["utf_8", *_LEGACY, *_RARE]
+    if (encoding := _best_encoding(sample, untried)) is None:
+        raise DataError(f"{name} is not a text file in a known encoding. {_ADVICE}", field="data.encoding")
+    while encoding:
+        guess = f"{name} is not UTF-8 and was read as {encoding}. If names look wrong, save it as UTF-8."
+        yield encoding, None if encoding.startswith("utf") else guess
+        untried.remove(encoding)
+        encoding = _best_encoding(sample, untried) if untried else None
 
 
-def _unmarked_utf16(head: bytes, name: str) -> str:
-    """Digits, separators and line ends have a zero byte in UTF-16, always on the same side."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(head) // 16):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    raise DataError(f"{name} is not a text file")
-
-
-def _decodes(opener: Opener, encoding: str) -> bool:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    with opener() as file:
-        try:
-            while chunk := file.read(_CHUNK_BYTES):
-                decoder.decode(chunk)
-            decoder.decode(b"", final=True)
-        except UnicodeError:
-            return False
-    return True
-
-
-def _lines_beyond_ascii(opener: Opener) -> bytes:
-    """Gather the evidence, which a table of numbers would otherwise drown."""
-    sample = bytearray()
-    with opener() as file:
-        while len(sample) < _SAMPLE_BYTES and (line := file.readline(_CHUNK_BYTES)):
-            if not line.isascii():
-                sample += line
-    return bytes(sample)
-
-
-def _rank_legacy(sample: bytes) -> list[str]:
-    """A few short names are too little for statistics, so the two commonest cases are settled by their form."""
-    runs = _NOT_ASCII_RUN.findall(sample)
-    ranked = []
-    if len(_WESTERN_RUN.findall(sample)) >= 0.75 * len(runs):
-        ranked.append("cp1252")
-    if _is_common_chinese(sample):
-        ranked.append("gb18030")
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=list(_LEGACY))
-    return list(dict.fromkeys([*ranked, *(match.encoding for match in matches), *_LEGACY]))
-
-
-def _is_common_chinese(sample: bytes) -> bool:
+def split_cells(line: str, delimiter: str) -> list[str]:
     try:
-        text = sample.decode("gb2312")
-    except UnicodeError:
-        return False
-    return not re.search("[\u3040-\u30ff\u0370-\u04ff]", text)
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        # A single cell fits no table and names no file, so the caller reports the line.
+        return [line]
+
+
+def _sample_words(opener: Opener, name: str) -> bytes:
+    """Collect the file's distinct non-ASCII words, which the numbers of a table would otherwise drown."""
+    lines = partial(read_lines, opener, "latin-1", name)  # one character for each byte
+    # The first few words are taken even if they are ASCII, or the library finds the share of accents suspicious.
+    words = dict.fromkeys(_WORD.findall("".join(islice(lines(), 10)))[:5])
+    for line in filterfalse(str.isascii, lines()):
+        words |= dict.fromkeys(filterfalse(str.isascii, _WORD.findall(line)))
+        if len(words) > _SAMPLE_WORDS:
+            break
+    return " ".join(words).encode("latin-1") or b"0"
+
+
+def _best_encoding(sample: bytes, allowed: list[str]) -> str | None:
+    """Choose among the library's matches. Its own order breaks ties by name, and a few short words mostly tie."""
+
+    def rank(match: CharsetMatch) -> int:
+        return min(map(allowed.index, match.could_be_from_charset))
+
+    def cost(match: CharsetMatch) -> tuple[bool, bool, float]:
+        encoding = allowed[rank(match)]
+        # A wrong code page makes two characters of one, and a wrong byte order makes CJK characters of digits.
+        non_ascii = sum(not character.isascii() for character in str(match)) / len(sample)
+        score = non_ascii if encoding in _WIDE else match.chaos + non_ascii / 5 + rank(match) / 100
+        return encoding != "utf_8", encoding in _RARE, score
+
+    matches = from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    best = min((match for match in matches if "\0" not in str(match)), key=cost, default=None)
+    return None if best is None else allowed[rank(best)]

@@ -110,6 +110,7 @@ class DataSpec(Section):
     validation: float | str | None = None
     test: float | str | None = None
     label_column: Text | None = None
+    encoding: Text | None = None
     normalize: NormalizeSpec | None = None
     augment: AugmentSpec | None = None
     drop_last: bool = False
@@ -126,6 +127,18 @@ class DataSpec(Section):
         except ValidationError:
             raise ValueError("must be a share between 0 and 1, such as 0.1, or a path") from None
 
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        if name is not None:
+            try:
+                "a,1\n".encode(name)
+            except (LookupError, ValueError):
+                raise ValueError(
+                    f'"{name[:60]}" is not a text encoding. Use a name such as utf-8, cp1252, gbk or shift_jis'
+                ) from None
+        return name
+
     @field_validator("normalize", mode="before")
     @classmethod
     def _normalize_switch(cls, value: object) -> object:
@@ -139,10 +152,10 @@ class DataSpec(Section):
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         if self.source is None:
-            unused = {"image_size", "label_column", "normalize", "augment", "skip_bad"}
+            unused = {"image_size", "label_column", "encoding", "normalize", "augment", "skip_bad"}
             self._refuse_changes_to(unused, "does not apply to data that a recipe builds")
         elif self.is_builtin:
-            self._refuse_changes_to({"test", "label_column"}, f"does not apply to {self.source}")
+            self._refuse_changes_to({"test", "label_column", "encoding"}, f"does not apply to {self.source}")
         for key in ("validation", "test"):
             if isinstance(getattr(self, key), str) and (self.source is None or self.is_builtin):
                 raise problem(key, "can be a path only when data.source is one. Give a share, such as 0.1")

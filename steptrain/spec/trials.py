@@ -15,7 +15,7 @@ _SHARED = (
     *("version", "search", "determined", "code", "files", "requirements", "secrets", "tracking"),
     *("limits.compute_hours", "model.weights", "data.source", "data.validation", "data.test"),
 )
-_PACKED = ("data.image_size", "data.label_column", "data.skip_bad")
+_PACKED = ("data.image_size", "data.label_column", "data.encoding", "data.skip_bad")
 _PROBED_VALUES = 20
 _MAX_PROBES = 400
 

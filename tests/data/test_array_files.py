@@ -6,7 +6,8 @@ import struct
 import numpy as np
 import pytest
 
-from steptrain.data.arrays import stored, unpacking
+from steptrain.data import unpacking
+from steptrain.data.arrays import stored
 from steptrain.errors import DataError
 from tests.support.array_files import Reading, as_read, digits, idx_bytes, write
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from steptrain.data.builtin import download, published
+from steptrain.data.builtin import download
 from steptrain.data.builtin.catalog import FILE_NAMES, PUBLISHED
 from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import DataError, SettingError
@@ -124,7 +124,7 @@ def test_a_damaged_file_is_named_and_never_overwritten(mirror, data_dir):
     ids=["missing", "portal", "truncated", "endless", "bomb"],
 )
 def test_a_bad_download_is_named_and_not_kept(mirror, data_dir, monkeypatch, body, problem):
-    monkeypatch.setattr(published, "MAX_FILE_BYTES", 5000)
+    monkeypatch.setattr(download, "MAX_FILE_BYTES", 5000)
     mirror.files[FIRST_FILE] = body
     with pytest.raises(DataError, match=f"{mirror.url}/{FIRST_FILE} .*{problem}"):
         load_builtin("mnist", data_dir, mirror=mirror.url)

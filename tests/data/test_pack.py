@@ -4,10 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from steptrain.data import limits
 from steptrain.data.images.framing import choose_size
 from steptrain.data.inputs import read_inputs
-from steptrain.data.packing import classes
+from steptrain.data.packing import intake
 from steptrain.data.packing import pack as packing
 from steptrain.errors import DataError
 from tests.support.photos import Packed, fill, noise, save
@@ -149,10 +148,10 @@ def test_limits_are_refused_by_name(tmp_path, monkeypatch):
     fill(tmp_path, {"a": 2, "b": 2, "c": 2})
     with pytest.raises(DataError, match="limit is 16 MiB"):
         Packed(tmp_path, image_size=(50_000, 50_000))
-    monkeypatch.setattr(classes, "MAX_CLASSES", 2)
+    monkeypatch.setattr(intake, "MAX_CLASSES", 2)
     with pytest.raises(DataError, match=r"c/0.png brings the number of labels over the limit of 2"):
         Packed(tmp_path)
-    monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(intake, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(DataError, match="6 samples of 192 bytes are over the limit"):
         Packed(tmp_path)
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from steptrain.data.arrays.discovery import open_arrays
+from steptrain.data.discovery import open_arrays
+from steptrain.data.options import PackOptions
 from steptrain.errors import DataError
 from tests.support.array_files import Reading, as_read, csv_text, digits, write
 
@@ -205,4 +206,4 @@ def test_litter_notes_and_plots_beside_a_table_do_not_matter(tmp_path):
 def test_photos_and_map_files_are_left_to_other_readers(tmp_path, files):
     for name, content in files.items():
         write(tmp_path / name, content)
-    assert open_arrays(tmp_path, None) is None
+    assert open_arrays(tmp_path, PackOptions()) is None

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from steptrain.data.arrays import unpacking
+from steptrain.data import unpacking
 from steptrain.errors import DataError
 from tests.support.array_files import Reading, write
 from tests.support.photos import Packed
@@ -57,12 +57,22 @@ def test_an_ordinary_file_gives_the_samples_of_a_clean_one(tmp_path, spelling, t
         "# " + CLEAN,
         CLEAN.replace("-0.25", HEADER + "-0.25"),
         '"length\n(cm)",mass,label\n' + ROWS,
+        '"length\n(cm)","mass\n(g)",label\n' + ROWS,
         "Exported,2024,12\n" + CLEAN,
         "400,410,label\n" + ROWS,
         "0,1,2\n" + ROWS,
         "0,1,kind\n" + ROWS.replace("3,", "3.0,"),
     ],
-    ids=["savetxt", "repeated", "two-lines", "numbers-in-title", "numbers-as-names", "pandas", "pandas-and-name"],
+    ids=[
+        "savetxt",
+        "repeated",
+        "two-lines",
+        "three-lines",
+        "numbers-in-title",
+        "numbers-as-names",
+        "pandas",
+        "pandas-and-name",
+    ],
 )
 def test_an_unusual_header_is_not_a_sample(tmp_path, text):
     assert Reading(write(tmp_path / "a.csv", text)).split() == SAMPLES

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from steptrain.data.arrays.unlabelled import read_unlabelled
 from steptrain.data.builtin.loading import builtin_form
+from steptrain.data.inputs import read_unlabelled
 from steptrain.data.packed import Form
 from steptrain.errors import DataError
 from tests.support.array_files import csv_text, digits, idx_bytes, write

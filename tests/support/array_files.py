@@ -4,7 +4,8 @@ import struct
 
 import numpy as np
 
-from steptrain.data.arrays.discovery import open_arrays
+from steptrain.data.discovery import open_arrays
+from steptrain.data.options import PackOptions
 from steptrain.data.source import Problem, Sample
 
 
@@ -30,8 +31,8 @@ def write(path, content):
 
 
 class Reading:
-    def __init__(self, path, label_column=None):
-        self.source = open_arrays(path, label_column)
+    def __init__(self, path, label_column=None, encoding=None):
+        self.source = open_arrays(path, PackOptions(label_column=label_column, encoding=encoding))
         items = list(self.source.read())
         self.samples = [item for item in items if isinstance(item, Sample)]
         self.problems = [item for item in items if isinstance(item, Problem)]

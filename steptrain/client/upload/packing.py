@@ -28,5 +28,6 @@ def options_for(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | 
         validation=split("data.validation", data.validation) or spec.validation_fraction,
         test=split("data.test", data.test),
         label_column=data.label_column,
+        encoding=data.encoding,
         skip_bad=data.skip_bad,
     )

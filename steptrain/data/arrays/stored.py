@@ -16,15 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steptrain.data import idx
-from steptrain.data.arrays.unpacking import (
+from steptrain.data.names import is_hidden
+from steptrain.data.unpacking import (
+    Opener,
     check_unpacked_size,
+    failed_download,
     first_bytes,
     is_gzipped,
     open_unpacked,
     reporting_damage,
 )
-from steptrain.data.names import is_hidden
-from steptrain.data.text import Opener
 from steptrain.errors import DataError
 
 MAX_SAMPLE_VALUES = 2**26
@@ -117,16 +118,6 @@ def stored_arrays(path: Path, name: str) -> list[StoredArray]:
     elif not array.dtype.hasobject and array.header_bytes + array.size_bytes > path.stat().st_size:
         raise _cut_short(array)
     return [array]
-
-
-def failed_download(start: bytes) -> str | None:
-    """Say what a file is that arrived in place of the data."""
-    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
-    if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
-        return "is a web page (HTML or XML), not data. Download it again."
-    if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not data. Run `git lfs pull`."
-    return None if start else "is empty"
 
 
 def _cut_short(array: StoredArray) -> DataError:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 DIGITS = tuple("0123456789")
 FILE_NAMES = (
     "train-images-idx3-ubyte",
@@ -25,6 +28,23 @@ CIFAR_BATCH_SHA1 = {
     "data_batch_5.bin": "26e2849e66a845b7f1e4614ae70f4889ae604628",
     "test_batch.bin": "67eb016db431130d61cd03c7ad570b013799c88c",
 }
+
+
+@dataclass(frozen=True)
+class Split:
+    """Both arrays are writable, because torch warns when it wraps one that is not."""
+
+    inputs: NDArray[np.uint8]
+    """Shaped [N, C, H, W]."""
+    labels: NDArray[np.int64]
+    """Shaped [N]: indices into the data set's classes."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Split
+    test: Split
+    classes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,36 @@
 """Fetches one file over HTTP, within limits of size and patience."""
 
-from collections.abc import Callable
+import hashlib
+import io
+import math
+import os
+import re
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
+import numpy as np
 import requests
+from filelock import FileLock, Timeout
 
+from steptrain.data.builtin.catalog import (
+    CIFAR_ARCHIVE,
+    CIFAR_BATCH_SHA1,
+    FILE_NAMES,
+    MAX_CIFAR_BYTES,
+    MAX_FILE_BYTES,
+    PUBLISHED,
+    Dataset,
+    Published,
+    Split,
+)
+from steptrain.data.idx import unpack
 from steptrain.errors import DataError
+from steptrain.system.files import DRAFT_PREFIX, create_file, make_folders
 from steptrain.system.network import explain
 
 SILENCE_SECONDS = 5.0
@@ -32,3 +57,230 @@ def public_url(url: str) -> str:
     """Leave out a private mirror's user name and password, since errors end up in a run's logs."""
     parts = urlsplit(url)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+_LOCK_POLL_SECONDS = 0.5
+
+
+class PublishedFiles:
+    """One attempt to gather a data set's files, which remembers everything that went wrong on the way.
+
+    As it stands it knows the four IDX files of MNIST and its kin.
+    """
+
+    _remedy = "Put its four IDX files in that folder"
+
+    def __init__(
+        self, dataset: Published, data_dir: Path, mirrors: Sequence[str], on_progress: Callable[[], None]
+    ) -> None:
+        self._dataset = dataset
+        self._data_dir = data_dir.absolute()
+        self._mirrors = list(mirrors)
+        self._on_progress = on_progress
+        self._rejected: set[Path] = set()
+        self._problems: list[str] = []
+
+    def read(self, name: str) -> bytes:
+        """Return one file, unpacked."""
+        if content := self._find(name):
+            return content
+        folder = self._writable_folder(name)
+        with self._sole_downloader(folder):
+            # Whoever had the lock before may have downloaded it.
+            return self._find(name) or self._download(name, folder)
+
+    def _max_bytes(self) -> int:
+        return MAX_FILE_BYTES
+
+    def _published_name(self, name: str) -> str:
+        return f"{name}.gz"
+
+    def _inner_folders(self, own: list[Path]) -> list[Path]:
+        return [child for folder in own for child in children_named(folder, {"raw"})]
+
+    def _find(self, name: str) -> bytes | None:
+        for path in self._candidates(name):
+            if path in self._rejected:
+                continue
+            try:
+                with path.open("rb") as file:
+                    return self._verified(name, file.read(self._max_bytes() + 1), str(path))
+            except OSError as error:
+                self._problems.append(f"{path} cannot be read ({error.strerror})")
+            except DataError as error:
+                self._problems.append(error.message)
+            self._rejected.add(path)
+        return None
+
+    def _candidates(self, name: str) -> Iterator[Path]:
+        for path in self._entries({name}):
+            # Some archives unpack each file into a folder of the same name.
+            yield from children_named(path, {name}) if path.is_dir() else [path]
+
+    def _entries(self, names: set[str]) -> Iterator[Path]:
+        own = children_named(self._data_dir, {self._dataset.name, self._dataset.torchvision_folder})
+        cache = self._cache_folder(create=False)
+        for folder in [*own, *self._inner_folders(own), self._data_dir, *([cache] if cache else [])]:
+            yield from children_named(folder, names)
+
+    def _verified(self, name: str, packed: bytes, source: str) -> bytes:
+        content = unpack(packed, source, MAX_FILE_BYTES)
+        sha256 = hashlib.sha256(content).hexdigest()
+        if sha256 == self._dataset.sha256[FILE_NAMES.index(name)]:
+            return content
+        for other in PUBLISHED.values():
+            if other.name != self._dataset.name and sha256 in other.sha256:
+                raise DataError(f"{source} belongs to {other.name}")
+        raise DataError(f"{source} is damaged, or is another file: its SHA-256 is wrong")
+
+    def _writable_folder(self, name: str) -> Path:
+        folder = self._data_dir / self._dataset.name
+        if (target := folder / self._published_name(name)) in self._rejected:
+            raise self._failure(f"Move {target} away, so that it can be downloaded again")
+        if _can_write(folder):
+            return folder
+        if (cache := self._cache_folder(create=True)) and _can_write(cache):
+            return cache
+        self._problems.append("neither that folder nor the temporary folder can be written to")
+        raise self._failure()
+
+    def _cache_folder(self, *, create: bool) -> Path | None:
+        """The temporary folder is shared, so a cache that another user has made there is not used."""
+        user = 0
+        if sys.platform != "win32":
+            user = os.getuid()
+        try:
+            root = Path(tempfile.gettempdir(), f"steptrain-data-{user}")
+            if create:
+                root.mkdir(mode=0o700, exist_ok=True)
+            return root / self._dataset.name if root.lstat().st_uid == user else None
+        except OSError:
+            return None
+
+    @contextmanager
+    def _sole_downloader(self, folder: Path) -> Iterator[None]:
+        lock = FileLock(folder / ".download.lock")
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=_LOCK_POLL_SECONDS)
+            except Timeout:
+                self._on_progress()
+            except (OSError, NotImplementedError):
+                # The lock only saves bandwidth, so a file system that has no locks goes without.
+                break
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _download(self, name: str, folder: Path) -> bytes:
+        file_name = self._published_name(name)
+        while self._mirrors:
+            url = f"{self._mirrors[0]}/{file_name}"
+            try:
+                packed = download(url, self._max_bytes(), self._on_progress)
+                content = self._verified(name, packed, public_url(url))
+            except DataError as error:
+                self._problems.append(error.message)
+                # It is not asked for the other files either, which would cost a timeout each.
+                del self._mirrors[0]
+                continue
+            try:
+                create_file(folder / file_name, packed, folder / ".create.lock")
+            except OSError as error:
+                self._problems.append(f"{file_name} cannot be saved in {folder} ({error.strerror})")
+                break
+            return content
+        raise self._failure()
+
+    def _failure(self, remedy: str | None = None) -> DataError:
+        problems = "".join(f"\n  {problem}" for problem in self._problems)
+        return DataError(
+            f"No usable copy of {self._dataset.name} is in {self._data_dir}, and none could be downloaded:"
+            f"{problems}\n{remedy or self._remedy}, or set STEPTRAIN_DATA_DIR to a folder that has the data. "
+            "The data set mnist-sample is built in and needs no network.",
+            field="data",
+        )
+
+
+def children_named(folder: Path, names: set[str]) -> list[Path]:
+    """List the children that have one of the names, whatever their case, separators and .gz suffix."""
+    try:
+        children = sorted(folder.iterdir())
+    except OSError:
+        return []
+    wanted = {_plain(name) for name in names}
+    return [path for path in children if _plain(path.name) in wanted]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[._]", "-", name.lower().removesuffix(".gz"))
+
+
+def _can_write(folder: Path) -> bool:
+    """Try it, because permission bits say nothing of a read-only mount, such as an app's folder on Azure."""
+    try:
+        make_folders(folder)
+        with tempfile.TemporaryFile(dir=folder, prefix=DRAFT_PREFIX):
+            return True
+    except OSError:
+        return False
+
+
+_UNPACKED_FOLDERS = {"cifar-10-batches-bin", "cifar-10-binary"}
+_PICKLED_COPIES = {"cifar-10-batches-py", "cifar-10-python.tar.gz"}
+
+
+class CifarFiles(PublishedFiles):
+    _remedy = f"Put {CIFAR_ARCHIVE}, or the folder that it unpacks to, in that folder"
+
+    def load(self) -> Dataset:
+        self._problems += [
+            f"{path} is the Python version, which is never opened because a pickle can run code"
+            for path in self._entries(_PICKLED_COPIES)
+        ]
+        *train, test = self._unpacked_batches() or _batches_in(self.read(CIFAR_ARCHIVE))
+        return Dataset(train=self._split(train), test=self._split([test]), classes=self._dataset.classes)
+
+    def _unpacked_batches(self) -> list[bytes] | None:
+        found = {name: self._find(name) for name in CIFAR_BATCH_SHA1}
+        missing = [name for name, batch in found.items() if batch is None]
+        if 0 < len(missing) < len(found):
+            self._problems.append(f"the unpacked copy has no good {', '.join(missing)}")
+        return None if missing else [batch for batch in found.values() if batch]
+
+    def _split(self, batches: list[bytes]) -> Split:
+        shape = self._dataset.shape
+        records = [np.frombuffer(batch, np.uint8).reshape(-1, 1 + math.prod(shape)) for batch in batches]
+        pixels = np.concatenate([part[:, 1:] for part in records])
+        return Split(pixels.reshape(-1, *shape), np.concatenate([part[:, 0] for part in records]).astype(np.int64))
+
+    def _max_bytes(self) -> int:
+        return MAX_CIFAR_BYTES
+
+    def _published_name(self, name: str) -> str:
+        return name
+
+    def _inner_folders(self, own: list[Path]) -> list[Path]:
+        # Windows unpacks the archive's folder into one that is named after the archive.
+        outer = [child for folder in (*own, self._data_dir) for child in children_named(folder, _UNPACKED_FOLDERS)]
+        return [*outer, *(child for folder in outer for child in children_named(folder, _UNPACKED_FOLDERS))]
+
+    def _verified(self, name: str, packed: bytes, source: str) -> bytes:
+        if name == CIFAR_ARCHIVE:
+            good = hashlib.sha256(packed).hexdigest() in self._dataset.sha256
+        else:
+            good = hashlib.sha1(packed, usedforsecurity=False).hexdigest() == CIFAR_BATCH_SHA1[name]
+        if not good:
+            raise DataError(f"{source} is damaged, or is another file: its checksum is wrong")
+        return packed
+
+
+def _batches_in(verified_archive: bytes) -> list[bytes]:
+    """Nothing is extracted to disk, and one pass spares unpacking the archive again for each batch."""
+    files = {}
+    with tarfile.open(fileobj=io.BytesIO(verified_archive)) as archive:
+        for member in archive:
+            if file := archive.extractfile(member):
+                files[PurePosixPath(member.name).name] = file.read()
+    return [files[name] for name in CIFAR_BATCH_SHA1]

@@ -7,10 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from steptrain.data.builtin.catalog import DIGITS, FILE_NAMES, MAX_FILE_BYTES, PUBLISHED, Published
-from steptrain.data.builtin.cifar import CifarFiles
-from steptrain.data.builtin.dataset import Dataset, Split
-from steptrain.data.builtin.published import PublishedFiles
+from steptrain.data.builtin.catalog import DIGITS, FILE_NAMES, MAX_FILE_BYTES, PUBLISHED, Dataset, Published, Split
+from steptrain.data.builtin.download import CifarFiles, PublishedFiles
 from steptrain.data.idx import parse_idx, unpack
 from steptrain.data.packed import Form, Label
 from steptrain.errors import DataError, SettingError

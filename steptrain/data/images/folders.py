@@ -4,12 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from steptrain.data.images.decoding import is_image
-from steptrain.data.images.photos import Photo, Photos
-from steptrain.data.images.walking import children, holds_images, walk
-from steptrain.data.names import split_of
-from steptrain.data.problems import Tally, counted
-from steptrain.data.source import Problem
-from steptrain.data.spelling import normal_label
+from steptrain.data.images.photos import Photo, Photos, children, holds_images, walk
+from steptrain.data.names import normal_label, split_of
+from steptrain.data.source import Problem, Tally, counted
 
 # What people call the one folder that they put unlabelled images in, to please a loader that wants classes.
 _NOT_CLASSES = {"all", "data", "images", "img", "imgs", "photos", "unknown", "unlabeled", "unlabelled"}

@@ -1,17 +1,19 @@
 """Reads map files such as trainmap.txt: an image's path and its label on each line."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
-from steptrain.data.images.map_guesses import lists_ids, settle
-from steptrain.data.images.map_lines import LineParser, named_image, trimmed
-from steptrain.data.images.photos import Photo, Photos
-from steptrain.data.images.walking import children, walk
+from steptrain.data.images.map_lines import LineParser, Locator, fields_of, named_image, trimmed
+from steptrain.data.images.photos import Photo, Photos, children, walk
 from steptrain.data.names import split_of
-from steptrain.data.problems import Tally, counted
-from steptrain.data.source import Problem
+from steptrain.data.options import PackOptions
+from steptrain.data.source import Problem, Tally, counted
+from steptrain.data.text import candidate_encodings, read_lines
+from steptrain.data.unpacking import reporting_damage
 from steptrain.errors import DataError
 
 _NAME = re.compile(r"(?:map[-_ ]?)?(.+?)[-_ .]?(?:map|list|labels)?(?:\.(?:txt|csv|tsv|lst|map))+", re.I)
@@ -43,7 +45,7 @@ def is_map(file: Path) -> bool:
     return any(len(re.findall(r"[,;\t]", line)) < 8 and named_image(line) for line in lines) or lists_ids(file, lines)
 
 
-def open_maps(files: list[Path], label_column: str | None, *, whole_folder: bool) -> Photos:
+def open_maps(files: list[Path], options: PackOptions, *, whole_folder: bool) -> Photos:
     """`whole_folder`: whether the user gave the maps' folder, and so may expect all its images to be used."""
     warnings: list[str] = []
     found: list[Photo | Problem] = []
@@ -54,7 +56,7 @@ def open_maps(files: list[Path], label_column: str | None, *, whole_folder: bool
             found.append(Problem(f"{seen[split]} and {file.name} both list {split} data. Move one away", False))
             continue
         try:
-            found += _read_map(file, split, label_column, warnings)
+            found += _read_map(file, split, options, warnings)
         except DataError as error:
             found.append(Problem(error.message, skippable=False))
     found = _without_contradictions(_with_plain_integers(found))
@@ -73,12 +75,14 @@ def _split_of_map(name: str) -> str | None:
     return split_of(match[1]) if match else None
 
 
-def _read_map(file: Path, split: str, label_column: str | None, warnings: list[str]) -> list[Photo | Problem]:
-    text, locator = settle(file, split, warnings)
+def _read_map(file: Path, split: str, options: PackOptions, warnings: list[str]) -> list[Photo | Problem]:
+    lines = read_map_lines(file, options.encoding, warnings)
+    locator = _find_base(file, split, _spread(lines), warnings)
+    label_column = options.label_column
     parser = LineParser(locator.find, label_column, by_id=locator.by_id)
     found: list[Photo | Problem] = []
     unlabelled, last_title = 0, ""
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         if not (content := trimmed(line)):
             continue
         place = f"{file.name} line {number}"
@@ -153,3 +157,86 @@ def _without_contradictions(found: list[Photo | Problem]) -> list[Photo | Proble
         return Problem(f'{photo.origin} has the label "{photo.label}", but {rival.origin} has "{rival.label}"')
 
     return [*map(checked, found)]
+
+
+_TRIAL_LINES = 200
+_MAX_BASES = 32
+# A few images may be missing, which is then reported.
+_MIN_ID_SHARE = 0.8
+
+
+def read_map_lines(file: Path, stated: str | None, warnings: list[str]) -> list[str]:
+    """Decode a map in the candidate encoding in which most of its files exist."""
+    opener, locators = partial(file.open, "rb"), _locators(file)
+
+    def decoded(encoding: str) -> list[str]:
+        return [line.removesuffix("\n") for line in read_lines(opener, encoding, file.name)]
+
+    def hits(lines: list[str]) -> int:
+        lines = _spread([line for line in lines if not line.isascii()])
+        return next((count for locator in locators if (count := _hits(locator, lines))), 0)
+
+    with reporting_damage(str(file)):
+        candidates = candidate_encodings(opener, file.name, stated)
+        encoding, warning = next(candidates)
+        lines = decoded(encoding)
+        # Even valid UTF-8 is no proof: the two bytes of 猫 in GBK are also è.
+        if not all(map(str.isascii, lines)):
+            most = hits(lines)
+            for encoding, _ in candidates:
+                with suppress(DataError):  # a candidate may fit only the part of the file that was sampled
+                    if (count := hits(other := decoded(encoding))) > most:
+                        lines, most = other, count
+                        warning = f"{file.name} is not UTF-8. It was read as {encoding}, in which its files exist."
+    if warning:
+        warnings.append(warning)
+    return lines
+
+
+def lists_ids(file: Path, lines: list[str]) -> bool:
+    """Whether these first lines are a header, then ids of one folder's images with a label, and so no table."""
+    lines = [line for line in lines if line.strip()]
+    if len(lines) < 3 or any(len(fields_of(line)) != 2 for line in lines) or len(set(lines)) < len(lines):
+        return False
+    return any(_hits(locator, lines) >= _MIN_ID_SHARE * (len(lines) - 1) for locator in _locators(file, by_id=True))
+
+
+def _locators(file: Path, *, by_id: bool = False) -> list[Locator]:
+    bases = [file.parent, *(file.parent / name for name in children(file.parent).folders[:_MAX_BASES])]
+    return [Locator(base, by_id=by_id) for base in dict.fromkeys([*bases, file.parent.parent])]
+
+
+def _find_base(file: Path, split: str, lines: list[str], warnings: list[str]) -> Locator:
+    """Find where the paths start: beside the map, else in a folder there or in the one above."""
+    locators = _locators(file)
+    if not any(map(named_image, lines)) and not any(_hits(locator, lines) for locator in locators):
+        locators = _locators(file, by_id=True)
+    if _hits(locators[0], lines):
+        return locators[0]
+    hits = {locator: _hits(locator, lines) for locator in locators[1:]}
+    best = [locator for locator, count in hits.items() if count == max(hits.values()) > 0]
+    best = [locator for locator in best if split_of(locator.base.name) == split] or best
+    if not best:
+        return Locator(file.parent)
+    if len(best) > 1:
+        one, other = (locator.base.name for locator in best[:2])
+        raise DataError(f"the paths in {file.name} fit both {one}/ and {other}/. Start them with the folder's name")
+    where = "the folder above it" if best[0].base == file.parent.parent else f"{best[0].base.name}/"
+    warnings.append(f"The paths in {file.name} were taken to start in {where}.")
+    return best[0]
+
+
+def _spread(lines: list[str]) -> list[str]:
+    lines = [line for line in lines if line.strip()]
+    return lines[:: len(lines) // _TRIAL_LINES + 1]
+
+
+def _hits(locator: Locator, lines: list[str]) -> int:
+    parser, count = LineParser(locator.find, by_id=locator.by_id), 0
+    for line in lines:
+        if parser.parse(line) is not None:
+            count += 1
+        elif not count:
+            parser.take_header(line)
+    locator.moved_from = None  # a trial decides nothing
+    return count

@@ -1,15 +1,18 @@
 """Reads a listing of image files, whichever layout it came from, on several threads."""
 
+import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
-from steptrain.data.images.decoding import BadImageError, Decoded, NotAnImageError, decode, measure
+from steptrain.data.images.decoding import BadImageError, Decoded, NotAnImageError, decode, is_image, measure
 from steptrain.data.images.framing import Frame, Size
-from steptrain.data.problems import Tally, counted
-from steptrain.data.source import Problem, Sample
+from steptrain.data.names import is_hidden
+from steptrain.data.source import Problem, Sample, Tally, counted
+from steptrain.errors import DataError
 from steptrain.system.machine import usable_cores
 
 _MAX_THREADS = 8
@@ -88,3 +91,56 @@ def _decode_one(photo: Photo | Problem, frame: Frame) -> _Outcome:
         return photo, decode(photo.file, frame) if isinstance(photo, Photo) else None
     except BadImageError as error:
         return photo, type(error)(*error.args)  # a copy, since the traceback would keep the pixels alive
+
+
+@dataclass(frozen=True)
+class Children:
+    folders: list[str]
+    files: list[str]
+    """Links that lead nowhere are among them, so that they get reported."""
+
+
+def children(folder: Path) -> Children:
+    """Names, not paths: a folder may have a million."""
+    try:
+        return _children(folder)
+    except OSError as error:
+        raise DataError(f"{folder} cannot be read ({error.strerror})", field="data") from None
+
+
+def walk(folder: Path, prefix: str, label: str = "", split: str = "train") -> Iterator[Photo | Problem]:
+    """Every file below `folder`. Its origin is `prefix` and its path from there."""
+    pending = [(folder, prefix, [] if folder.name in {"", ".."} else [folder.parent.resolve()])]
+    while pending:
+        folder, prefix, above = pending.pop()
+        real = folder.resolve()
+        if any(passed.is_relative_to(real) for passed in above):
+            continue  # a link back up, to files that are being listed anyway
+        try:
+            found = _children(folder)
+        except OSError as error:
+            yield Problem(f"{prefix} cannot be read ({error.strerror})")
+            continue
+        for name in found.files:
+            yield Photo(f"{folder}{os.sep}{name}", prefix + name, label, split)
+        pending += ((folder / name, f"{prefix}{name}/", [*above, real]) for name in reversed(found.folders))
+
+
+def holds_images(folder: Path) -> bool:
+    """At any depth. A folder that cannot be read counts, so that reading it reports the reason."""
+    return any(isinstance(found, Problem) or is_image(found.file) for found in walk(folder, ""))
+
+
+def _children(folder: Path) -> Children:
+    folders, files = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_hidden(entry.name):
+                continue
+            # A Path takes a link to itself for a missing file, where the faster entry would raise.
+            target = Path(entry) if entry.is_symlink() else entry
+            if target.is_dir():
+                folders.append(entry.name)
+            elif target.is_file() or not Path(entry).exists():
+                files.append(entry.name)
+    return Children(sorted(folders), sorted(files))

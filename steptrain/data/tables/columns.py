@@ -4,10 +4,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from steptrain.data.arrays.pixels import MIN_GUESSED_PIXELS, square_shape
 from steptrain.data.names import words_of
-from steptrain.data.tables.labels import LIKELY_NAMES, PLAIN_NAMES, is_label_name, name_key, whole_number
-from steptrain.data.tables.notation import is_number
+from steptrain.data.pixels import MIN_GUESSED_PIXELS, square_shape
+from steptrain.data.tables.cells import LIKELY_NAMES, PLAIN_NAMES, is_label_name, is_number, name_key, whole_number
 from steptrain.data.tables.table import Table, quoted
 from steptrain.errors import DataError
 

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from steptrain.data.arrays.stored import failed_download
-from steptrain.data.arrays.unpacking import first_bytes, open_unpacked
+from steptrain.data.names import is_missing
 from steptrain.data.source import Problem
-from steptrain.data.tables.header import Row, find_start, is_comment
-from steptrain.data.tables.labels import is_missing, name_key
-from steptrain.data.tables.notation import decimal_marks, is_number
-from steptrain.data.tables.records import find_delimiter, has_open_quote, records, split
-from steptrain.data.text import find_encoding, read_lines
+from steptrain.data.tables.cells import decimal_marks, is_number, name_key
+from steptrain.data.tables.parsing import Row, find_delimiter, find_start, has_open_quote, is_comment, records, split
+from steptrain.data.text import candidate_encodings, read_lines
+from steptrain.data.unpacking import failed_download, first_bytes, open_unpacked
 from steptrain.errors import DataError
 
 MAX_COLUMNS = 200_000
@@ -35,7 +33,7 @@ def quoted(cell: str) -> str:
 class Table:
     """Opening it passes over the file, so that the survey is not misled by rows that are sorted by class."""
 
-    def __init__(self, path: Path, name: str, known_names: Iterable[str] = ()) -> None:
+    def __init__(self, path: Path, name: str, known_names: Iterable[str], encoding: str | None) -> None:
         start = first_bytes(path, 512)
         if start.startswith(_SPREADSHEET_STARTS):
             raise spreadsheet_error(name)
@@ -43,7 +41,7 @@ class Table:
             raise DataError(f"{name} {complaint}")
         self.name = name
         opener = partial(open_unpacked, path)
-        encoding, guess = find_encoding(opener, name)
+        encoding, guess = next(candidate_encodings(opener, name, encoding))
         self.warnings = [guess] if guess else []
         self._lines = partial(read_lines, opener, encoding, name)
         self._delimiter = find_delimiter([text for _, text in _head(enumerate(filter(str.strip, self._lines())))])

@@ -39,7 +39,7 @@ def predict(trained: Trained, paths: Sequence[Path]) -> Iterator[Prediction]:
                 f"here. {_REMEDY}.",
                 stacklevel=1,
             )
-    inputs = read_inputs(paths, preprocessing.form)
+    inputs = read_inputs(paths, preprocessing.form, spec.data.encoding)
     size = min(_MAX_BATCH, spec.micro_batch_size or spec.batch_size)
     try:
         while batch := list(itertools.islice(inputs, size)):

@@ -5,13 +5,15 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from steptrain.data.idx import GZIP_MAGIC
 from steptrain.errors import DataError
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 ALWAYS_ALLOWED_BYTES = 2**28
 # MNIST as CSV packs 8 to 1, and a gzip bomb 1,000 to 1.
@@ -69,3 +71,13 @@ class _LimitedGzip(io.RawIOBase):
         count = self._gzip.readinto(buffer)
         check_unpacked_size(self._gzip.tell(), self._packed_size, self._name)
         return count
+
+
+def failed_download(start: bytes) -> str | None:
+    """Say what a file is that arrived in place of the data."""
+    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        return "is a web page (HTML or XML), not data. Download it again."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not data. Run `git lfs pull`."
+    return None if start else "is empty"

@@ -7,16 +7,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from steptrain.data.arrays.array_source import ArraySource
-from steptrain.data.arrays.pairing import role_of
+from steptrain.data.arrays.array_source import ArraySource, role_of
 from steptrain.data.arrays.stored import stored_arrays
-from steptrain.data.arrays.unpacking import first_bytes, reporting_damage
 from steptrain.data.idx import starts_as_idx
+from steptrain.data.images.decoding import is_image, measure
+from steptrain.data.images.folders import image_folders, open_folders
+from steptrain.data.images.maps import find_maps, find_unnamed_maps, is_map, open_maps
+from steptrain.data.images.photos import Photos, children
 from steptrain.data.names import is_hidden, split_of, words_of
+from steptrain.data.options import PackOptions
 from steptrain.data.packed import SPLITS
-from steptrain.data.source import Source
+from steptrain.data.source import Source, Tally
 from steptrain.data.tables.table import spreadsheet_error
 from steptrain.data.tables.table_source import TableSource
+from steptrain.data.unpacking import first_bytes, reporting_damage
 from steptrain.errors import DataError
 
 Format = Literal["idx", "numpy", "table", "text", "workbook"]
@@ -42,7 +46,7 @@ class File:
     format: Format
 
 
-def open_arrays(path: Path, label_column: str | None) -> Source | None:
+def open_arrays(path: Path, options: PackOptions) -> Source | None:
     """Open a table or array file, or a folder of them. Return None for anything else, such as photos."""
     files = find_files(path)
     if not files:
@@ -53,11 +57,11 @@ def open_arrays(path: Path, label_column: str | None) -> Source | None:
     warnings = [f"{file.name} is not used." for file in files if file.format not in (chosen, "text")]
     files = [file for file in files if file.format == chosen]
     if chosen in ("table", "text"):
-        return TableSource(_tables_by_split(files, warnings), label_column, warnings)
+        return TableSource(_tables_by_split(files, warnings), options, warnings)
     arrays = [array for file in files for array in stored_arrays(file.path, file.name)]
     if path.is_file() and len(arrays) == 1 and role_of(arrays[0]) == "inputs":
         arrays += [array for file in _labels_beside(files[0]) for array in stored_arrays(file.path, file.name)]
-    return ArraySource(arrays, label_column, warnings)
+    return ArraySource(arrays, options.label_column, warnings)
 
 
 def find_files(path: Path) -> list[File]:
@@ -165,3 +169,71 @@ def _tables_by_split(files: list[File], warnings: list[str]) -> dict[str, tuple[
                 "the data, or keep one table for each split, with the labels as one of its columns."
             )
     return {split: (file.path, file.name) for split in SPLITS for file in by_split.get(split, [])}
+
+
+_EXPECTED = (
+    "Give a folder with one subfolder of images for each class, a folder with a trainmap.txt, "
+    "a folder of IDX files, or a CSV, TSV or .npz file"
+)
+_TABLES = (".csv", ".tsv", ".npz", "ubyte", ".gz")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar")
+
+
+def recognise(path: Path, options: PackOptions) -> Photos | Source:
+    if path.is_dir():
+        found = _open_folder(path.resolve(), options)
+    elif path.is_file():
+        found = _open_file(path.parent.resolve() / path.name, options)
+    else:
+        raise DataError(f"{path} is not a file or a folder", field="data")
+    if found is not None:
+        return found
+    if path.name.lower().endswith(_ARCHIVES):
+        raise DataError(f"{path} is an archive. Unpack it, and give the folder", field="data")
+    files = [path / name for name in children(path).files] if path.is_dir() else [path]
+    lack = "has images, but no labels for them" if any(is_image(str(file)) for file in files) else "has no data"
+    raise DataError(f"{path} {lack} in a form that steptrain reads. {_EXPECTED}", field="data")
+
+
+def _open_file(file: Path, options: PackOptions) -> Photos | Source | None:
+    if measure(str(file)):
+        return None
+    if is_map(file):
+        return open_maps([file], options, whole_folder=False)
+    return open_arrays(file, options)
+
+
+def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
+    if maps := find_maps(folder):
+        return open_maps(maps, options, whole_folder=True)
+    pictured, lists = image_folders(folder), find_unnamed_maps(folder)
+    # Before tables, since a folder of photos often has a CSV file of notes. One folder of plots makes no classes.
+    if len(pictured) < 2:
+        if len(lists) == 1 and not split_of(lists[0].name):
+            return open_maps(lists, options, whole_folder=True)
+        if (arrays := open_arrays(folder, options)) is not None:
+            return arrays
+        inner = pictured or children(folder).folders
+        if len(inner) == 1 and _is_wrapping(folder, folder / inner[0]):
+            return _open_folder(folder / inner[0], options)
+    if not pictured:
+        return None
+    photos = open_folders(folder)
+    tables = {name for name in children(folder).files if name.lower().endswith(_TABLES)}
+    unused = sorted(tables | {file.name for file in lists})
+    if options.label_column:
+        unused.append("data.label_column")
+    if unused:
+        photos.warnings.append(f"The labels are the names of folders. Not used: {Tally.of(unused)}.")
+    return photos
+
+
+def _is_wrapping(outer: Path, inner: Path) -> bool:
+    """Whether `inner` is the data set itself, as unpacking an archive leaves it, and not its only class or split."""
+    if outer.resolve().is_relative_to(inner.resolve()):
+        return False
+    if find_maps(inner):
+        return True
+    if split_of(inner.name) or any(is_image(str(outer / name)) for name in children(outer).files):
+        return False
+    return bool(image_folders(inner)) or not any(is_image(str(inner / name)) for name in children(inner).files)
