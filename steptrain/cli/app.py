@@ -8,16 +8,16 @@ from typing import Annotated
 import typer
 
 import steptrain
-from steptrain.cli import control, data, doctor, gc, hosts, records, results, training
+from steptrain.cli import data, doctor, hosts, results, runs, training
 from steptrain.cli.output import INTERRUPTED, output
 from steptrain.embedded.serving import Terminated, exit_normally_on_signals
 from steptrain.errors import InputError, SteptrainError
 
 _COMMANDS: dict[str, list[Callable[..., object]]] = {
     "Train": [training.run, training.wait, training.resume, training.extend, training.fork],
-    "Look": [records.list_runs, records.show, records.logs, records.checkpoints],
+    "Look": [runs.list_runs, runs.show, runs.logs, runs.checkpoints],
     "Use": [results.export, results.predict, results.track],
-    "Control": [control.pause, control.cancel, control.delete, gc.gc],
+    "Control": [runs.pause, runs.cancel, runs.delete, runs.gc],
     "Hosts": [hosts.serve, hosts.stop, hosts.login, doctor.doctor],
 }
 

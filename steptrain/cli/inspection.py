@@ -12,7 +12,7 @@ from rich.text import Text
 from steptrain.cli.output import output
 from steptrain.client.display.progress import TaskLine
 from steptrain.client.display.text import one_line
-from steptrain.client.upload.packing import pack_options
+from steptrain.client.upload.prepare import pack_options
 from steptrain.data.builtin.catalog import Dataset
 from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.options import OnProgress, PackOptions

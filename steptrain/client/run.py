@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from steptrain.client import results
-from steptrain.client.connection import Call, Connection, Json
+from steptrain.client.connection import Call, Connection, Json, Watch
 from steptrain.client.display.progress import ProgressLine, TrialsDisplay
 from steptrain.client.source import SpecSource
-from steptrain.client.watch import Watch
 from steptrain.embedded.launcher import Need
 from steptrain.runs.ids import check_run_id, new_run_id
 from steptrain.spec.document import check_document

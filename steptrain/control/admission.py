@@ -8,7 +8,7 @@ from steptrain.executors.remote.backend import open_backend
 from steptrain.runs import budget
 from steptrain.settings import Settings
 from steptrain.spec import Spec
-from steptrain.spec.entry import split_entry
+from steptrain.spec.materials import split_entry
 from steptrain.steps.permissions import check_allowed
 from steptrain.store import Store
 from steptrain.uploads.bundles import CODE_LIMITS, FILE_LIMITS, WEIGHTS_FILE, Bundle

@@ -12,7 +12,7 @@ from steptrain.errors import DamagedError, NewerFormatError
 from steptrain.runs import catalog, checkpoints, lifecycle, retention
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder
-from steptrain.spec.entry import is_reference
+from steptrain.spec.materials import is_reference
 from steptrain.store import Entry, Store
 from steptrain.uploads import holds
 from steptrain.uploads.chunks import Manifest, read_manifest, store_fetch

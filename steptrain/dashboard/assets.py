@@ -4,12 +4,12 @@ import functools
 import gzip
 import hashlib
 import importlib.util
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 from typing import Self
 
-from steptrain.dashboard.linking import link
 from steptrain.errors import NotFoundError, SettingError
 
 _STATIC = Path(__file__).with_name("static")
@@ -80,3 +80,33 @@ def _chart_library() -> Path:
 
 def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8")
+
+
+_IMPORT = re.compile(r'^import \{(?:\s*\w+,)*\s*\w*\s*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
+_EXPORT = re.compile(r"^export (?=const |class |function |async function )", re.MULTILINE)
+_LEFT_OVER = re.compile(r"^(?:import|export)\b.*", re.MULTILINE)
+
+
+def link(entry: Path) -> str:
+    """`entry` and all that it imports, each module after those that it needs.
+
+    The modules come to share one scope, so their top-level names must differ. A browser refuses a script where they
+    do not.
+    """
+    seen: set[Path] = set()
+    parts: list[str] = []
+
+    def add(path: Path) -> None:
+        if path in seen:
+            return
+        seen.add(path)
+        source = path.read_text(encoding="utf-8")
+        for name in _IMPORT.findall(source):
+            add(path.with_name(name))
+        body = _EXPORT.sub("", _IMPORT.sub("", source))
+        if line := _LEFT_OVER.search(body):
+            raise ValueError(f"{path.name}: only named imports and exported declarations can be joined: {line[0]}")
+        parts.append(f"// {path.name}\n{body}")
+
+    add(entry)
+    return "\n".join(parts)

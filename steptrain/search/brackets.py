@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from steptrain.spec import Spec
-from steptrain.spec.search import SearchSpec
+from steptrain.spec.space import SearchSpec
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,9 @@ from pydantic import Field, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from steptrain.spec.materials import BUILTIN_DATA, MAX_IMAGE_SIDE, DataSpec, ModelSpec, NormalizeSpec
-from steptrain.spec.networks import NETWORK_ARGS
+from steptrain.spec.materials import BUILTIN_DATA, MAX_IMAGE_SIDE, NETWORK_ARGS, DataSpec, ModelSpec, NormalizeSpec
 from steptrain.spec.schema import Spec
-from steptrain.spec.section import Location, Section, Text
-from steptrain.spec.validation import Positive
+from steptrain.spec.validation import Location, Positive, Section, Text
 
 _Augmentation = Literal["flip", "crop"]
 

@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from steptrain.spec.section import Section
-from steptrain.spec.validation import Count, Positive, problem
+from steptrain.spec.validation import Count, Positive, Section, problem
 
 MAX_WORKERS = 1024
 

@@ -8,24 +8,45 @@ from typing import Annotated, Literal, Self
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
-from steptrain.spec.determined import DeterminedSpec, find_loosely
-from steptrain.spec.entry import is_reference, split_entry
-from steptrain.spec.materials import DataSpec, ModelSpec, RecipeSpec
-from steptrain.spec.monitor import TRAIN_LOSS, MonitorSpec, find_metric
+from steptrain.spec.materials import DataSpec, ModelSpec, RecipeSpec, is_reference, split_entry
+from steptrain.spec.monitor import TRAIN_LOSS, DeterminedSpec, MonitorSpec, find_loosely, find_metric
 from steptrain.spec.resources import REMOTE_STEP, ResourcesSpec, StepSpec
-from steptrain.spec.search import SearchSpec
-from steptrain.spec.section import Location, Section, Text, as_list
-from steptrain.spec.tracking import TrackingSpec
+from steptrain.spec.space import SearchSpec
 from steptrain.spec.validation import (
     BelowOne,
     Count,
     Index,
+    Location,
     NonNegative,
     Positive,
+    Section,
     Strict,
+    Text,
+    as_list,
     problem,
     suggestion,
 )
+
+_ADDRESS_KEYS = {"uri", "url", "tracking_uri", "server", "host"}
+
+
+class TrackingSpec(Section):
+    short_for = "name"
+
+    name: Literal["mlflow"] = "mlflow"
+    experiment: Annotated[Text, Field(min_length=1, max_length=250)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_address(cls, value: object) -> object:
+        """Refused here, since the usual error would quote the address with its password."""
+        given = value if isinstance(value, dict) else {"name": value}
+        if _ADDRESS_KEYS & given.keys() or "://" in str(given.get("name")):
+            raise ValueError(
+                "a spec names no server. Write `tracking: mlflow`, and set MLFLOW_TRACKING_URI on the host"
+            )
+        return value
+
 
 DEFAULT_VALIDATION = 0.1
 

@@ -6,8 +6,7 @@ from typing import Any
 from steptrain.errors import InputError
 from steptrain.spec.changes import merge
 from steptrain.spec.schema import Spec
-from steptrain.spec.search import MAX_TRIALS
-from steptrain.spec.space import Space, uniform
+from steptrain.spec.space import MAX_TRIALS, Space, uniform
 from steptrain.spec.validation import parse
 
 # Trials share their uploads, and are all measured alike.

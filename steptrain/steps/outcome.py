@@ -5,7 +5,7 @@ from typing import Any
 from steptrain.runs.checkpoints import Manifest
 from steptrain.runs.lifecycle import Best, Result, Transition
 from steptrain.spec import Spec
-from steptrain.spec.determined import find_loosely
+from steptrain.spec.monitor import find_loosely
 from steptrain.steps.payloads import RunRef, StepResult
 
 

@@ -76,7 +76,7 @@ def test_waiting_rides_out_an_outage():
 
 
 def test_waiting_gives_up_on_an_outage_that_lasts(monkeypatch):
-    monkeypatch.setattr("steptrain.client.watch.OUTAGE_LIMIT_SECONDS", 0.1)
+    monkeypatch.setattr("steptrain.client.connection.OUTAGE_LIMIT_SECONDS", 0.1)
     with ScriptedHost((200, run_object()), (503, b"")) as host, pytest.raises(steptrain.UnavailableError):
         steptrain.Client(host.url).get("r1").wait()
 

@@ -9,8 +9,8 @@ import torch
 import torchvision
 from huggingface_hub import constants, try_to_load_from_cache
 
-from steptrain.client.upload.packing import pack_options
 from steptrain.client.upload.paths import hub_id
+from steptrain.client.upload.prepare import pack_options
 from steptrain.client.upload.weights import preprocessing_of, weights_files
 from steptrain.errors import InputError, UnavailableError
 from steptrain.spec import parse_spec

@@ -11,7 +11,7 @@ import azure.functions as func
 import pytest
 
 from steptrain.dashboard import assets
-from steptrain.dashboard.linking import link
+from steptrain.dashboard.assets import link
 from triggers import dashboard
 
 

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from steptrain.client.upload.packing import pack_options
+from steptrain.client.upload.prepare import pack_options
 from steptrain.data import text
 from steptrain.data.inputs import read_inputs
 from steptrain.data.names import is_hidden, split_of

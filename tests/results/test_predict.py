@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from steptrain.cli.predictions import Predictions
+from steptrain.cli.results import Predictions
 from steptrain.client.results import fetch_trained
 from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import InputError

@@ -6,7 +6,7 @@ import yaml
 
 from steptrain.errors import InputError
 from steptrain.spec import Spec, merge, parse_spec
-from steptrain.spec.entry import split_entry
+from steptrain.spec.materials import split_entry
 
 
 def test_the_manuals_defaults_are_the_defaults():

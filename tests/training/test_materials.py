@@ -15,8 +15,7 @@ from steptrain.data.packed import Form, PackedSplit, Shard, encode_shard
 from steptrain.errors import InputError
 from steptrain.runs.records import sha256
 from steptrain.spec import parse_spec
-from steptrain.spec.materials import AugmentSpec
-from steptrain.spec.networks import TORCHVISION
+from steptrain.spec.materials import TORCHVISION, AugmentSpec
 from steptrain.training.learner import fine_tuning
 from steptrain.training.recipes import networks
 from steptrain.training.recipes.materials import Materials

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.text import Text
 
 from steptrain.client.connection import Json
+from steptrain.client.display.tables import ENDED, ending_line, trial_table
 from steptrain.client.display.text import duration, number, one_line, printable
-from steptrain.client.display.trials import ENDED, ending_line, trial_table
 
 _LIVE = ("pending", "running")
 _BAR_CELLS = 24

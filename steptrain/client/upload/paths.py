@@ -11,8 +11,7 @@ from typing import Any
 from steptrain.client.connection import Json
 from steptrain.errors import InputError
 from steptrain.spec import merge
-from steptrain.spec.entry import is_reference, split_entry
-from steptrain.spec.materials import BUILTIN_DATA
+from steptrain.spec.materials import BUILTIN_DATA, is_reference, split_entry
 
 PRETRAINED = "pretrained"
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")

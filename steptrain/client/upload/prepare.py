@@ -13,10 +13,10 @@ from steptrain.client.display.progress import TaskLine
 from steptrain.client.transfer import Transfer
 from steptrain.client.upload import weights
 from steptrain.client.upload.exclusions import is_secret
-from steptrain.client.upload.packing import options_for
 from steptrain.client.upload.paths import absolute, existing, reading, shown
-from steptrain.client.upload.project import find_project
-from steptrain.client.upload.snapshot import some_of, take_snapshot
+from steptrain.client.upload.snapshot import find_project, some_of, take_snapshot
+from steptrain.client.upload.weights import preprocessing_of
+from steptrain.data.options import PackOptions
 from steptrain.embedded.home import Home
 from steptrain.errors import DataError, InputError
 from steptrain.spec import Spec, merge
@@ -194,3 +194,27 @@ def _send_parcel(key: str, parcel: _Parcel, transfer: Transfer, line: TaskLine) 
 def _sent(transfer: Transfer, before: int) -> str:
     sent = transfer.sent_bytes - before
     return f"uploaded {decimal(sent)}" if sent else "in the store already"
+
+
+def pack_options(spec: Spec, folder: Path) -> PackOptions:
+    """The options that a run of this spec packs its data with. Its paths are relative to `folder`."""
+    return options_for(spec, folder, preprocessing_of(spec, folder))
+
+
+def options_for(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> PackOptions:
+    def split(field: str, value: float | str | None) -> float | Path | None:
+        return existing(field, absolute(value, folder)) if isinstance(value, str) else value
+
+    data = spec.data
+    return PackOptions(
+        image_size=data.size or (preprocessing.image_size if preprocessing else None),
+        default_image_size=spec.model.natural_size,
+        channels=3 if preprocessing and len(preprocessing.mean) == 3 else None,
+        crop_share=preprocessing.crop_share if preprocessing else 1.0,
+        interpolation=preprocessing.interpolation if preprocessing else "bilinear",
+        validation=split("data.validation", data.validation) or spec.validation_fraction,
+        test=split("data.test", data.test),
+        label_column=data.label_column,
+        encoding=data.encoding,
+        skip_bad=data.skip_bad,
+    )

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from steptrain.client.upload.paths import PICKLE_SUFFIXES, PRETRAINED, absolute, existing, hub_id, reading, shown
 from steptrain.errors import InputError, UnavailableError
 from steptrain.spec import Spec
-from steptrain.spec.networks import TORCHVISION
+from steptrain.spec.materials import TORCHVISION
 from steptrain.uploads.bundles import PREPROCESSING_FILE, WEIGHTS_FILE, Content
 from steptrain.uploads.preprocessing import WeightsPreprocessing
 
@@ -32,7 +32,9 @@ def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing 
         content = pretrained.as_safetensors(_torchvision_name(spec))
     elif name := hub_id(text, folder):
         if (file := _from_hub(name, WEIGHTS_FILE)) is None:
-            raise _refusal(f"{name} has no {WEIGHTS_FILE}. Weights in other formats are pickles, and are not loaded")
+            raise _weights_error(
+                f"{name} has no {WEIGHTS_FILE}. Weights in other formats are pickles, and are not loaded"
+            )
         content = _checked(file)
     else:
         content = _local_file(text, folder)
@@ -60,7 +62,7 @@ def preprocessing_of(spec: Spec, folder: Path) -> WeightsPreprocessing | None:
 
 def _torchvision_name(spec: Spec) -> str:
     if spec.model.name not in TORCHVISION:
-        raise _refusal(
+        raise _weights_error(
             f"only torchvision's architectures, such as resnet18, have {PRETRAINED} weights. "
             "Give a .safetensors file or a model on Hugging Face"
         )
@@ -79,12 +81,12 @@ def _checked(file: Path) -> Path:
         with safe_open(file, "numpy") as tensors:
             if tensors.keys():
                 return file
-        raise _refusal(f"{shown(file)} holds no tensors")
+        raise _weights_error(f"{shown(file)} holds no tensors")
     except SafetensorError as error:
         if start not in _PICKLE_STARTS and not file.name.lower().endswith(PICKLE_SUFFIXES):
-            raise _refusal(f"{shown(file)} is not a whole safetensors file: {error}") from None
+            raise _weights_error(f"{shown(file)} is not a whole safetensors file: {error}") from None
     old, new = (Path(shown(path)).as_posix() for path in (file, file.with_suffix(".safetensors")))
-    raise _refusal(
+    raise _weights_error(
         f"{old} is a pickle, which can run code when it is loaded. Convert its state_dict with:\n"
         '  python -c "import torch, safetensors.torch as s; '
         f"s.save_file({{k: v.clone().contiguous() for k, v in torch.load({old!r}, 'cpu').items()}}, {new!r})\""
@@ -136,7 +138,7 @@ def _from_hub(name: str, file: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, file, revision=revision or None))
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-        raise _refusal(
+        raise _weights_error(
             f"{name} is neither a file here nor a model on Hugging Face. If it is private or gated, set HF_TOKEN"
         ) from None
     except Exception as error:  # its releases differ in the HTTP library whose errors they let through
@@ -149,5 +151,5 @@ def _from_hub(name: str, file: str) -> Path | None:
         ) from None
 
 
-def _refusal(problem: str) -> InputError:
+def _weights_error(problem: str) -> InputError:
     return InputError(f"{FIELD}: {problem}", field=FIELD)

@@ -14,7 +14,7 @@ from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.packed import PackedData
 from steptrain.errors import InputError
 from steptrain.spec import Spec
-from steptrain.spec.networks import TORCHVISION
+from steptrain.spec.materials import TORCHVISION
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.training.cursor import Cursor
 from steptrain.training.recipes import unpacked

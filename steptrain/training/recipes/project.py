@@ -15,7 +15,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from steptrain.errors import InputError, SettingError
-from steptrain.spec.entry import split_entry
+from steptrain.spec.materials import split_entry
 from steptrain.spec.validation import suggestion
 from steptrain.training import seeds
 from steptrain.training.recipes.materials import Materials

@@ -1,15 +1,47 @@
-"""A search's trials, laid out for people."""
+"""Tables for a terminal. Users' text goes in as `Text`, and so is never markup."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from steptrain.client.connection import Json
-from steptrain.client.display import columns
 from steptrain.client.display.text import number, one_line
 from steptrain.spec.monitor import Ranking
+
+Row = Sequence[str | Text]
+
+_STATUS_STYLES = {"completed": "green", "failed": "bold red", "paused": "yellow", "running": "cyan"}
+
+
+def status(word: str) -> Text:
+    return Text(one_line(word), _STATUS_STYLES.get(word, ""))
+
+
+def facts(rows: Sequence[Row]) -> list[Text]:
+    return [Text("  ") + line for line in _columns([(Text(str(label), "dim"), fact) for label, fact in rows])]
+
+
+def table(header: Sequence[str], rows: Sequence[Row]) -> list[Text]:
+    return _columns([[Text(one_line(word), "bold") for word in header], *rows]) if rows else []
+
+
+def _columns(rows: Sequence[Row]) -> list[Text]:
+    """Padded rather than boxed or wrapped, so that an id can always be copied whole and grep works."""
+    cells = [[Text(one_line(cell)) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        line = Text()
+        for cell, width in zip(row, widths, strict=True):
+            line += cell
+            line += " " * (width - cell.cell_len + 2)
+        line.rstrip()
+        lines.append(line)
+    return lines
+
 
 ENDED = ("stopped", "completed", "failed", "cancelled")
 
@@ -30,12 +62,12 @@ def trial_table(search: Json, most_rows: int | None = None, *, live: bool = Fals
     shown = sorted(first, key=rank)
     names = _varying(trials)
 
-    def row(trial: Json) -> columns.Row:
+    def row(trial: Json) -> Row:
         values = dict(_leaves(trial["hyperparameters"]))
-        own = [trial["id"], columns.status(trial["status"]), f"{trial['batches']:,}", number(trial["metric"])]
+        own = [trial["id"], status(trial["status"]), f"{trial['batches']:,}", number(trial["metric"])]
         return [*own, *(_cell(values.get(name)) for name in names), (trial["error"] or "")[:80]]
 
-    lines = columns.table(["TRIAL", "STATUS", "BATCHES", settings["metric"].upper(), *names, ""], [*map(row, shown)])
+    lines = table(["TRIAL", "STATUS", "BATCHES", settings["metric"].upper(), *names, ""], [*map(row, shown)])
     return lines + [Text(f"({len(trials) - len(shown):,} more)", "dim")] * (len(shown) < len(trials))
 
 

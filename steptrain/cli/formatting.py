@@ -8,11 +8,10 @@ from rich.text import Text
 
 from steptrain.client import Run
 from steptrain.client.connection import Json
-from steptrain.client.display.columns import Row, facts, status, table
 from steptrain.client.display.progress import describe
+from steptrain.client.display.tables import Row, facts, settings_of, status, table, trial_table
 from steptrain.client.display.text import duration, number, one_line, printable
-from steptrain.client.display.trials import settings_of, trial_table
-from steptrain.spec.entry import is_reference
+from steptrain.spec.materials import is_reference
 
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}
 _NAME_CELLS = 32

@@ -1,0 +1,132 @@
+"""The commands that only look at runs."""
+
+import contextlib
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from steptrain.cli import formatting
+from steptrain.cli.options import AsJson, Host, Key, RunId
+from steptrain.cli.output import output
+from steptrain.client import Client
+from steptrain.client.connection import Call, Connection
+from steptrain.client.remote import choose_remote
+from steptrain.control.collected import Tally
+from steptrain.embedded.launcher import Launcher, NoHomeError
+from steptrain.errors import InputError
+
+
+def list_runs(
+    limit: Annotated[int | None, typer.Option("--limit", "-n", metavar="N", help="Only the newest N.")] = None,
+    host: Host = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    runs = Client(host, key).list(limit)
+    if not runs and not as_json:
+        output.note("No runs yet. Start one with: steptrain run --set data=mnist-sample")
+    output.result([run.to_json() for run in runs], *formatting.run_table(runs))
+
+
+def show(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
+    """Show a run's status, result and spec."""
+    run = Client(host, key).get(id)
+    output.result(run.to_json(), *formatting.details(run))
+
+
+def logs(
+    id: RunId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    host: Host = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a run's log."""
+    run = Client(host, key).get(id)
+    if not follow:
+        lines = run.logs()
+        output.result(lines, *map(formatting.log_line, lines))
+        return
+    lines = []
+    for line in run.follow_logs():
+        lines.append(line)
+        output.print(formatting.log_line(line))
+        if output.stdout_closed:
+            break
+    output.result(lines)
+
+
+def checkpoints(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
+    """List a run's checkpoints, newest first."""
+    kept = Client(host, key).get(id).checkpoints()
+    if not kept and not as_json:
+        output.note(f"Run {id} has no checkpoint yet.")
+    output.result(kept, *formatting.checkpoint_table(kept))
+
+
+def pause(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
+    """Stop a run at its next batch, to be resumed later."""
+    run = Client(host, key).get(id).pause()
+    output.result(run.to_json(), *formatting.summary(run))
+
+
+def cancel(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
+    """End a run for good, and keep its records."""
+    run = Client(host, key).get(id).cancel()
+    output.result(run.to_json(), *formatting.summary(run))
+
+
+def delete(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
+    """Remove a run with its checkpoints, metrics and logs."""
+    run = Client(host, key).get(id)
+    run.delete()
+    output.result({"id": run.id, "deleted": True}, f"{formatting.title(run)} is deleted.")
+
+
+_GC_SECONDS = 240
+
+
+def gc(
+    older_than: Annotated[
+        float, typer.Option(metavar="DAYS", help="Remove the runs that ended longer ago than this.")
+    ] = 30,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    host: Host = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old runs, and uploads that no run needs."""
+    if not 0 <= older_than <= 1e6:
+        raise InputError(f"--older-than: must be 0 or more days, not {older_than:g}", field="older_than")
+    connection = Connection(choose_remote(host, key) or Launcher())
+    tally, cursor = Tally(), None
+    with contextlib.suppress(NoHomeError):
+        while True:
+            body = {"older_than_days": older_than, "dry_run": dry_run, "cursor": cursor}
+            page = connection.send(Call("POST", "gc", ("runs", "next"), body=body, answer_seconds=_GC_SECONDS))
+            tally += Tally.model_validate(page)
+            if (cursor := page["next"]) is None:
+                break
+    for warning in tally.warnings:
+        output.warn(warning)
+    output.result({"dry_run": dry_run} | tally.model_dump(), *_gc_summary(tally, dry_run=dry_run))
+
+
+def _gc_summary(tally: Tally, *, dry_run: bool) -> list[str]:
+    counts = {
+        "run": len(tally.runs),
+        "uploaded chunk": tally.chunks,
+        "old state": tally.states,
+        "leftover file": tally.leftovers,
+    }
+    things = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count)
+    verb = "Would remove" if dry_run else "Removed"
+    lines = [f"{verb} {things}: {decimal(tally.freed_bytes)}." if things else "There is nothing to remove."]
+    lines += (f"  run {run_id}" for run_id in tally.runs)
+    if tally.recent_chunks:
+        lines.append(
+            f"Uploads that no run needs are kept for a day after their last use ({tally.recent_chunks:,} chunks)."
+        )
+    return lines

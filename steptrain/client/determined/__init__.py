@@ -1,1 +1,0 @@
-"""Reading a Determined experiment config as a spec. docs/determined.md maps each key."""
