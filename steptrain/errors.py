@@ -52,7 +52,7 @@ class ConflictError(SteptrainError):
 
 
 class UnavailableError(SteptrainError):
-    """A store or host cannot be used just now. The only kind of error that a retry can mend."""
+    """A store or host cannot be used just now. The only kind of error that a retry can fix."""
 
     code = "unavailable"
     http_status = 503
@@ -89,6 +89,6 @@ class DamagedError(SteptrainError):
 
 
 class NewerFormatError(SteptrainError):
-    """Stored data was written by a later release. Unlike damaged data, it is never set aside."""
+    """Stored data was written by a later release. Unlike damaged data, it is never moved aside."""
 
     code = "newer_format"

@@ -18,11 +18,11 @@ MAX_COMPUTE_HOURS = "STEPTRAIN_MAX_COMPUTE_HOURS"
 SECRETS = "STEPTRAIN_SECRETS"
 TRACKING_URI = "MLFLOW_TRACKING_URI"
 EXPERIMENT_NAME = "MLFLOW_EXPERIMENT_NAME"
-# For reporting. MLflow takes these from the environment alone; a value that the host has set stands.
+# MLflow reads these only from the environment. A value that is set on the host takes precedence.
 MLFLOW_DEFAULTS = {
     "MLFLOW_CONFIGURE_LOGGING": "false",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    # A request that timed out may still have been carried out, so we look before we send again.
+    # A request that timed out may still have been carried out, so the reporter checks before it sends again.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
 }
 
@@ -39,32 +39,33 @@ class Settings:
     activity_slots: int = 1
     allow_code: bool = False
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Those that a spec may ask for. The value is empty where one is listed but not set."""
+    """The secrets that a spec may ask for. The value is empty where one is listed but not set."""
     tracking_uri: str | None = field(default=None, repr=False)
     """It may hold a password, so no message quotes it."""
     experiment_name: str | None = None
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """All of them as text, for the executors to read their own from."""
+    """The raw variables, from which each executor reads its own settings."""
 
     def is_on(self, name: str) -> bool:
         return _is_on(self.environ.get(name, ""))
 
     def mask(self, text: str) -> str:
-        """Also as it stands in a URL, and line by line, since a log takes a secret of several lines apart."""
+        """Replace secrets by ***, also URL-encoded, and line by line since a log splits a multi-line secret."""
         pieces = {piece.strip() for value in self.secrets.values() for piece in (value, *value.splitlines())}
         pieces |= {quoted for piece in pieces for quoted in (quote(piece), quote(piece, ""), quote_plus(piece))}
         for piece in sorted(pieces, key=len, reverse=True):
-            if len(piece) > 3 or piece in self.secrets.values():
-                text = text.replace(piece, "***") if piece else text
+            if piece and (len(piece) > 3 or piece in self.secrets.values()):
+                text = text.replace(piece, "***")
         return text
 
 
 def current_settings() -> Settings:
-    """The settings in this process's environment. While they stay the same, so does the store's connection."""
+    """Read the settings from the environment. They are cached, with the store's connection, until it changes."""
     return _settings(relevant(os.environ))
 
 
 def relevant(environ: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    """Return the variables that the settings depend on."""
     names = [name for name in environ if name.upper().startswith(_PREFIXES)] + _secret_names(environ)
     return frozenset((name, environ.get(name, "")) for name in names)
 

@@ -15,20 +15,19 @@ IDLE_LIMIT_SECONDS = 60
 
 
 def serve_until_idle(stop_mark: str, idle_limit_seconds: float = IDLE_LIMIT_SECONDS) -> None:
-    """Wait for the home's lock and serve. Give up if another host wins it, or `stop` comes first."""
+    """Wait for the home's lock and serve. Give up if another host gets it, or `steptrain stop` is run."""
     home = Home.from_environment()
     settings = host_settings(home, os.environ, Path.cwd())
     deadline = time.monotonic() + PATIENCE_SECONDS
     while home.exists() and home.stop_mark() == stop_mark and time.monotonic() < deadline:
         if serving := Serving.claim(home, settings, background=True):
             try:
-                return serving.run(idle_limit_seconds)
+                serving.run(idle_limit_seconds)
             finally:
                 serving.close()
-        if find(home):
-            break
+        if serving or find(home):
+            return
         time.sleep(0.05)
-    return None
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A home: the folder that holds an embedded host's database and store, and says where the host listens.
 
-Whoever holds the lock is the home's host. The system frees a lock when its process dies and never copies
-one, so the other files are believed only while it is held.
+The process that holds the lock is the home's host. A lock is freed when its process dies and is not copied
+with the folder, so the address and the key are trusted only while it is held.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _MAX_LOG_BYTES = 5 << 20
 
 @dataclass(frozen=True)
 class Address:
-    """What a host says about itself once it listens."""
+    """What a host publishes about itself once it listens."""
 
     url: str
     pid: int
@@ -32,7 +32,7 @@ class Address:
     settings_hash: str
     storage_hash: str
     lasting: bool = False
-    """It stays until it is stopped, so a link to it is worth giving. Others end with their work."""
+    """The host runs until it is stopped, so links to it stay valid. Other hosts exit when their work is done."""
 
 
 class Home:
@@ -52,11 +52,11 @@ class Home:
 
     def exists(self) -> bool:
         """Whether a host was ever started here. STEPTRAIN_HOME may name a folder that is still empty."""
-        with self._naming_faults():
+        with self._translating_errors():
             return any(path.exists() for path in (self.database, self.store, self.log))
 
     def create(self) -> None:
-        with self._naming_faults():
+        with self._translating_errors():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             # In a folder that the user also keeps other things in, "*" would hide those from git.
             if not any(self.path.iterdir()):
@@ -65,7 +65,7 @@ class Home:
 
     def try_lock(self) -> BaseFileLock | None:
         lock = FileLock(self._lock, thread_local=False)
-        with self._naming_faults():
+        with self._translating_errors():
             try:
                 lock.acquire(blocking=False)
             except Timeout:
@@ -81,7 +81,7 @@ class Home:
         return lock is None
 
     def publish(self, address: Address, key: str) -> None:
-        with self._naming_faults():
+        with self._translating_errors():
             write_private(self._key, key)
             write_private(self._address, json.dumps(asdict(address), indent=2) + "\n")
 
@@ -90,7 +90,7 @@ class Home:
             self._address.unlink()
 
     def address(self) -> Address | None:
-        """The published address, whether or not its host lives, unless it came here in a copy or a move."""
+        """Return the published address, even of a dead host. One that came with a copied or moved home is ignored."""
         try:
             address = Address(**json.loads(self._address.read_bytes()))
             return address if self.path.samefile(address.home) else None
@@ -104,14 +104,14 @@ class Home:
             return None
 
     def stop_mark(self) -> str:
-        """Changes with every `steptrain stop`, which is how a follower tells a stop from a crash."""
+        """Return a value that changes with every `steptrain stop`, so that a client can tell a stop from a crash."""
         try:
             return self._stop_mark.read_bytes().hex()
         except OSError:
             return ""
 
     def mark_stopped(self) -> None:
-        with self._naming_faults():
+        with self._translating_errors():
             write_private(self._stop_mark, secrets.token_hex(8))
 
     def rotate_log(self) -> None:
@@ -121,7 +121,7 @@ class Home:
                 self.log.touch()
 
     @contextlib.contextmanager
-    def _naming_faults(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

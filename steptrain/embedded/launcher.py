@@ -1,4 +1,4 @@
-"""Getting hold of a home's host: join the one there is, or start one."""
+"""Connects a client to a home's host, and starts one if none is running."""
 
 import os
 import subprocess
@@ -11,12 +11,12 @@ from steptrain.embedded import processes
 from steptrain.embedded.home import Home
 from steptrain.embedded.processes import LiveHost
 from steptrain.embedded.serving import Serving
-from steptrain.embedded.settings import Settings, host_settings
+from steptrain.embedded.settings import HostSettings, host_settings
 from steptrain.errors import NotFoundError, SteptrainError
 
 
 class Need(IntEnum):
-    """What a call wants of the host."""
+    """What a call needs from the host."""
 
     RECORDS = auto()  # to read or mark runs: any host on the same store will do
     TRAINING = auto()  # to train an existing run: the host should have all of the caller's settings
@@ -28,7 +28,7 @@ class NoHomeError(NotFoundError):
 
 
 class StoppedError(SteptrainError):
-    """Someone stopped the host on purpose, so it must not be started again unasked."""
+    """Someone stopped the host on purpose, so it must not be restarted automatically."""
 
     code = "host_stopped"
 
@@ -36,7 +36,7 @@ class StoppedError(SteptrainError):
 class Launcher:
     """With `foreground`, a missing host is run inside this process, and the caller must `close` it.
 
-    A command that will go on to train says so with `least_need`, and gets the right host at its first call.
+    A command that will train later says so with `least_need`, and gets the right host at its first call.
     """
 
     def __init__(self, *, foreground: bool = False, least_need: Need = Need.RECORDS) -> None:
@@ -48,7 +48,7 @@ class Launcher:
         self._serving: Serving | None = None
 
     def connect(self, need: Need) -> LiveHost:
-        # Settings are checked anew before training, since a notebook's user may have mended one.
+        # Settings are checked again before training, since a notebook's user may have fixed one.
         if self.host is None or (need is not Need.RECORDS and self._serving is None):
             self.host = self._join_or_start(max(need, self._least_need))
         return self.host
@@ -57,21 +57,21 @@ class Launcher:
         self.host = None
 
     def rest(self) -> None:
-        """Wait between two looks at a run. Each takes a core from training for a moment."""
+        """Wait between two polls of a run. Each poll briefly takes a core from training."""
         if self._serving is None:
             time.sleep(0.15)
         else:
             self._serving.rest(0.5)
 
     def check_not_stopped(self, stop_mark: str) -> None:
-        """Raise if the host was stopped since the home bore `stop_mark`."""
+        """Raise if the host was stopped since `stop_mark` was read."""
         if not self.home.exists():
             raise StoppedError(f"{self.home.path} was moved or deleted.")
         if self.home.stop_mark() != stop_mark or (self._serving and self._serving.must_stop()):
             raise StoppedError("The host was stopped. Unfinished runs carry on when it next starts.")
 
     def close(self, *, hand_over: bool) -> None:
-        """End the host in this process, if there is one. A background host can take its live runs."""
+        """Stop this process's host, if any. With `hand_over`, a background host takes over its live runs."""
         serving, self._serving = self._serving, None
         if serving is None:
             return
@@ -82,7 +82,7 @@ class Launcher:
         if hand_over:
             processes.spawn(self.home, self._settings())
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> HostSettings:
         return host_settings(self.home, os.environ, self._folder)
 
     def _join_or_start(self, need: Need) -> LiveHost:
@@ -99,7 +99,7 @@ class Launcher:
         deadline = time.monotonic() + processes.PATIENCE_SECONDS
         while time.monotonic() < deadline:
             if host := processes.find(home):
-                if _suits(host, settings, need):
+                if _has_needed_settings(host, settings, need):
                     return host
                 if not (may_replace and processes.retire_if_idle(home, host)):
                     _warn_of_other_settings(host)
@@ -122,7 +122,7 @@ class Launcher:
         )
 
 
-def _suits(host: LiveHost, settings: Settings, need: Need) -> bool:
+def _has_needed_settings(host: LiveHost, settings: HostSettings, need: Need) -> bool:
     if need is Need.RECORDS:
         return host.address.storage_hash == settings.storage_hash
     return host.address.settings_hash == settings.settings_hash

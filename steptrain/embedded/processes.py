@@ -1,24 +1,22 @@
 """A home's host as other processes see it: finding it, starting one in the background, stopping it."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import requests
 
 from steptrain.embedded.home import Address, Home
-from steptrain.embedded.settings import Settings
+from steptrain.embedded.settings import HostSettings
 from steptrain.errors import UnavailableError
 from steptrain.system.app_root import app_root
 
-# How long a host may take to start or to stop. One that stops first lets its steps commit a checkpoint.
+# How long a host may take to start or to stop. A stopping host first lets its steps commit a checkpoint.
 PATIENCE_SECONDS = 60
 
 
@@ -30,7 +28,7 @@ class LiveHost:
 
 
 def find(home: Home) -> LiveHost | None:
-    """The host that serves `home` now. One that is starting or stopping does not count."""
+    """Return the host that serves `home` now. One that is starting or stopping does not count."""
     address, key = home.address(), home.key()
     if address is None or key is None or not home.is_locked():
         return None
@@ -40,7 +38,7 @@ def find(home: Home) -> LiveHost | None:
     return LiveHost(address, key, bool(status.get("busy")))
 
 
-def spawn(home: Home, settings: Settings) -> "subprocess.Popen[bytes]":
+def spawn(home: Home, settings: HostSettings) -> "subprocess.Popen[bytes]":
     """Start a background host. It outlives this process, and Ctrl-C in this terminal does not reach it."""
     detached: dict[str, Any] = {"start_new_session": True}
     if sys.platform == "win32":
@@ -61,13 +59,13 @@ def spawn(home: Home, settings: Settings) -> "subprocess.Popen[bytes]":
 
 
 def retire_if_idle(home: Home, host: LiveHost) -> bool:
-    """End an idle background host to make way for another. Unlike `stop`, this ends no follower."""
+    """End an idle background host to make way for another. Unlike `stop`, this does not end waiting clients."""
 
     def idle() -> bool:
-        now = find(home)
-        return now is None or not now.busy
+        current = find(home)
+        return current is None or not current.busy
 
-    # An orchestration outlives its run's last status by a moment, and a second try may come that soon.
+    # An orchestration outlives its run's last status by a moment, and the next command may come that soon.
     if not host.address.background or not _wait_until(idle, 1):
         return False
     _admin("POST", "stop", host.address, host.key)
@@ -75,7 +73,7 @@ def retire_if_idle(home: Home, host: LiveHost) -> bool:
 
 
 def stop(home: Home) -> bool:
-    """End the home's host and all who follow runs on it. Return whether there was one, once it is gone."""
+    """Stop the home's host and the clients that watch its runs. Wait for it, and return whether there was a host."""
     if not home.exists():
         return False
     # Hosts watch the mark too, so it also ends one that is not listening yet.
@@ -86,10 +84,10 @@ def stop(home: Home) -> bool:
     if host := find(home):
         _admin("POST", "stop", host.address, host.key)
 
-    def succeeded() -> bool:
+    def was_replaced() -> bool:
         return address is not None and home.address() not in (None, address)
 
-    if not _wait_until(lambda: not home.is_locked() or succeeded(), PATIENCE_SECONDS):
+    if not _wait_until(lambda: not home.is_locked() or was_replaced(), PATIENCE_SECONDS):
         process = f"process {address.pid}" if address else "its process"
         raise UnavailableError(f"The host of {home.path} does not stop. End {process}; no run is lost.")
     if address is not None:
@@ -120,12 +118,10 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def _is_running(pid: int) -> bool:
-    if sys.platform == "win32":  # signal 0 is Ctrl-C there, so the freed lock has to do
-        return False
-    with contextlib.suppress(OSError):  # in a container, there may be nobody to reap a finished process
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    import psutil  # only `steptrain stop` needs it
+
     try:
-        os.kill(pid, 0)
-    except OSError:
+        # In a container, there may be nobody to reap a finished process.
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
         return False
-    return True

@@ -1,4 +1,4 @@
-"""Being a home's host, inside this process."""
+"""Runs a home's host inside this process."""
 
 import atexit
 import contextlib
@@ -13,8 +13,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from steptrain.embedded.home import Address, Home
-from steptrain.embedded.settings import Settings
-from steptrain.system.app_root import app_root
+from steptrain.embedded.settings import HostSettings
+from steptrain.system.app_root import PACKAGE_FOLDER, app_root
 
 if TYPE_CHECKING:
     from steptrain.host import Host
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 # Every account on this machine can reach loopback, and uploaded code runs as the host's owner.
 _KEYED_ROUTES = frozenset({"uploads"})
-_GLANCE_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
 class Terminated(SystemExit):
@@ -35,19 +35,19 @@ class Terminated(SystemExit):
 
 
 def exit_normally_on_signals() -> None:
-    """Running steps commit a checkpoint from an exit hook, which death by a signal would skip."""
+    """Turn termination signals into a normal exit, so that the exit hook has running steps commit a checkpoint."""
 
     def terminate(number: int, _frame: FrameType | None) -> NoReturn:
         raise Terminated(number)
 
     for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
         number = getattr(signal, name, None)
-        if number is not None and signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:  # respect nohup
             signal.signal(number, terminate)
 
 
 class Serving:
-    """A host at work. It takes the process over: environment, working folder, import path and logging."""
+    """A running host. It takes the process over: environment, working folder, import path and logging."""
 
     def __init__(self, home: Home, host: "Host", address: Address, stop_mark: str) -> None:
         self.address = address
@@ -59,7 +59,7 @@ class Serving:
     def claim(
         cls,
         home: Home,
-        settings: Settings,
+        settings: HostSettings,
         *,
         background: bool = False,
         lasting: bool = False,
@@ -73,7 +73,7 @@ class Serving:
         lock = home.try_lock()
         if lock is None:
             return None
-        # Exit hooks run last first, so no successor starts before the app's steps have committed.
+        # Exit hooks run in reverse order, so no successor starts before the app's steps have committed.
         atexit.register(lock.release)
         home.withdraw()
         _take_over_process(home, settings)
@@ -87,11 +87,10 @@ class Serving:
         key = key or secrets.token_urlsafe(32)
         host = Host(app_root(), home.database, key=key, bind=bind, port=port, keyed_routes=_KEYED_ROUTES)
         host.start()
-        url = host.url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         hashes = settings.settings_hash, settings.storage_hash
-        address = Address(url, os.getpid(), str(home.path), background, *hashes, lasting)
+        address = Address(host.url, os.getpid(), str(home.path), background, *hashes, lasting)
         home.publish(address, key)
-        _log.info("Serving %s at %s as process %d", home.path, url, address.pid)
+        _log.info("Serving %s at %s as process %d", home.path, host.url, address.pid)
         return cls(home, host, address, stop_mark)
 
     def must_stop(self) -> bool:
@@ -112,16 +111,16 @@ class Serving:
     def rest(self, seconds: float) -> None:
         """Wait that long, or until the host's work is done."""
         deadline = time.monotonic() + seconds
-        time.sleep(_GLANCE_SECONDS)
+        time.sleep(_POLL_SECONDS)
         self.stays_busy(deadline - time.monotonic())
 
     def stays_busy(self, seconds: float) -> bool:
-        """An orchestration outlives its run's last status by a moment, so one look would mislead."""
+        """Whether the host is busy for all of `seconds`. An orchestration outlives its run's end by a moment."""
         deadline = time.monotonic() + seconds
         while self._host.busy():
             if time.monotonic() > deadline:
                 return True
-            time.sleep(_GLANCE_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return False
 
     def close(self) -> None:
@@ -131,11 +130,11 @@ class Serving:
         _log.info("Process %d stopped serving", self.address.pid)
 
 
-def _take_over_process(home: Home, settings: Settings) -> None:
+def _take_over_process(home: Home, settings: HostSettings) -> None:
     os.environ.update(settings.environ)
     # The user's folder may hold a host.json, which the Durable SDK would parse, or a models/ of its own.
     with contextlib.suppress(FileNotFoundError):
-        if Path.cwd() != Path(__file__).resolve().parents[2]:
+        if Path.cwd() != PACKAGE_FOLDER.parent:
             sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
     os.chdir(app_root())
 
@@ -144,5 +143,5 @@ def _take_over_process(home: Home, settings: Settings) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.root.addHandler(handler)
     logging.root.setLevel(logging.INFO)
-    for chatty in ("aiohttp.access", "azure"):  # a line for each request, with URLs that can hold keys
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    for name in ("aiohttp.access", "azure"):  # a line for each request, with URLs that can hold keys
+        logging.getLogger(name).setLevel(logging.WARNING)

@@ -22,7 +22,7 @@ _AZUREML_CONFIG = "STEPTRAIN_AZUREML_CONFIG"
 
 
 @dataclass(frozen=True)
-class Settings:
+class HostSettings:
     """The hashes let a caller see that a host has other settings, with no secret written to the home."""
 
     environ: Mapping[str, str] = field(repr=False)
@@ -30,8 +30,8 @@ class Settings:
     storage_hash: str
 
 
-def host_settings(home: Home, environ: Mapping[str, str], folder: Path, *, loopback: bool = True) -> Settings:
-    """Fill in the defaults, and anchor relative paths at `folder`, since the host works from elsewhere."""
+def host_settings(home: Home, environ: Mapping[str, str], folder: Path, *, loopback: bool = True) -> HostSettings:
+    """Fill in the defaults, and anchor relative paths at `folder`, since the host has another working folder."""
 
     def absolute(path: str) -> str:
         return os.path.normpath(folder / Path(path).expanduser())
@@ -57,4 +57,4 @@ def host_settings(home: Home, environ: Mapping[str, str], folder: Path, *, loopb
     settings_hash = digest(_SETTINGS, steptrain.__version__, sys.prefix, *secrets)
     if not loopback and _ALLOW_CODE not in environ:  # after the hash, since the user's own settings are the same
         del result[_ALLOW_CODE]
-    return Settings(result, settings_hash, digest(_STORAGE))
+    return HostSettings(result, settings_hash, digest(_STORAGE))

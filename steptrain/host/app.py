@@ -1,22 +1,76 @@
-"""Imports function_app.py and finds its functions through the SDK's binding metadata."""
+"""Imports function_app.py, and finds its functions and routes through the SDK's binding metadata."""
 
 import importlib.util
 import inspect
 import json
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import azure.functions as func
 
 from steptrain.errors import InputError, SettingError
-from steptrain.host.routes import Route
 
 # Not "function_app": the SDK indexes an app object only once, so the host needs a copy of its own.
 _MODULE_NAME = "_hosted_function_app"
 _TRIGGERS = ("httpTrigger", "orchestrationTrigger", "activityTrigger")
+
+_PARAMETER = re.compile(r"\{(\*{0,2})(\w+)(\??)\}")
+
+
+class _Kind(IntEnum):
+    """In order of precedence, so that `runs/latest` wins over `runs/{id}`."""
+
+    LITERAL = 0
+    REQUIRED = 1
+    OPTIONAL = 2
+    REST = 3
+
+
+@dataclass(frozen=True)
+class Route:
+    """A template such as `runs/{id}/pause`: literals, `{name}`, and a final `{name?}` or `{*name}`."""
+
+    parts: tuple[tuple[_Kind, str], ...]
+
+    @classmethod
+    def parse(cls, template: str) -> Self:
+        if template.lower().lstrip("/").startswith(("admin", "runtime")):
+            raise SettingError(f"route {template!r}: Azure reserves routes that begin with admin or runtime")
+        parts = []
+        for text in filter(None, template.split("/")):
+            if match := _PARAMETER.fullmatch(text):
+                parts.append((_Kind.REST if match[1] else _Kind.OPTIONAL if match[3] else _Kind.REQUIRED, match[2]))
+            elif "{" in text or "}" in text:
+                raise SettingError(f"route {template!r}: the embedded host does not support {text}")
+            else:
+                parts.append((_Kind.LITERAL, text.lower()))
+        return cls(tuple(parts))
+
+    @property
+    def precedence(self) -> tuple[int, ...]:
+        return tuple(kind for kind, _ in self.parts)
+
+    def match(self, segments: Sequence[str]) -> dict[str, str] | None:
+        """Return the route's parameters if it matches the path, else None."""
+        values: dict[str, str] = {}
+        for index, (kind, text) in enumerate(self.parts):
+            if index == len(segments):
+                return values if kind >= _Kind.OPTIONAL else None
+            if kind is _Kind.REST:
+                return values | {text: "/".join(segments[index:])}
+            if kind is _Kind.LITERAL:
+                if segments[index].lower() != text:
+                    return None
+            elif segments[index]:
+                values[text] = segments[index]
+            else:
+                return None
+        return values if len(segments) == len(self.parts) else None
 
 
 @dataclass(frozen=True)
@@ -43,6 +97,14 @@ class App:
     endpoints: tuple[Endpoint, ...]
     orchestrators: Mapping[str, Function]
     activities: Mapping[str, Function]
+
+    def find_endpoint(self, method: str, path: Sequence[str]) -> tuple[Endpoint | None, dict[str, str] | None]:
+        """Return the endpoint for a path below /api, with its route parameters."""
+        for endpoint in self.endpoints:
+            allowed = not endpoint.methods or method in endpoint.methods
+            if allowed and (route_params := endpoint.route.match(path)) is not None:
+                return endpoint, route_params
+        return None, None
 
     def orchestrator(self, name: str) -> Function:
         return _named(self.orchestrators, name, "orchestrator")
@@ -96,8 +158,8 @@ def _describe(name: str, code: Callable[..., Any], bindings: list[dict[str, Any]
     if outputs := bound - {trigger["name"], *clients}:
         raise SettingError(f"function {name}: the embedded host does not support the output binding {min(outputs)}")
     parameters = set(inspect.signature(code).parameters)
-    if odd := (parameters - bound - {"context"}) | (bound - parameters):
-        raise SettingError(f"function {name}: its parameters and bindings differ in {', '.join(sorted(odd))}")
+    if unmatched := (parameters - bound - {"context"}) | (bound - parameters):
+        raise SettingError(f"function {name}: its parameters and bindings differ in {', '.join(sorted(unmatched))}")
     return Function(name, code, trigger["name"], clients, "context" in parameters - bound), trigger
 
 

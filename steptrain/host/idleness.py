@@ -1,4 +1,4 @@
-"""Whether the host has work, and for how long it has had none. Safe to use from any thread."""
+"""Tracks whether the host has work, and for how long it has been idle. Safe to use from any thread."""
 
 import threading
 import time

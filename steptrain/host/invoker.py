@@ -20,12 +20,12 @@ _SHORTEST_SECRET = 8
 
 
 class FunctionTimeoutError(Exception):
-    """A function outlived its time limit. Its thread cannot be stopped, so it runs on unheard."""
+    """A function exceeded its time limit. Its thread cannot be stopped, so it keeps running and its result is lost."""
 
 
 @dataclass(frozen=True)
 class InvocationContext:
-    """What a function's `context` parameter receives: the part of func.Context that means something here."""
+    """What a function's `context` parameter receives: the part of func.Context that applies to this host."""
 
     invocation_id: str
     function_name: str
@@ -61,7 +61,7 @@ class Invoker:
             raise RuntimeError(f"{function.name} raised {error!r}") from error
 
     def redact(self, text: str) -> str:
-        """`text` without the host's keys, which reach exceptions through the URLs that carry them."""
+        """Mask the host's keys, which end up in exceptions that quote a URL."""
         for secret in self.secrets:
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "***")
@@ -81,7 +81,7 @@ def _on_own_thread(name: str, call: Callable[[], Any]) -> asyncio.Future[Any]:
         try:
             outcome.set_result(call())
         except BaseException as error:
-            # Raised in the awaiting task as they are, these would end the loop or pass for a cancellation.
+            # Unless they are wrapped, these would end the event loop or look like a cancellation.
             if isinstance(error, StopIteration | concurrent.futures.CancelledError) or not isinstance(error, Exception):
                 cause, error = error, RuntimeError(f"{name} raised {error!r}")
                 error.__cause__ = cause

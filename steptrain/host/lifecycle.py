@@ -1,4 +1,4 @@
-"""Puts the host together, runs it on a thread of its own, and takes it apart again."""
+"""Starts the host's parts on a thread of their own, and stops them in reverse order."""
 
 import asyncio
 import concurrent.futures
@@ -16,13 +16,10 @@ from steptrain.errors import ConflictError, SettingError
 from steptrain.host.app import load_app
 from steptrain.host.engine.database import Database
 from steptrain.host.engine.dispatcher import Engine
-from steptrain.host.engine.hub import Hub
 from steptrain.host.http.access import Access
-from steptrain.host.http.functions import HttpFunctions
 from steptrain.host.http.gateway import Gateway
-from steptrain.host.http.links import Links
 from steptrain.host.http.listener import is_loopback, listen, serving, url_of
-from steptrain.host.http.management import Management
+from steptrain.host.http.management import Links, Management
 from steptrain.host.idleness import Idleness
 from steptrain.host.invoker import Invoker
 from steptrain.system.host_config import read_host_config
@@ -109,8 +106,7 @@ class Host:
         async with AsyncExitStack() as stack:
             public = stack.enter_context(listen(self._bind, self._port))
             rpc = stack.enter_context(listen("127.0.0.1", 0))
-            database = stack.enter_context(closing(Database(self._database)))
-            hub = stack.enter_context(closing(Hub(database, self._idleness)))
+            database = stack.enter_context(closing(Database(self._database, self._idleness)))
             await stack.enter_async_context(_sdk_session())
             stack.push_async_callback(_cancel_other_tasks)
             stack.enter_context(_importable(self._app_root))
@@ -121,13 +117,13 @@ class Host:
             links = Links(config.hub_name, None if access.loopback else self._key)
             binding = links.client_binding(url, f"{url_of(rpc)}/{rpc_token}/")
             invoker = Invoker(self._app_root, binding, config.function_timeout_seconds, (self._key, rpc_token))
-            functions, management = HttpFunctions(app, invoker, access), Management(hub, app, links)
-            gateway = Gateway(url, access, rpc_token, functions, management, self._idleness, self.stop_requested)
+            management = Management(database, app, links)
+            gateway = Gateway(url, access, rpc_token, app, invoker, management, self._idleness, self.stop_requested)
             await stack.enter_async_context(serving(rpc, gateway.rpc))
             await stack.enter_async_context(serving(public, gateway.public))
 
             # Last to start and first to stop, so that no failure caused by stopping is ever recorded.
-            engine = Engine(hub, app, invoker, self._idleness, config.activity_slots)
+            engine = Engine(database, app, invoker, self._idleness, config.activity_slots)
             engine.start()
             stack.push_async_callback(engine.stop)
             self._url.set_result(url)
@@ -146,7 +142,7 @@ def _importable(root: Path) -> Iterator[None]:
 
 @asynccontextmanager
 async def _sdk_session() -> AsyncIterator[None]:
-    """The SDK's client keeps one HTTP session and one lock per process, each tied to one loop."""
+    """Reserve the HTTP session and lock of the SDK's client. A process has one of each, tied to one event loop."""
     if not _sdk_session_in_use.acquire(blocking=False):
         raise ConflictError("another Host is running in this process: stop it first")
     try:

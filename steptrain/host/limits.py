@@ -1,4 +1,4 @@
-"""Azure's limits, held here too so that what passes on the embedded host also works there."""
+"""Azure's limits. The embedded host enforces them too, so that what works here also works on Azure."""
 
 import json
 from typing import Any
@@ -24,7 +24,7 @@ def load_payload(text: str) -> Any:
 
 
 def check_payload(text: str, what: str) -> str:
-    """Return `text` if it is JSON of a size and depth that Azure would carry."""
+    """Return `text` if it is JSON of a size and depth that Azure accepts."""
     if (size := len(text.encode())) > MAX_PAYLOAD_BYTES:
         raise TooLargeError(f"{what} is {size:,} bytes; the limit is {MAX_PAYLOAD_BYTES:,}")
     try:

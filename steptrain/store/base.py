@@ -1,6 +1,8 @@
-"""The contract that every store keeps."""
+"""The interface of a store, and the rules for keys, prefixes and cursors that all stores share."""
 
+import base64
 import re
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -10,12 +12,6 @@ from steptrain.errors import InputError
 # with a dot, which rules out "..", and leaves hidden names to the stores themselves.
 _SEGMENT = r"[a-z0-9_-](?:[a-z0-9_.-]{0,198}[a-z0-9_-])?"
 _KEY = re.compile(rf"{_SEGMENT}(?:/{_SEGMENT}){{0,7}}")
-
-
-def check_key(key: str) -> str:
-    if not _KEY.fullmatch(key):
-        raise InputError(f"{key[:80]!r} is not a store key")
-    return key
 
 
 @dataclass(frozen=True)
@@ -76,3 +72,43 @@ class Store(ABC):
     @abstractmethod
     def sweep(self, prefix: str, older_than: float) -> None:
         """Remove what unfinished writes left under the prefix before that time. Keys are not touched."""
+
+
+def is_key(name: str) -> bool:
+    """False for what other programs leave in a store, such as .DS_Store."""
+    return _KEY.fullmatch(name) is not None
+
+
+def check_key(key: str) -> str:
+    if not is_key(key):
+        raise InputError(f"{key[:80]!r} is not a store key")
+    return key
+
+
+def check_prefix(prefix: str) -> str:
+    if not prefix.endswith("/"):
+        raise InputError(f'{prefix[:80]!r} is not a store prefix: it must end with "/"')
+    check_key(prefix[:-1])
+    return prefix
+
+
+def check_limit(limit: int) -> int:
+    if limit < 1:
+        raise InputError(f"limit must be at least 1, not {limit}", field="limit")
+    return limit
+
+
+def encode_cursor(prefix: str, position: str) -> str:
+    """Wrap a store's position in URL-safe text, with a checksum that ties it to the prefix."""
+    checksum = zlib.crc32(f"{prefix}\n{position}".encode()).to_bytes(4)
+    return base64.urlsafe_b64encode(checksum + position.encode()).decode().rstrip("=")
+
+
+def decode_cursor(prefix: str, cursor: str) -> str:
+    try:
+        position = base64.urlsafe_b64decode(cursor + "==")[4:].decode()
+    except ValueError:
+        position = ""
+    if not position or encode_cursor(prefix, position) != cursor:
+        raise InputError("cursor is not one that this listing returned; start again without it", field="cursor")
+    return position

@@ -16,8 +16,17 @@ from azure.storage.blob import ContainerClient
 from requests import RequestException
 
 from steptrain.errors import UnavailableError
-from steptrain.store.base import Entry, Page, Store, check_key
-from steptrain.store.listing import check_limit, check_prefix, decode_cursor, encode_cursor, is_key
+from steptrain.store.base import (
+    Entry,
+    Page,
+    Store,
+    check_key,
+    check_limit,
+    check_prefix,
+    decode_cursor,
+    encode_cursor,
+    is_key,
+)
 from steptrain.system.network import explain
 
 # The most that the service lists in one answer.
@@ -36,12 +45,12 @@ class BlobStore(Store):
         return f"Blob container {self.container.container_name} at {self.container.primary_hostname}"
 
     def read(self, key: str) -> bytes | None:
-        with self._reporting(), suppress(ResourceNotFoundError):
+        with self._translating_errors(), suppress(ResourceNotFoundError):
             return self.container.download_blob(check_key(key)).readall()
         return None
 
     def read_range(self, key: str, offset: int, size: int) -> bytes | None:
-        with self._reporting(), suppress(ResourceNotFoundError):
+        with self._translating_errors(), suppress(ResourceNotFoundError):
             try:
                 return self.container.download_blob(check_key(key), offset, size).readall()
             except HttpResponseError as error:
@@ -51,24 +60,24 @@ class BlobStore(Store):
         return None
 
     def write(self, key: str, data: bytes) -> None:
-        with self._reporting():
+        with self._translating_errors():
             self._upload(key, data, overwrite=True)
 
     def create(self, key: str, data: bytes) -> bool:
-        # When the answer to an upload is lost, its retry finds the blob taken. The mark says by whom.
+        # When the answer to an upload is lost, its retry finds the blob taken. The mark identifies the writer.
         mark = secrets.token_hex(16)
-        with self._reporting(), suppress(ResourceNotFoundError):
+        with self._translating_errors(), suppress(ResourceNotFoundError):
             if self._upload(key, data, overwrite=False, metadata={"creator": mark}):
                 return True
             return self.container.get_blob_client(key).get_blob_properties().metadata.get("creator") == mark
         return False
 
     def delete(self, key: str) -> None:
-        with self._reporting(), suppress(ResourceNotFoundError):
+        with self._translating_errors(), suppress(ResourceNotFoundError):
             self.container.delete_blob(check_key(key), delete_snapshots="include")
 
     def entries(self, prefix: str) -> list[Entry]:
-        with self._reporting(), suppress(ResourceNotFoundError):
+        with self._translating_errors(), suppress(ResourceNotFoundError):
             return [
                 Entry(blob.name, blob.size, blob.last_modified.timestamp())
                 for blob in self.container.list_blobs(check_prefix(prefix))
@@ -81,7 +90,7 @@ class BlobStore(Store):
         check_limit(limit)
         marker = None if cursor is None else decode_cursor(prefix, cursor)
         keys: list[str] = []
-        with self._reporting(), suppress(ResourceNotFoundError):
+        with self._translating_errors(), suppress(ResourceNotFoundError):
             # At the edge of a partition the service answers with fewer names than it has, or with none.
             while len(keys) < limit:
                 wanted = min(limit - len(keys), _PAGE_KEYS)
@@ -119,7 +128,7 @@ class BlobStore(Store):
         return True
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (AzureError, RequestException, TimeoutError) as error:
@@ -142,5 +151,5 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, HttpResponseError) and (error.status_code or 0) >= 300:
         return f"it answered {error.status_code} {_error_code(error)}"
     if isinstance(error, ClientAuthenticationError):
-        return "no token could be had for the app's identity"
+        return "no token could be obtained for the app's identity"
     return explain(error)

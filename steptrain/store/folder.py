@@ -11,13 +11,22 @@ from pathlib import Path
 from typing import TypeVar
 
 from steptrain.errors import InputError, UnavailableError
-from steptrain.store.base import Entry, Page, Store, check_key
-from steptrain.store.listing import check_limit, check_prefix, decode_cursor, encode_cursor, is_key
+from steptrain.store.base import (
+    Entry,
+    Page,
+    Store,
+    check_key,
+    check_limit,
+    check_prefix,
+    decode_cursor,
+    encode_cursor,
+    is_key,
+)
 from steptrain.system.files import DRAFT_PREFIX, create_file, make_folders, replace_file, sync_folder, when_not_busy
 
 T = TypeVar("T")
 
-# Windows takes these for devices. They are escaped on every system, so that a store can move to it.
+# Windows treats these as devices. They are escaped on every system, so that a store can move to it.
 _DEVICE_NAME = re.compile(r"(?:con|prn|aux|nul|com\d|lpt\d)(?:\..*)?")
 _WRITE_ATTEMPTS = 100
 # A draft that was written to this recently may belong to a live writer.
@@ -35,13 +44,13 @@ class FolderStore(Store):
 
     def read(self, key: str) -> bytes | None:
         path = self._path(check_key(key))
-        with self._reporting(), self._absence_allowed():
+        with self._translating_errors(), self._ignoring_missing():
             return None if path.is_dir() else when_not_busy(path.read_bytes)
         return None
 
     def read_range(self, key: str, offset: int, size: int) -> bytes | None:
         path = self._path(check_key(key))
-        with self._reporting(), self._absence_allowed():
+        with self._translating_errors(), self._ignoring_missing():
             if not path.is_dir():
                 with when_not_busy(lambda: path.open("rb")) as file:
                     file.seek(min(offset, file.seek(0, os.SEEK_END)))  # a disk refuses an offset beyond its own limit
@@ -56,16 +65,16 @@ class FolderStore(Store):
 
     def delete(self, key: str) -> None:
         path = self._path(check_key(key))
-        with self._reporting(), self._absence_allowed():
+        with self._translating_errors(), self._ignoring_missing():
             if not path.is_dir():
                 when_not_busy(path.unlink)
                 self._prune(path.parent)
 
     def entries(self, prefix: str) -> list[Entry]:
         entries = []
-        with self._reporting():
+        with self._translating_errors():
             for key in self._keys(check_prefix(prefix)):
-                with self._absence_allowed():
+                with self._ignoring_missing():
                     status = when_not_busy(self._path(key).stat)
                     entries.append(Entry(key, status.st_size, status.st_mtime))
         return entries
@@ -73,7 +82,7 @@ class FolderStore(Store):
     def page(self, prefix: str, limit: int, cursor: str | None = None) -> Page:
         check_prefix(prefix)
         after = "" if cursor is None else decode_cursor(prefix, cursor)
-        with self._reporting():
+        with self._translating_errors():
             remaining = self._keys(prefix, after)
             keys = list(islice(remaining, check_limit(limit)))
             more = next(remaining, None) is not None
@@ -90,28 +99,27 @@ class FolderStore(Store):
         return self.root.joinpath(*map(_file_name, key.split("/")))
 
     def _put(self, key: str, put: Callable[[Path], T]) -> T:
+        from tenacity import Retrying, retry_if_exception_type, stop_after_attempt  # slow to load, and reads need none
+
+        def attempt(path: Path) -> T:
+            try:
+                make_folders(path.parent)
+                if path.is_dir():
+                    raise IsADirectoryError
+                return put(path)
+            except (FileExistsError, IsADirectoryError, NotADirectoryError):
+                if not self.root.is_dir():
+                    raise
+                raise InputError(f"{key!r} clashes with a key above or below it in {self}") from None
+
         path = self._path(check_key(key))
-        attempts_left = _WRITE_ATTEMPTS
-        with self._reporting():
+        pruned = retry_if_exception_type(FileNotFoundError)  # a deletion removed the folder while it was still empty
+        with self._translating_errors():
             make_folders(self.root)
-            while True:
-                try:
-                    make_folders(path.parent)
-                    if path.is_dir():
-                        raise IsADirectoryError
-                    return put(path)
-                except (FileExistsError, IsADirectoryError, NotADirectoryError):
-                    if not self.root.is_dir():
-                        raise
-                    raise InputError(f"{key!r} clashes with a key above or below it in {self}") from None
-                except FileNotFoundError:
-                    # Someone pruned the folder while it was still empty.
-                    attempts_left -= 1
-                    if not attempts_left:
-                        raise
+            return Retrying(retry=pruned, stop=stop_after_attempt(_WRITE_ATTEMPTS), reraise=True)(attempt, path)
 
     def _keys(self, prefix: str, after: str = "") -> Iterator[str]:
-        """Yield keys in order, reading only the folders that the caller gets to."""
+        """Yield keys in order, reading only the folders that the caller reaches."""
         children = []
         for child in self._scan(self._path(prefix)):
             segment = child.name.removeprefix("+")
@@ -125,18 +133,18 @@ class FolderStore(Store):
             elif name > after or after.startswith(name):
                 yield from self._keys(name, after)
 
-    def _remove(self, prefix: str, doomed: Callable[[Path], bool]) -> None:
-        with self._reporting():
-            self._remove_under(self._path(check_prefix(prefix)), doomed)
+    def _remove(self, prefix: str, should_remove: Callable[[Path], bool]) -> None:
+        with self._translating_errors():
+            self._remove_under(self._path(check_prefix(prefix)), should_remove)
 
-    def _remove_under(self, folder: Path, doomed: Callable[[Path], bool]) -> None:
+    def _remove_under(self, folder: Path, should_remove: Callable[[Path], bool]) -> None:
         changed = False
         for child in self._scan(folder):
             path = Path(child.path)
-            with self._absence_allowed():
+            with self._ignoring_missing():
                 if child.is_dir(follow_symlinks=False):
-                    self._remove_under(path, doomed)
-                elif when_not_busy(partial(doomed, path)):
+                    self._remove_under(path, should_remove)
+                elif when_not_busy(partial(should_remove, path)):
                     when_not_busy(path.unlink)
                     changed = True
         if changed:
@@ -151,12 +159,12 @@ class FolderStore(Store):
         sync_folder(folder)
 
     def _scan(self, folder: Path) -> list[os.DirEntry[str]]:
-        with self._absence_allowed(), when_not_busy(lambda: os.scandir(folder)) as children:
+        with self._ignoring_missing(), when_not_busy(lambda: os.scandir(folder)) as children:
             return list(children)
         return []
 
     @contextmanager
-    def _absence_allowed(self) -> Iterator[None]:
+    def _ignoring_missing(self) -> Iterator[None]:
         try:
             yield
         except (FileNotFoundError, NotADirectoryError):
@@ -164,7 +172,7 @@ class FolderStore(Store):
                 raise
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

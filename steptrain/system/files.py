@@ -1,11 +1,9 @@
-"""Files that appear whole or not at all, and that outlive a power cut once they have appeared."""
+"""Atomic, durable file writes. Data goes to a draft file, which is synced and then moved into place."""
 
 import errno
 import os
 import secrets
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,18 +20,23 @@ _LOCK_SECONDS = 5.0
 _NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Create or replace a file in a folder that exists."""
-    with _draft(path.parent, data) as draft:
+    with _draft(path.parent, data, mode) as draft:
         when_not_busy(lambda: draft.replace(path))
     sync_folder(path.parent)
+
+
+def write_private(path: Path, text: str) -> None:
+    """Create or replace a text file that only its owner can read."""
+    replace_file(path, text.encode(), 0o600)
 
 
 def create_file(path: Path, data: bytes, lock_path: Path) -> bool:
     """Write a file unless it exists. Racing callers share `lock_path`, used where hard links are missing."""
     with _draft(path.parent, data) as draft:
         try:
-            _claim(draft, path, lock_path)
+            _move_if_absent(draft, path, lock_path)
         except FileExistsError:
             return False
     sync_folder(path.parent)
@@ -72,22 +75,20 @@ def sync_folder(folder: Path) -> None:
 
 
 def when_not_busy(action: Callable[[], T]) -> T:
-    """Run a file operation, waiting out Windows' refusal to touch a file that someone else has open."""
-    deadline = time.monotonic() + _BUSY_FILE_SECONDS
-    while True:
-        try:
-            return action()
-        except PermissionError:
-            if not _WINDOWS or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
+    """Run a file operation. Windows refuses it while another process has the file open, so there it is retried."""
+    if not _WINDOWS:
+        return action()
+    from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+    busy = retry_if_exception_type(PermissionError)
+    return Retrying(retry=busy, wait=wait_fixed(0.01), stop=stop_after_delay(_BUSY_FILE_SECONDS), reraise=True)(action)
 
 
 @contextmanager
-def _draft(folder: Path, data: bytes) -> Iterator[Path]:
+def _draft(folder: Path, data: bytes, mode: int = 0o666) -> Iterator[Path]:
     draft = folder / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -97,7 +98,7 @@ def _draft(folder: Path, data: bytes) -> Iterator[Path]:
             draft.unlink()
 
 
-def _claim(draft: Path, path: Path, lock_path: Path) -> None:
+def _move_if_absent(draft: Path, path: Path, lock_path: Path) -> None:
     if _WINDOWS:
         # There a rename refuses an existing name, on every file system.
         when_not_busy(lambda: draft.rename(path))
@@ -114,14 +115,3 @@ def _claim(draft: Path, path: Path, lock_path: Path) -> None:
             if path.exists():
                 raise FileExistsError(path) from None
             draft.rename(path)
-
-
-def write_private(path: Path, text: str) -> None:
-    """Replace `path` in one move with a file that only its owner can read."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}-")  # made with mode 0600
-    try:
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The few host.json settings that the app and the embedded host both act on."""
+"""The Functions host's settings that both the app and the embedded host use."""
 
 import json
 import re
@@ -45,6 +45,12 @@ def read_host_config(root: Path, environ: Mapping[str, str]) -> HostConfig:
         activity_slots=int(slots),
         hub_name=setting("extensions__durableTask__hubName", "TestHubName"),
     )
+
+
+def get_ignoring_case(environ: Mapping[str, str], name: str) -> str:
+    """Look a setting up as the Functions host does. Windows turns names to upper case."""
+    values = (value for key, value in environ.items() if key.lower() == name.lower())
+    return environ.get(name, next(values, "")).strip()
 
 
 def _timeout_seconds(text: str) -> float | None:

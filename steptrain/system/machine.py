@@ -1,15 +1,22 @@
-"""The cores and the memory that this process may use, within a container's limits."""
+"""The cores and the memory that this process may use, within a container's limits.
+
+psutil does not read cgroups. It is imported late, because most commands load this module and never call it.
+"""
 
 import contextlib
 import math
-import os
 import sys
 from pathlib import Path
 
+_CGROUP = Path("/sys/fs/cgroup")
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The smaller of the scheduler's affinity and the container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    """Return the smaller of the CPU affinity and the container's CPU quota."""
+    import psutil
+
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, then v1
         with contextlib.suppress(OSError, ValueError):
             quota, period = (int(word) for name in files for word in (cgroup / name).read_text().split())
@@ -18,26 +25,23 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
-def usable_memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The smaller of the machine's memory and the container's limit. None where neither can be read."""
-    limits = []
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows has no sysconf
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+def usable_memory_bytes(cgroup: Path = _CGROUP) -> int:
+    """Return the smaller of the machine's memory and the container's limit."""
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, then v1
         with contextlib.suppress(OSError, ValueError):
             limits.append(int((cgroup / name).read_text()))
-    return min(limits, default=None)
+    return min(limits)
 
 
-def peak_memory_bytes() -> int | None:
-    """The most that this process has had resident."""
+def peak_memory_bytes() -> int:
+    """Return this process's peak resident memory. psutil has that figure only on Windows."""
     if sys.platform == "win32":
-        import ctypes
+        import psutil
 
-        # PROCESS_MEMORY_COUNTERS on 64 bits: two 32-bit fields, then eight sizes, of which the peak is the first.
-        counters, this_process = (ctypes.c_uint64 * 9)(), ctypes.c_void_p(-1)
-        known = ctypes.windll.kernel32.K32GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
-        return int(counters[1]) if known else None
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

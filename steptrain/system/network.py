@@ -1,6 +1,21 @@
-"""Says why a connection failed, without the HTTP libraries' own messages, which can quote a signed URL."""
+"""Checks URLs, and explains why a connection failed."""
 
 from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+
+def has_host(url: str) -> bool:
+    """Whether the URL has a host name, and a valid port if it has one."""
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def is_localhost(url: str) -> bool:
+    """Whether the URL names this machine in one of the three usual ways. Other loopback addresses do not count."""
+    return urlsplit(url).hostname in {"localhost", "127.0.0.1", "::1"}
 
 
 def timed_out(error: BaseException) -> bool:
@@ -8,6 +23,7 @@ def timed_out(error: BaseException) -> bool:
 
 
 def explain(error: BaseException) -> str:
+    """Give the reason without the HTTP libraries' own messages, which can quote a signed URL."""
     if timed_out(error):
         return "it did not answer in time"
     reasons = (cause.strerror for cause in _causes(error) if isinstance(cause, OSError))

@@ -1,4 +1,4 @@
-"""Temporary folders that last as long as this process, and are cleared away even if it is killed."""
+"""Temporary folders that last as long as this process, and are removed even if it is killed."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ def new_scratch_folder() -> Path:
 
 
 def without_scratch(text: str) -> str:
-    """With each path in a scratch folder made relative to it, since that differs from process to process."""
+    """Make paths in scratch folders relative, since those folders' names differ between processes."""
     return re.sub(rf"""[^\s"'(]*{SCRATCH_PREFIX}\w+[/\\]+\w+[/\\]+""", "", text) if SCRATCH_PREFIX in text else text
 
 
@@ -30,7 +30,7 @@ def remove_scratch() -> None:
 
 @functools.cache
 def _claim() -> tuple[Path, BaseFileLock]:
-    """A process holds its folder's lock for life, so a folder whose lock is free has no owner."""
+    """Create and lock this process's folder. Folders whose lock is free belong to dead processes, and are removed."""
     for lock in Path(tempfile.gettempdir()).glob(f"{SCRATCH_PREFIX}*/lock"):
         with contextlib.suppress(OSError, Timeout):
             if lock.stat().st_mtime < time.time() - 2:  # a younger one may be about to be taken

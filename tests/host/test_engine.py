@@ -151,7 +151,7 @@ def test_a_locked_database_delays_work_but_loses_none(app, tmp_path, caplog):
 
 def test_a_full_disk_delays_work_and_refuses_new_work_until_there_is_room(launch, monkeypatch, caplog):
     page_limit = [1_000_000]
-    writing = Database.writing
+    writing = Database._writing
 
     @contextmanager
     def writing_within_limit(self):
@@ -159,7 +159,7 @@ def test_a_full_disk_delays_work_and_refuses_new_work_until_there_is_room(launch
             db.execute(f"PRAGMA max_page_count = {page_limit[0]}")
             yield db
 
-    monkeypatch.setattr(Database, "writing", writing_within_limit)
+    monkeypatch.setattr(Database, "_writing", writing_within_limit)
     app = launch()
     id = app.script(gated("a"), {"label": "b", "padding": 100_000})
     app.await_call("a")

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from steptrain.host.http import functions
+from steptrain.host.http import gateway
 
 
 def test_a_function_sees_the_whole_request_and_shapes_the_response(app):
@@ -55,7 +55,7 @@ def test_an_oversized_body_is_refused_before_any_of_it_is_sent(app):
 
 
 def test_a_chunked_body_is_held_to_the_limit(app, monkeypatch):
-    monkeypatch.setattr(functions, "MAX_REQUEST_BYTES", 4)
+    monkeypatch.setattr(gateway, "MAX_REQUEST_BYTES", 4)
     assert app.request("POST", "/api/echo/a", data=iter([b"ab", b"cd"])).json()["body"] == b"abcd".hex()
     assert app.request("POST", "/api/echo/a", data=iter([b"ab", b"cde"])).status_code == 413
 

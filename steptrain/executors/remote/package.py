@@ -16,10 +16,13 @@ REQUIREMENTS = [
     "numpy>=1.26",
     "packaging>=24",
     "Pillow>=11",
+    "psutil>=6",
     "pydantic>=2.9,<3",
     "PyYAML>=6.0",
     "requests>=2.32",
+    "ruamel.yaml>=0.18",
     "safetensors>=0.5",
+    "tenacity>=9",
     "torch>=2.6",
     "torchvision>=0.21",
 ]

@@ -1,18 +1,26 @@
-"""The SQLite file: its schema, its one writer and its one reader."""
+"""The SQLite file: its schema, and the event loop's reads and writes."""
 
+import asyncio
 import sqlite3
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from sqlite3 import Connection
+from typing import Concatenate, ParamSpec, TypeVar
 
 import filelock
 
 from steptrain.errors import ConflictError, DamagedError, NewerFormatError, UnavailableError
+from steptrain.host.engine import queries
+from steptrain.host.idleness import Idleness
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 SCHEMA_VERSION = 1
 
-# AUTOINCREMENT ids are never used twice. A late result therefore finds no task to end, whatever has
-# become of its instance id since.
+# AUTOINCREMENT ids are never used twice, so a late result matches no task even if its instance id was reused.
 _SCHEMA = """
 CREATE TABLE instances (
     id TEXT PRIMARY KEY,
@@ -62,10 +70,17 @@ CREATE INDEX tasks_by_kind ON tasks (kind, fire_at);
 
 
 class Database:
-    """Two connections, so that a read never waits for a write to reach the disk. Each serves one thread."""
+    """Reads run on the event loop and writes on a thread. Both raise UnavailableError if SQLite fails.
 
-    def __init__(self, path: Path) -> None:
+    Each has its own connection, so that a read never waits for a write to reach the disk.
+    """
+
+    def __init__(self, path: Path, idleness: Idleness) -> None:
         self._path = path
+        self._idleness = idleness
+        self._loop = asyncio.get_running_loop()
+        self._write_thread = ThreadPoolExecutor(1, thread_name_prefix="host-database")
+        self._changed = asyncio.Event()
         try:
             with ExitStack() as stack:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +89,7 @@ class Database:
                 self._writer = stack.enter_context(closing(self._connect()))
                 self._prepare()
                 self._reader = stack.enter_context(closing(self._connect()))
+                idleness.set_has_work(self.read(queries.has_work))
                 self._resources = stack.pop_all()
         except filelock.Timeout as error:
             raise ConflictError(f"{path} is in use by another host") from error
@@ -82,18 +98,42 @@ class Database:
         except sqlite3.Error as error:
             raise DamagedError(f"the database {path} is damaged ({error}); move it away to start afresh") from error
 
-    def reading(self) -> AbstractContextManager[sqlite3.Connection]:
-        """One consistent view. Raises UnavailableError if SQLite fails."""
-        return self._transaction(self._reader, "BEGIN")
+    def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `query` on one consistent snapshot."""
+        with self._transaction(self._reader, "BEGIN") as db:
+            return query(db, *args, **kwargs)
 
-    def writing(self) -> AbstractContextManager[sqlite3.Connection]:
-        """One transaction, on disk when the block ends. Raises UnavailableError if SQLite fails."""
-        return self._transaction(self._writer, "BEGIN IMMEDIATE")
+    async def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `change` in one transaction, which is on disk when this returns."""
+
+        def commit() -> T:
+            with self._writing() as db:
+                result = change(db, *args, **kwargs)
+                has_work = queries.has_work(db)
+            self._idleness.set_has_work(has_work)
+            self._loop.call_soon_threadsafe(self._wake_waiters)
+            return result
+
+        return await self._loop.run_in_executor(self._write_thread, commit)
+
+    async def changed(self, timeout_seconds: float | None = None) -> None:
+        """Wait for the next write. None is missed if the caller has awaited nothing since its last read."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                await self._changed.wait()
 
     def close(self) -> None:
+        self._write_thread.shutdown(cancel_futures=True)
         self._resources.close()
 
-    def _connect(self) -> sqlite3.Connection:
+    def _wake_waiters(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def _writing(self) -> AbstractContextManager[Connection]:
+        return self._transaction(self._writer, "BEGIN IMMEDIATE")
+
+    def _connect(self) -> Connection:
         return sqlite3.connect(self._path, timeout=1, isolation_level=None, check_same_thread=False)
 
     def _prepare(self) -> None:
@@ -113,7 +153,7 @@ class Database:
             self._writer.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;")
 
     @contextmanager
-    def _transaction(self, connection: sqlite3.Connection, begin: str) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, connection: Connection, begin: str) -> Iterator[Connection]:
         try:
             try:
                 connection.execute(begin)

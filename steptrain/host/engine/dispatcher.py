@@ -1,7 +1,7 @@
-"""Moves orchestrations along: three loops that take turns, timers and activities from the database.
+"""Runs orchestrations. Three loops take work from the database: orchestrator turns, timers and activities.
 
 The database is the only queue, and work leaves it in the transaction that records its outcome. So a restart
-needs no recovery of its own, and a failed write needs only another try.
+needs no recovery code, and a failed write can simply be retried.
 """
 
 import asyncio
@@ -10,30 +10,29 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+import tenacity
 from azure.functions.durable_functions import ActivityTriggerConverter
 from azure.functions.meta import Datum
 
 from steptrain.errors import UnavailableError
 from steptrain.host import limits
 from steptrain.host.app import App
-from steptrain.host.engine import queries, transitions
-from steptrain.host.engine.history import Event, EventKind
-from steptrain.host.engine.hub import Hub
+from steptrain.host.engine import changes, queries
+from steptrain.host.engine.database import Database
+from steptrain.host.engine.history import EventKind, HistoryEvent
 from steptrain.host.engine.replay import replay
 from steptrain.host.idleness import Idleness
 from steptrain.host.invoker import Invoker
 
 logger = logging.getLogger(__name__)
 
-_FIRST_RETRY_SECONDS = 0.05
-_LONGEST_RETRY_SECONDS = 5.0
 # Timers follow the wall clock, which the loop's own clock falls behind while a laptop sleeps.
 _LONGEST_TIMER_WAIT_SECONDS = 10.0
 
 
 class Engine:
-    def __init__(self, hub: Hub, app: App, invoker: Invoker, idleness: Idleness, activity_slots: int) -> None:
-        self._hub = hub
+    def __init__(self, database: Database, app: App, invoker: Invoker, idleness: Idleness, activity_slots: int) -> None:
+        self._database = database
         self._app = app
         self._invoker = invoker
         self._idleness = idleness
@@ -46,7 +45,7 @@ class Engine:
             self._spawn(_forever(work))
 
     async def stop(self) -> None:
-        """Abandon all work. What was under way is still in the database."""
+        """Abandon all work. Unfinished work stays in the database."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -57,25 +56,25 @@ class Engine:
         task.add_done_callback(self._tasks.discard)
 
     async def _take_turn(self) -> None:
-        if (turn := self._hub.read(queries.next_turn)) is None:
-            await self._hub.changed()
+        if (turn := self._database.read(queries.next_turn)) is None:
+            await self._database.changed()
         else:
-            await self._hub.write(transitions.commit_turn, turn, await replay(turn, self._app, self._invoker))
+            await self._database.write(changes.commit_turn, turn, await replay(turn, self._app, self._invoker))
 
     async def _fire_timer(self) -> None:
-        if (timer := self._hub.read(queries.next_timer)) is None:
-            await self._hub.changed()
+        if (timer := self._database.read(queries.next_timer)) is None:
+            await self._database.changed()
         elif (seconds_left := timer.fire_at - time.time()) > 0:
-            await self._hub.changed(min(seconds_left, _LONGEST_TIMER_WAIT_SECONDS))
+            await self._database.changed(min(seconds_left, _LONGEST_TIMER_WAIT_SECONDS))
         else:
-            await self._hub.write(transitions.end_task, timer.task_id, Event(EventKind.TIMER_FIRED, time.time()))
+            await self._end_task(timer.task_id, HistoryEvent(EventKind.TIMER_FIRED, time.time()))
 
     async def _start_activity(self) -> None:
         # The slot comes first, so that an activity whose instance ends while it waits is never started.
         await self._slots.acquire()
         try:
-            while (activity := self._hub.read(queries.next_activity, self._last_task_id)) is None:
-                await self._hub.changed()
+            while (activity := self._database.read(queries.next_activity, self._last_task_id)) is None:
+                await self._database.changed()
         except BaseException:
             self._slots.release()
             raise
@@ -85,37 +84,38 @@ class Engine:
     async def _run_activity(self, activity: queries.QueuedActivity) -> None:
         try:
             with self._idleness.during(activities=1):
-                outcome = await self._outcome(activity)
-                await _until_done(lambda: self._hub.write(transitions.end_task, activity.task_id, outcome))
+                await _retrying(self._end_task)(activity.task_id, await self._outcome(activity))
         finally:
             self._slots.release()
 
-    async def _outcome(self, activity: queries.QueuedActivity) -> Event:
+    async def _end_task(self, task_id: int, outcome: HistoryEvent) -> None:
+        await self._database.write(changes.end_task, task_id, outcome)
+
+    async def _outcome(self, activity: queries.QueuedActivity) -> HistoryEvent:
         try:
             argument = ActivityTriggerConverter.decode(Datum(activity.input, "string"), trigger_metadata={})
             result = await self._invoker.call(self._app.activity(activity.name), argument)
             text = ActivityTriggerConverter.encode(result, expected_type=None).value
-            return Event(EventKind.TASK_COMPLETED, time.time(), payload=limits.check_payload(text, "its result"))
+            return HistoryEvent(EventKind.TASK_COMPLETED, time.time(), payload=limits.check_payload(text, "its result"))
         except Exception as error:
             details = limits.shorten(self._invoker.traceback(error))
             logger.error("Activity %s of %s failed:\n%s", activity.name, activity.instance_id, details)
             message = limits.shorten(self._invoker.redact(f"{type(error).__name__}: {error}"))
             reason = f"Activity function '{activity.name}' failed: {message}"
-            return Event(EventKind.TASK_FAILED, time.time(), reason=reason, details=details)
+            return HistoryEvent(EventKind.TASK_FAILED, time.time(), reason=reason, details=details)
+
+
+def _log_retry(attempt: tenacity.RetryCallState) -> None:
+    assert attempt.outcome is not None
+    error = attempt.outcome.exception()
+    unexpected = None if isinstance(error, UnavailableError) else error
+    logger.error("%s; trying again in %g s", error, attempt.upcoming_sleep, exc_info=unexpected)
+
+
+_retrying = tenacity.retry(wait=tenacity.wait_exponential(multiplier=0.05, max=5), before_sleep=_log_retry)
 
 
 async def _forever(work: Callable[[], Awaitable[None]]) -> None:
+    work = _retrying(work)
     while True:
-        await _until_done(work)
-
-
-async def _until_done(work: Callable[[], Awaitable[None]]) -> None:
-    delay_seconds = _FIRST_RETRY_SECONDS
-    while True:
-        try:
-            return await work()
-        except Exception as error:
-            unexpected = not isinstance(error, UnavailableError)
-            logger.error("%s; trying again in %g s", error, delay_seconds, exc_info=unexpected)
-        await asyncio.sleep(delay_seconds)
-        delay_seconds = min(2 * delay_seconds, _LONGEST_RETRY_SECONDS)
+        await work()

@@ -44,7 +44,7 @@ class EventKind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Event:
+class HistoryEvent:
     """Something that happened to an orchestration. `number` is that of the task it ends, if it ends one."""
 
     kind: EventKind
@@ -66,7 +66,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Scheduled:
-    """History's note that a task was started. Replay must ask for the same task under the same number."""
+    """The record that a task was started. Replay must ask for the same task under the same number."""
 
     number: int
     kind: TaskKind
@@ -81,7 +81,7 @@ class Episode:
     """One turn: an event, the length of the action list that the SDK answered with, and the tasks started."""
 
     at: float
-    event: Event
+    event: HistoryEvent
     action_count: int
     scheduled: tuple[Scheduled, ...]
 
@@ -111,7 +111,7 @@ class Turn:
     message_id: int
     instance: Instance
     episodes: tuple[Episode, ...]
-    event: Event
+    event: HistoryEvent
 
 
 def iso_time(seconds: float, precision: str = "microseconds") -> str:

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from steptrain.errors import InputError
-from steptrain.host.engine.history import Event, EventKind, TaskKind, Turn, iso_time
+from steptrain.host.engine.history import EventKind, HistoryEvent, TaskKind, Turn, iso_time
 from steptrain.host.limits import load_payload
 
 _SCHEMA_V3 = 2
@@ -31,7 +31,7 @@ class Retry:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallAction:
     kind: TaskKind
     name: str
     input: str
@@ -62,7 +62,7 @@ class ContinueAsNew:
     input: str
 
 
-Action = Call | Timer | Wait | Compound | ContinueAsNew
+Action = CallAction | Timer | Wait | Compound | ContinueAsNew
 
 
 @dataclass(frozen=True)
@@ -109,12 +109,12 @@ def parse_reply(text: str) -> Reply:
 
 
 def reply_within(error: Exception) -> str | None:
-    """The reply that the SDK appends to a failed orchestrator's exception, if it got that far."""
+    """Return the reply that the SDK appends to a failed orchestrator's exception, if there is one."""
     _, marker, text = str(error).rpartition(_FAILURE_MARKER)
     return text if marker else None
 
 
-def _episode(at: float, event: Event, version: str | None, *, played: bool) -> list[dict[str, object]]:
+def _episode(at: float, event: HistoryEvent, version: str | None, *, played: bool) -> list[dict[str, object]]:
     common = {"EventId": -1, "IsPlayed": played, "Timestamp": iso_time(at)}
     fields: dict[str, object]
     if event.kind is EventKind.STARTED:
@@ -152,9 +152,9 @@ def _action(action: dict[str, Any]) -> Action:
             raise InputError(f"the embedded host does not support {name}")
 
 
-def _call(kind: TaskKind, action: dict[str, Any]) -> Call:
+def _call(kind: TaskKind, action: dict[str, Any]) -> CallAction:
     retry = None
     if options := action.get("retryOptions"):
         retry = Retry(options["firstRetryIntervalInMilliseconds"] / 1000, options["maxNumberOfAttempts"])
     version = action.get("version")
-    return Call(kind, action["functionName"], action["input"], retry, action.get("instanceId"), version)
+    return CallAction(kind, action["functionName"], action["input"], retry, action.get("instanceId"), version)

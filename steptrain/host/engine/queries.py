@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from sqlite3 import Connection
 from typing import Any
 
-from steptrain.host.engine.history import Episode, Event, Instance, Scheduled, Status, TaskKind, Turn
+from steptrain.host.engine.history import Episode, HistoryEvent, Instance, Scheduled, Status, TaskKind, Turn
 
 _INSTANCE_COLUMNS = [column.name for column in fields(Instance)]
 _SELECT_INSTANCES = f"SELECT {', '.join(_INSTANCE_COLUMNS)} FROM instances"
@@ -38,15 +38,15 @@ def find_instance(db: Connection, instance_id: str) -> Instance | None:
     return None if row is None else _instance(row)
 
 
-def list_instances(db: Connection, wanted: Filter, after_id: str, count: int) -> list[Instance]:
-    """Instances in order of id, as Azure lists them."""
-    condition, values = _condition(wanted)
+def list_instances(db: Connection, selection: Filter, after_id: str, count: int) -> list[Instance]:
+    """List instances in order of id, as Azure lists them."""
+    condition, values = _condition(selection)
     query = f"{_SELECT_INSTANCES} WHERE {condition} AND id > ? ORDER BY id LIMIT ?"
     return [_instance(row) for row in db.execute(query, (*values, after_id, count))]
 
 
-def matching_ids(db: Connection, wanted: Filter) -> list[str]:
-    condition, values = _condition(wanted)
+def matching_ids(db: Connection, selection: Filter) -> list[str]:
+    condition, values = _condition(selection)
     return [instance_id for (instance_id,) in db.execute(f"SELECT id FROM instances WHERE {condition}", values)]
 
 
@@ -56,12 +56,13 @@ def read_episodes(db: Connection, instance_id: str) -> tuple[Episode, ...]:
         (instance_id,),
     )
     return tuple(
-        Episode(at, Event.load(event), action_count, _notes(scheduled)) for at, event, action_count, scheduled in rows
+        Episode(at, HistoryEvent.load(event), action_count, _scheduled(scheduled))
+        for at, event, action_count, scheduled in rows
     )
 
 
 def next_turn(db: Connection) -> Turn | None:
-    """The oldest event that is not held back by a suspension."""
+    """Return the turn for the oldest event whose instance is not suspended."""
     # CROSS JOIN makes SQLite walk the inbox, which is short, rather than the instances.
     row = db.execute(
         "SELECT inbox.id, instance_id, event FROM inbox CROSS JOIN instances ON instances.id = instance_id "
@@ -70,7 +71,7 @@ def next_turn(db: Connection) -> Turn | None:
     ).fetchone()
     if row is None or (instance := find_instance(db, row[1])) is None:
         return None
-    return Turn(row[0], instance, read_episodes(db, instance.id), Event.load(row[2]))
+    return Turn(row[0], instance, read_episodes(db, instance.id), HistoryEvent.load(row[2]))
 
 
 def next_activity(db: Connection, after_task_id: int) -> QueuedActivity | None:
@@ -102,20 +103,20 @@ def _instance(row: tuple[Any, ...]) -> Instance:
     return Instance(status=Status(values.pop("status")), **values)
 
 
-def _notes(text: str) -> tuple[Scheduled, ...]:
+def _scheduled(text: str) -> tuple[Scheduled, ...]:
     return tuple(Scheduled(number, TaskKind(kind), name) for number, kind, name in json.loads(text))
 
 
-def _condition(wanted: Filter) -> tuple[str, list[object]]:
+def _condition(selection: Filter) -> tuple[str, list[object]]:
     clauses = ["substr(id, 1, ?) = ?"]
-    values: list[object] = [len(wanted.id_prefix), wanted.id_prefix]
-    if wanted.created_from is not None:
+    values: list[object] = [len(selection.id_prefix), selection.id_prefix]
+    if selection.created_from is not None:
         clauses.append("created_at >= ?")
-        values.append(wanted.created_from)
-    if wanted.created_to is not None:
+        values.append(selection.created_from)
+    if selection.created_to is not None:
         clauses.append("created_at <= ?")
-        values.append(wanted.created_to)
-    if wanted.statuses:
-        clauses.append(f"status IN ({', '.join('?' * len(wanted.statuses))})")
-        values += wanted.statuses
+        values.append(selection.created_to)
+    if selection.statuses:
+        clauses.append(f"status IN ({', '.join('?' * len(selection.statuses))})")
+        values += selection.statuses
     return " AND ".join(clauses), values

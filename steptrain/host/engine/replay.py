@@ -11,7 +11,7 @@ from steptrain.errors import ConflictError, SteptrainError, TooLargeError
 from steptrain.host import limits
 from steptrain.host.app import App
 from steptrain.host.engine.history import Episode, Status, TaskKind, Turn
-from steptrain.host.engine.protocol import Call, ContinueAsNew, Reply, parse_reply, replay_request, reply_within
+from steptrain.host.engine.protocol import CallAction, ContinueAsNew, Reply, parse_reply, replay_request, reply_within
 from steptrain.host.engine.schedule import Task, schedule
 from steptrain.host.invoker import Invoker
 
@@ -34,7 +34,7 @@ class Decision:
 
 
 async def replay(turn: Turn, app: App, invoker: Invoker) -> Decision:
-    """Never raises: whatever goes wrong fails this instance alone, or it would block every turn behind it."""
+    """Any error fails this one instance. If it were raised, the turn would block all turns queued behind it."""
     now = time.time()
     try:
         request = func.OrchestrationContext(replay_request(turn, now))
@@ -55,26 +55,26 @@ async def replay(turn: Turn, app: App, invoker: Invoker) -> Decision:
 
 def _decide(turn: Turn, reply: Reply, app: App, now: float) -> Decision:
     try:
-        plan = schedule(turn.episodes, turn.event, reply.actions, now)
+        tasks = schedule(turn.episodes, turn.event, reply.actions, now)
     except ConflictError as mismatch:
         if reply.error is None:
             raise
         raise ConflictError(f"{mismatch}. Replay raised: {reply.error}") from None
-    for task in plan.start:
+    for task in tasks.start:
         _check(task, app)
     return Decision(
-        episode=Episode(now, turn.event, len(reply.actions), tuple(task.note for task in plan.start)),
+        episode=Episode(now, turn.event, len(reply.actions), tuple(task.scheduled for task in tasks.start)),
         custom_status=None if reply.custom_status is None else limits.check_custom_status(reply.custom_status),
-        start=plan.start,
-        cancel=plan.cancel,
-        ending=_ending(turn, reply) if plan.settled else None,
+        start=tasks.start,
+        cancel=tasks.cancel,
+        ending=_ending(turn, reply) if tasks.settled else None,
     )
 
 
 def _check(task: Task, app: App) -> None:
     if task.number >= limits.MAX_TASKS_PER_EXECUTION:
         raise TooLargeError(f"more than {limits.MAX_TASKS_PER_EXECUTION:,} tasks: use continue_as_new")
-    if not isinstance(call := task.action, Call):
+    if not isinstance(call := task.action, CallAction):
         return
     limits.check_payload(call.input, f"the input of {call.name}")
     if call.kind is TaskKind.ACTIVITY:

@@ -1,9 +1,9 @@
-"""Works out from an orchestrator's actions and its history which tasks should be under way.
+"""Works out from an orchestrator's actions and its history which tasks should be running.
 
-Two parties' rules meet here. The SDK numbers a task when it is yielded, or when it meets the event that
-calls for a retry, and never reports the number. The extension starts an action only when the one before
-has finished, which for a failed `task_all` is later than the SDK moves on. A turn delivers exactly one event
-and history notes how many actions followed it, so the SDK's order of numbering can be retraced exactly.
+The SDK numbers a task when it is yielded, or when a failure calls for a retry, and never reports the number.
+Azure's extension starts an action only when the one before has finished, which for a failed `task_all` is
+after the SDK has moved on. A turn delivers exactly one event and history records how many actions followed
+it, so the SDK's numbering can be reconstructed exactly.
 """
 
 from collections import Counter, defaultdict
@@ -11,17 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from steptrain.errors import ConflictError
-from steptrain.host.engine.history import Episode, Event, EventKind, Scheduled, TaskKind
-from steptrain.host.engine.protocol import Action, Call, Compound, Timer, Wait
+from steptrain.host.engine.history import Episode, EventKind, HistoryEvent, Scheduled, TaskKind
+from steptrain.host.engine.protocol import Action, CallAction, Compound, Timer, Wait
 
 
 @dataclass(frozen=True)
 class Task:
     number: int
-    action: Call | Timer
+    action: CallAction | Timer
 
     @property
-    def note(self) -> Scheduled:
+    def scheduled(self) -> Scheduled:
         if isinstance(self.action, Timer):
             return Scheduled(self.number, TaskKind.TIMER, "")
         return Scheduled(self.number, self.action.kind, self.action.name)
@@ -35,28 +35,28 @@ class Schedule:
     settled: bool
 
 
-def schedule(episodes: Sequence[Episode], event: Event, actions: Sequence[Action], now: float) -> Schedule:
-    """What to do now that `event` has followed `episodes` and the SDK has answered with `actions`."""
-    walk = _Walk()
+def schedule(episodes: Sequence[Episode], event: HistoryEvent, actions: Sequence[Action], now: float) -> Schedule:
+    """Decide which tasks to start and cancel, given the history, the new event and the SDK's list of actions."""
+    execution = _Execution()
     for episode in episodes:
-        walk.deliver(episode.event, episode.at)
-        walk.extend(actions[len(walk.entries) : episode.action_count])
-    walk.deliver(event, now)
-    walk.extend(actions[len(walk.entries) :])
+        execution.deliver(episode.event, episode.at)
+        execution.extend(actions[len(execution.entries) : episode.action_count])
+    execution.deliver(event, now)
+    execution.extend(actions[len(execution.entries) :])
 
-    recorded = {note.number: note for episode in episodes for note in episode.scheduled}
-    for number, note in recorded.items():
-        asked = walk.tasks[number].note if number < len(walk.tasks) else None
-        if asked is None or (asked.kind, asked.name.lower()) != (note.kind, note.name.lower()):
+    recorded = {task.number: task for episode in episodes for task in episode.scheduled}
+    for number, task in recorded.items():
+        asked = execution.tasks[number].scheduled if number < len(execution.tasks) else None
+        if asked is None or (asked.kind, asked.name.lower()) != (task.kind, task.name.lower()):
             raise ConflictError(
-                f"non-deterministic orchestrator: task {number} was {note} in history, but replay asks for "
+                f"non-deterministic orchestrator: task {number} was {task} in history, but replay asks for "
                 f"{asked or 'nothing'}. Its code changed, or it reads a clock, randomness or I/O"
             )
-    open_tasks = [walk.tasks[number] for number, node in walk.open.items() if node.started and not node.done]
+    open_tasks = [execution.tasks[number] for number, node in execution.open.items() if node.started and not node.done]
     return Schedule(
         start=tuple(task for task in open_tasks if task.number not in recorded),
-        cancel=tuple(number for number, node in walk.open.items() if node.done and number in recorded),
-        settled=not open_tasks and all(entry.finished for entry in walk.entries),
+        cancel=tuple(number for number, node in execution.open.items() if node.done and number in recorded),
+        settled=not open_tasks and all(entry.finished for entry in execution.entries),
     )
 
 
@@ -83,7 +83,7 @@ class _Node:
             yield self
 
 
-class _Walk:
+class _Execution:
     def __init__(self) -> None:
         self.entries: list[_Node] = []
         self.tasks: list[Task] = []  # by number
@@ -92,7 +92,7 @@ class _Walk:
         self._waiting: defaultdict[str, list[_Node]] = defaultdict(list)
         self._early_events: Counter[str] = Counter()
 
-    def deliver(self, event: Event, at: float) -> None:
+    def deliver(self, event: HistoryEvent, at: float) -> None:
         if event.kind is EventKind.RAISED:
             if waiting := self._waiting[event.name.lower()]:
                 waiting.pop().done = True
@@ -102,7 +102,7 @@ class _Walk:
         if (node := self.open.pop(event.number, None)) is None:
             return
         call = node.action
-        if not isinstance(call, Call) or call.retry is None:
+        if not isinstance(call, CallAction) or call.retry is None:
             node.done = True
         elif event.kind.is_failure:
             # The SDK waits for a timer after the last failure too, before it raises.
@@ -127,14 +127,14 @@ class _Walk:
         node = _Node(action)
         if isinstance(action, Compound):
             node.children = [self._node(child) for child in action.children]
-        elif isinstance(action, Call | Timer):
+        elif isinstance(action, CallAction | Timer):
             node.done = isinstance(action, Timer) and action.cancelled
             self._number(node, action)
         elif not isinstance(action, Wait):
             node.done = True
         return node
 
-    def _number(self, node: _Node, action: Call | Timer) -> None:
+    def _number(self, node: _Node, action: CallAction | Timer) -> None:
         self.open[len(self.tasks)] = node
         self.tasks.append(Task(len(self.tasks), action))
 

@@ -24,28 +24,24 @@ class Access:
     keyed_routes: frozenset[str] = frozenset()
 
     def refuse_foreign_pages(self, request: web.BaseRequest, *, linkable: bool = False) -> None:
-        """Other pages may link to what is `linkable`. They cannot read what a reader opens that way."""
+        """Other web pages may link to a `linkable` route, since a link does not let them read the response."""
         if not self.loopback:
             return
-        # A page can point a name of its own at 127.0.0.1, but cannot hide that name. Any port will do,
-        # because a tunnel changes it.
+        # DNS rebinding shows in the Host header. Any port is accepted, because a tunnel changes it.
         host = request.headers.get("Host", "").lower()
         if not _names_loopback(host):
             raise ForbiddenError("the Host header must be localhost or a loopback address")
         origins = request.headers.getall("Origin", ())
-        # Browsers send no Origin with a plain GET, and call another local port the same site.
+        # Browsers send no Origin with a plain GET, and count another local port as the same site.
         site = request.headers.get("Sec-Fetch-Site", "none").lower()
         followed_link = linkable and request.method == "GET" and request.headers.get("Sec-Fetch-Dest") == "document"
         foreign_site = site not in ("none", "same-origin") and not followed_link
         if foreign_site or any(origin.lower() != f"http://{host}" for origin in origins):
             raise ForbiddenError("requests from other web pages are refused")
 
-    def require_key_off_loopback(self, request: web.BaseRequest) -> None:
-        if not self.loopback:
-            self.require_key(request)
-
-    def require_key_for_route(self, request: web.BaseRequest, first_segment: str) -> None:
-        if not self.loopback or first_segment.lower() in self.keyed_routes:
+    def require_key_off_loopback(self, request: web.BaseRequest, api_route: str | None = None) -> None:
+        """The routes in `keyed_routes` need the key on loopback too."""
+        if not self.loopback or api_route in self.keyed_routes:
             self.require_key(request)
 
     def require_key(self, request: web.BaseRequest) -> None:

@@ -1,21 +1,27 @@
-"""Where every request comes in: decides whether it may, and which API it is for."""
+"""Checks each request's access, and routes it to the app's HTTP triggers, the management API or /admin."""
 
 import logging
 import os
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
+import azure.functions as func
 from aiohttp import web
 
 from steptrain.errors import NotFoundError, SteptrainError
+from steptrain.host.app import App, Function
 from steptrain.host.http.access import Access, same_secret
-from steptrain.host.http.functions import HttpFunctions, api_error
-from steptrain.host.http.links import MANAGEMENT_PATH
-from steptrain.host.http.management import Management, management_error
+from steptrain.host.http.listener import read_body
+from steptrain.host.http.management import MANAGEMENT_PATH, Management, management_error
 from steptrain.host.idleness import Idleness
+from steptrain.host.invoker import Invoker
+from steptrain.host.limits import MAX_HTTP_SECONDS, MAX_REQUEST_BYTES
 
 logger = logging.getLogger(__name__)
+
+# The server works these out from the body that it sends.
+_FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,8 @@ class Gateway:
     url: str
     access: Access
     rpc_token: str = field(repr=False)
-    functions: HttpFunctions
+    app: App
+    invoker: Invoker = field(repr=False)
     management: Management
     idleness: Idleness
     stop_requested: threading.Event
@@ -34,18 +41,24 @@ class Gateway:
         is_management = lowered[: len(MANAGEMENT_PATH)] == MANAGEMENT_PATH
         origin = f"http://{request.headers['Host']}" if "Host" in request.headers else self.url
         try:
-            linkable = lowered[0] == "api" and self.functions.is_anonymous(request.method, path[1:])
-            self.access.refuse_foreign_pages(request, linkable=linkable)
+            endpoint, route_params = None, None
+            if lowered[0] == "api":
+                endpoint, route_params = self.app.find_endpoint(request.method, path[1:])
+            self.access.refuse_foreign_pages(request, linkable=endpoint is not None and endpoint.anonymous)
             if is_management:
                 self.access.require_key_off_loopback(request)
                 with self.idleness.during(requests=1):
                     return await self.management.handle(request, path[len(MANAGEMENT_PATH) :], origin)
             if lowered[0] == "api":
                 with self.idleness.during(requests=1):
-                    return await self.functions.handle(request, path[1:], origin)
+                    if endpoint is None:  # Azure answers a wrong method with 404 too
+                        raise NotFoundError(f"no function answers {request.method} /api/{'/'.join(path[1:])}")
+                    if not endpoint.anonymous:
+                        self.access.require_key_off_loopback(request, lowered[1] if len(path) > 1 else "")
+                    return await self._call(endpoint.function, request, route_params, origin)
             return self._admin(request, lowered)
         except Exception as error:
-            return (management_error if is_management else api_error)(_explained(error))
+            return (management_error if is_management else _api_error)(_explained(error))
 
     async def rpc(self, request: web.BaseRequest) -> web.Response:
         """The SDK's client sends no key, so it gets a loopback port of its own and a secret in the path."""
@@ -56,6 +69,24 @@ class Gateway:
             return await self.management.handle(request, path, self.url)
         except Exception as error:
             return management_error(_explained(error))
+
+    async def _call(
+        self, function: Function, request: web.BaseRequest, route_params: dict[str, str] | None, origin: str
+    ) -> web.Response:
+        argument = func.HttpRequest(
+            request.method,
+            origin + request.rel_url.raw_path_qs,
+            headers={name: ",".join(request.headers.getall(name)) for name in request.headers},
+            params=dict(request.query.items()),
+            route_params=route_params,
+            body=await read_body(request, MAX_REQUEST_BYTES),
+        )
+        timeout_seconds = min(self.invoker.timeout_seconds or MAX_HTTP_SECONDS, MAX_HTTP_SECONDS)
+        try:
+            return _response(await replace(self.invoker, timeout_seconds=timeout_seconds).call(function, argument))
+        except Exception as error:
+            logger.error("Function %s failed:\n%s", function.name, self.invoker.traceback(error))
+            raise SteptrainError(f"function {function.name} failed; see the host's log") from None
 
     def _admin(self, request: web.BaseRequest, path: tuple[str, ...]) -> web.Response:
         match request.method, path:
@@ -79,3 +110,22 @@ def _explained(error: Exception) -> SteptrainError:
         return error
     logger.error("A request failed inside the host", exc_info=error)
     return SteptrainError("the host failed; see its log")
+
+
+def _api_error(error: SteptrainError) -> web.Response:
+    body = {"error": {"code": error.code, "message": error.message, "field": error.field}}
+    return web.json_response(body, status=error.http_status)
+
+
+def _response(result: object) -> web.Response:
+    if result is None:
+        return web.Response(status=204)
+    if isinstance(result, str):
+        return web.Response(text=result)
+    if not isinstance(result, func.HttpResponse):
+        raise TypeError(f"an HTTP function must return func.HttpResponse or str, not {type(result).__name__}")
+    headers = [(name, value) for name, value in result.headers.items() if name.lower() not in _FRAMING_HEADERS]
+    if "content-type" not in result.headers:
+        charset = f"; charset={result.charset}" if result.mimetype.startswith("text/") else ""
+        headers.append(("Content-Type", result.mimetype + charset))
+    return web.Response(status=result.status_code, body=result.get_body(), headers=headers)

@@ -8,7 +8,7 @@ from sqlite3 import Connection
 
 from steptrain.errors import ConflictError, NotFoundError
 from steptrain.host.engine import queries
-from steptrain.host.engine.history import Event, EventKind, Instance, Status, TaskKind, Turn
+from steptrain.host.engine.history import EventKind, HistoryEvent, Instance, Status, TaskKind, Turn
 from steptrain.host.engine.protocol import ContinueAsNew, Timer
 from steptrain.host.engine.replay import Decision, Finish
 from steptrain.host.engine.schedule import Task
@@ -21,7 +21,7 @@ class FinishedError(ConflictError):
 
 
 @dataclass(frozen=True)
-class Start:
+class NewInstance:
     instance_id: str
     name: str
     input: str | None
@@ -30,7 +30,7 @@ class Start:
     parent_task_id: int | None = None
 
 
-def start(db: Connection, new: Start) -> None:
+def start(db: Connection, new: NewInstance) -> None:
     """Create an instance. As on Azure, a finished one with that id is replaced."""
     existing = queries.find_instance(db, new.instance_id)
     if existing is not None and existing.status.is_live:
@@ -42,12 +42,12 @@ def start(db: Connection, new: Start) -> None:
         "execution_id, status, created_at, updated_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (*astuple(new), uuid.uuid4().hex, Status.PENDING, now, now),
     )
-    _post(db, new.instance_id, Event(EventKind.STARTED, now, name=new.name))
+    _post(db, new.instance_id, HistoryEvent(EventKind.STARTED, now, name=new.name))
 
 
 def raise_event(db: Connection, instance_id: str, name: str, payload: str | None) -> None:
     _live(db, instance_id)
-    _post(db, instance_id, Event(EventKind.RAISED, time.time(), name=name, payload=payload))
+    _post(db, instance_id, HistoryEvent(EventKind.RAISED, time.time(), name=name, payload=payload))
 
 
 def terminate(db: Connection, instance_id: str, reason: str | None) -> None:
@@ -71,13 +71,13 @@ def purge(db: Connection, instance_ids: list[str]) -> int:
     count = 0
     for instance_id in instance_ids:
         if (instance := queries.find_instance(db, instance_id)) is not None:
-            _tell_parent(db, instance, Finish(Status.TERMINATED, json.dumps("it was purged")))
+            _notify_parent(db, instance, Finish(Status.TERMINATED, json.dumps("it was purged")))
             count += db.execute("DELETE FROM instances WHERE id = ?", (instance_id,)).rowcount
     return count
 
 
-def end_task(db: Connection, task_id: int, outcome: Event) -> None:
-    """Post a task's outcome to its orchestration, unless the execution that wanted it is gone."""
+def end_task(db: Connection, task_id: int, outcome: HistoryEvent) -> None:
+    """Post a task's outcome to its orchestration, unless the execution that started it is gone."""
     row = db.execute("SELECT instance_id, number FROM tasks WHERE id = ?", (task_id,)).fetchone()
     if row is not None:
         db.execute("DELETE FROM tasks WHERE id = ?", (task_id,))
@@ -92,10 +92,10 @@ def commit_turn(db: Connection, turn: Turn, decision: Decision) -> None:
     if not db.execute("DELETE FROM inbox WHERE id = ?", (turn.message_id,)).rowcount:
         return
     episode = decision.episode
-    notes = json.dumps([astuple(note) for note in episode.scheduled])
+    scheduled = json.dumps([astuple(task) for task in episode.scheduled])
     db.execute(
         "INSERT INTO episodes (instance_id, position, at, event, action_count, scheduled) VALUES (?, ?, ?, ?, ?, ?)",
-        (instance.id, len(turn.episodes), episode.at, episode.event.dump(), episode.action_count, notes),
+        (instance.id, len(turn.episodes), episode.at, episode.event.dump(), episode.action_count, scheduled),
     )
     db.execute(
         "UPDATE instances SET status = ?, custom_status = ?, updated_at = ? WHERE id = ?",
@@ -112,34 +112,32 @@ def commit_turn(db: Connection, turn: Turn, decision: Decision) -> None:
 
 
 def _start_task(db: Connection, instance: Instance, task: Task) -> None:
-    action, note = task.action, task.note
+    action = task.action
+    fire_at, payload = (action.fire_at, None) if isinstance(action, Timer) else (None, action.input)
     task_id = db.execute(
         "INSERT INTO tasks (instance_id, number, kind, name, fire_at, input) VALUES (?, ?, ?, ?, ?, ?)",
-        (
-            *(instance.id, note.number, note.kind, note.name),
-            *((action.fire_at, None) if isinstance(action, Timer) else (None, action.input)),
-        ),
+        (instance.id, *astuple(task.scheduled), fire_at, payload),
     ).lastrowid
     if isinstance(action, Timer) or action.kind is not TaskKind.CHILD:
         return
     assert task_id is not None
     child_id = action.instance_id or f"{instance.execution_id}:{task.number}"
     try:
-        start(db, Start(child_id, action.name, _as_input(action.input), action.version, instance.id, task_id))
+        start(db, NewInstance(child_id, action.name, _as_input(action.input), action.version, instance.id, task_id))
     except ConflictError as error:
-        end_task(db, task_id, Event(EventKind.CHILD_FAILED, time.time(), reason=error.message))
+        end_task(db, task_id, HistoryEvent(EventKind.CHILD_FAILED, time.time(), reason=error.message))
 
 
 def _continue_as_new(db: Connection, instance: Instance, action: ContinueAsNew) -> None:
     rows = db.execute("SELECT event FROM inbox WHERE instance_id = ? ORDER BY id", (instance.id,))
-    undelivered = [Event.load(text) for (text,) in rows]
+    undelivered = [HistoryEvent.load(text) for (text,) in rows]
     _drop_work(db, instance.id)
     db.execute("DELETE FROM episodes WHERE instance_id = ?", (instance.id,))
     db.execute(
         "UPDATE instances SET execution_id = ?, input = ? WHERE id = ?",
         (uuid.uuid4().hex, _as_input(action.input), instance.id),
     )
-    _post(db, instance.id, Event(EventKind.STARTED, time.time(), name=instance.name))
+    _post(db, instance.id, HistoryEvent(EventKind.STARTED, time.time(), name=instance.name))
     for event in undelivered:
         if event.kind is EventKind.RAISED:
             _post(db, instance.id, event)
@@ -149,19 +147,19 @@ def _finish(db: Connection, instance: Instance, finish: Finish) -> None:
     _drop_work(db, instance.id)
     _set_status(db, instance.id, finish.status)
     db.execute("UPDATE instances SET output = ? WHERE id = ?", (finish.output, instance.id))
-    _tell_parent(db, instance, finish)
+    _notify_parent(db, instance, finish)
 
 
-def _tell_parent(db: Connection, child: Instance, finish: Finish) -> None:
+def _notify_parent(db: Connection, child: Instance, finish: Finish) -> None:
     if child.parent_task_id is None:
         return
     if finish.status is Status.COMPLETED:
-        outcome = Event(EventKind.CHILD_COMPLETED, time.time(), payload=finish.output)
+        outcome = HistoryEvent(EventKind.CHILD_COMPLETED, time.time(), payload=finish.output)
     else:
         reason = json.loads(finish.output or "null")
         if finish.status is Status.TERMINATED:
             reason = f"Sub-orchestration {child.id!r} was terminated: {reason or 'no reason given'}"
-        outcome = Event(EventKind.CHILD_FAILED, time.time(), reason=reason)
+        outcome = HistoryEvent(EventKind.CHILD_FAILED, time.time(), reason=reason)
     end_task(db, child.parent_task_id, outcome)
 
 
@@ -178,7 +176,7 @@ def _live(db: Connection, instance_id: str) -> Instance:
     return instance
 
 
-def _post(db: Connection, instance_id: str, event: Event) -> None:
+def _post(db: Connection, instance_id: str, event: HistoryEvent) -> None:
     db.execute("INSERT INTO inbox (instance_id, event) VALUES (?, ?)", (instance_id, event.dump()))
 
 
