@@ -13,7 +13,7 @@ from steptrain.search.director import direct
 from steptrain.settings import current_settings
 from steptrain.spec.validation import parse
 from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RetryRequest, SearchRequest, TrainRequest
-from steptrain.tracking.follower import reporting
+from steptrain.tracking.reporter import reporting
 
 blueprint = df.Blueprint()
 

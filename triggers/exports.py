@@ -5,7 +5,7 @@ import asyncio
 import azure.durable_functions as df
 import azure.functions as func
 
-from steptrain.tracking import follower, table
+from steptrain.tracking import reporter, table
 from steptrain.tracking.mirror import Link
 from triggers.reconcile import reconcile
 from triggers.web import Call, route
@@ -34,4 +34,4 @@ async def track_run(call: Call) -> Link:
     """
     record = await call.record()
     await reconcile(call, record)
-    return await asyncio.to_thread(follower.catch_up, call.settings, record)
+    return await asyncio.to_thread(reporter.catch_up, call.settings, record)

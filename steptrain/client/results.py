@@ -16,8 +16,7 @@ from steptrain.client.transfer import Transfer
 from steptrain.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from steptrain.runs.checkpoints import Digest
 from steptrain.system.files import make_folders, replace_file
-from steptrain.tracking import events
-from steptrain.tracking.points import points, with_result
+from steptrain.tracking.curves import check_tensorboard, event_file, points, with_result
 
 if TYPE_CHECKING:
     from steptrain.training.inference.trained import Trained
@@ -112,7 +111,7 @@ def write_csv(connection: Connection, run_id: str, file: Path) -> list[Path]:
 
 def write_events(connection: Connection, run_id: str, folder: Path) -> list[Path]:
     """To TensorBoard a folder is a run, so each trial of a search gets its own."""
-    events.check_installed()
+    check_tensorboard()
     run = _fetch(connection, run_id)
     if not run["spec"].get("search"):
         return [_write_run(connection, run, folder)]
@@ -142,7 +141,7 @@ def _write_run(connection: Connection, run: Json, folder: Path) -> Path:
         )
     rows = connection.send(Call("GET", f"runs/{run['id']}/metrics", ("metrics",)))["metrics"]
     rows = with_result(rows, run["result"], run["progress"]["batches_done"])
-    return _write(file, events.encode(points(rows), datetime.fromisoformat(run["created_at"]).timestamp()))
+    return _write(file, event_file(points(rows), datetime.fromisoformat(run["created_at"]).timestamp()))
 
 
 def _write(file: Path, data: bytes) -> Path:

@@ -14,7 +14,7 @@ from steptrain.settings import current_settings
 from steptrain.spec.schema import LimitsSpec
 from steptrain.steps import outcome
 from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RetryRequest, RunRef, StepResult, TrainRequest
-from steptrain.tracking.follower import reporting
+from steptrain.tracking.reporter import reporting
 
 _executor = ProcessExecutor()
 

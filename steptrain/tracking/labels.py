@@ -1,4 +1,4 @@
-"""A spec as MLflow's parameters and tags, and users' names in the form that MLflow takes."""
+"""A spec as MLflow's parameters and tags, and users' names in a form that MLflow accepts."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import sha256
 from steptrain.spec import Spec
 
-# For any server: names as MLflow takes them on Windows, and values as its older releases do.
+# The strictest limits of any server: those on names apply on Windows, and those on values in older releases.
 _MAX_NAME = 250
 _MAX_VALUE = 500
 _REFUSED = re.compile(r"[^\w./ -]")
@@ -20,13 +20,13 @@ _RESERVED = ("mlflow.", "steptrain.")
 
 @functools.lru_cache(maxsize=4096)
 def accepted(name: str) -> str:
-    """The name itself if MLflow takes it. Otherwise a likeness, with a hash that keeps two such names apart."""
+    """Return the name if MLflow accepts it, else a sanitized one with a hash that keeps different names apart."""
     is_plain_path = posixpath.normpath(name) == name and name != "." and not name.startswith(("..", "/"))
     if is_plain_path and len(name) <= _MAX_NAME and not _REFUSED.search(name):
         return name
     parts = (part.strip(".") for part in _REFUSED.sub("_", name).split("/"))
-    likeness = "/".join(filter(None, parts))[: _MAX_NAME - 7]
-    return f"{likeness}_{sha256(name.encode(errors='backslashreplace'))[:6]}"
+    sanitized = "/".join(filter(None, parts))[: _MAX_NAME - 7]
+    return f"{sanitized}_{sha256(name.encode(errors='backslashreplace'))[:6]}"
 
 
 def parameters(spec: Spec) -> dict[str, str]:
@@ -34,17 +34,17 @@ def parameters(spec: Spec) -> dict[str, str]:
     return {accepted(key): _text(value) for key, value in _leaves("", document)}
 
 
-def tags(record: RunRecord, now: Transition) -> dict[str, str]:
-    users = {f"tags.{key}" if key.startswith(_RESERVED) else key: value for key, value in now.spec.tags.items()}
+def tags(record: RunRecord, transition: Transition) -> dict[str, str]:
+    users = {f"tags.{key}" if key.startswith(_RESERVED) else key: value for key, value in transition.spec.tags.items()}
     ours = {
         "mlflow.user": record.owner,
         "steptrain.id": record.id,
-        "steptrain.name": now.spec.run_name,
-        "steptrain.status": now.state,
+        "steptrain.name": transition.spec.run_name,
+        "steptrain.status": transition.state,
         "steptrain.forked_from": record.parent and record.parent.id,
-        "steptrain.error": now.error and now.error.message,
-        "steptrain.weights_sha256": now.result and now.result.weights_sha256,
-        "steptrain.best_trial": now.result and now.result.best_trial,
+        "steptrain.error": transition.error and transition.error.message,
+        "steptrain.weights_sha256": transition.result and transition.result.weights_sha256,
+        "steptrain.best_trial": transition.result and transition.result.best_trial,
     }
     return {accepted(key): _text(value) for key, value in (users | ours).items() if value is not None}
 

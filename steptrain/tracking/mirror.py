@@ -1,7 +1,7 @@
-"""Making MLflow agree with the store about one run. This can be repeated, cut short, and done by two at once.
+"""Copies a run from the store to MLflow. This is safe to repeat, to interrupt, and to do from two hosts at once.
 
-Nothing notes what has been sent: the server is asked how far each curve has come. Should two senders ask at the same
-moment, their points are identical down to the time, and MLflow's databases keep one of each.
+No record is kept of what was sent: the server is asked for the last batch of each curve. If two hosts ask at the
+same moment, they send identical points, timestamps included, and MLflow's databases keep one of each.
 """
 
 import bisect
@@ -9,18 +9,20 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from steptrain.errors import DamagedError, UnavailableError
+from steptrain.errors import DamagedError, NotFoundError, UnavailableError
 from steptrain.runs import catalog, checkpoints, lifecycle, logs
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.checkpoints import Manifest
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import Record, RunFolder, timestamp
+from steptrain.search.control import all_trials
+from steptrain.settings import Settings
 from steptrain.store import Store
 from steptrain.tracking import labels
-from steptrain.tracking.points import points, with_result
-from steptrain.tracking.server import Held, Server
+from steptrain.tracking.curves import points, with_result
+from steptrain.tracking.server import MlflowRun, Server
 
-# MLflow knows no pause. As RUNNING, a run that is never resumed would seem to be at work for ever.
+# MLflow has no paused status. As RUNNING, a run that is never resumed would look active for ever.
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "paused": "KILLED"}
 
 
@@ -30,96 +32,99 @@ class Link(Record):
 
 
 class Stamp(Record):
-    """The time of the rows from the one that names this record, up to `end`. Rows themselves have none."""
+    """The timestamp of the metric rows from the index in this record's name up to `end`. Rows have no time."""
 
     end: int
     at: str
 
 
 class Mirror:
+    """Keeps one MLflow run up to date."""
+
     def __init__(self, server: Server, store: Store, record: RunRecord) -> None:
         self._server, self._record, self._run = server, record, RunFolder(store, record.nonce)
-        self._reported: tuple[int, str, list[str]] | None = None
-        self._sent_to: str | None = None
+        self._reported: tuple[int, str, list[str]] | None = None  # transition number, status, newest checkpoint
+        self._points_sent: tuple[str, list[str]] | None = None  # MLflow's run id, newest checkpoint
         self.link: Link | None = None
 
     def update(
         self,
         experiment: str,
-        now: Transition,
+        transition: Transition,
         *,
         parent: Link | None = None,
         scored: RunFolder | None = None,
         waiting: bool = False,
     ) -> None:
         """A trial has a `parent`, and may be `waiting` at a rung. A search's result is `scored` on its winner."""
-        status = "RUNNING" if waiting else _STATUSES.get(now.state, "RUNNING")
-        version = (now.number, status, checkpoints.counted_ids(self._run, now)[:1])
-        if version == self._reported:
+        status = "RUNNING" if waiting else _STATUSES.get(transition.state, "RUNNING")
+        newest = checkpoints.counted_ids(self._run, transition)[:1]
+        if (transition.number, status, newest) == self._reported:
             return
-        held = self.open(experiment)
-        if status == "RUNNING" != held.status:
-            self._server.set_status(held.id, status, now.at)
-        if now.result or self._reported is None or self._reported[2] != version[2] or self._sent_to != held.id:
-            self._send_points(held, now, scored or self._run)
-        self._send_labels(held, now, parent)
-        if status != "RUNNING":  # last, so that whoever sees the end sees all
-            self._server.set_status(held.id, status, now.at)
-        self._reported, self._sent_to = version, held.id
+        mlflow_run = self.open(experiment)
+        if status == "RUNNING" and mlflow_run.status != "RUNNING":
+            self._server.set_status(mlflow_run.id, status, transition.at)
+        if transition.result or (mlflow_run.id, newest) != self._points_sent:
+            self._send_points(mlflow_run, transition, scored or self._run)
+        self._send_labels(mlflow_run, transition, parent)
+        if status != "RUNNING":  # last, so that a run that shows as ended has all its points
+            self._server.set_status(mlflow_run.id, status, transition.at)
+        self._reported, self._points_sent = (transition.number, status, newest), (mlflow_run.id, newest)
 
     def abandon(self) -> None:
-        """The run was deleted. What MLflow has of it stays."""
-        held = self._server.read(self.link.mlflow_run_id) if self.link else None
-        if held is not None and held.status == "RUNNING":
-            self._server.set_status(held.id, "KILLED", timestamp())
+        """Mark a deleted run as killed. Its data stays in MLflow."""
+        mlflow_run = self._server.read(self.link.mlflow_run_id) if self.link else None
+        if mlflow_run is not None and mlflow_run.status == "RUNNING":
+            self._server.set_status(mlflow_run.id, "KILLED", timestamp())
 
-    def open(self, experiment: str) -> Held:
+    def open(self, experiment: str) -> MlflowRun:
+        """Return the linked MLflow run. If there is none, create it and store the link."""
         run, record, name = self._run, self._record, f"mlflow/{self._server.fingerprint}"
         try:
             self.link = run.read(Link, name)
-            if self.link is not None and (held := self._server.read(self.link.mlflow_run_id)):
-                return held
-            void = self.link is not None  # the server has lost its database
+            if self.link is not None and (mlflow_run := self._server.read(self.link.mlflow_run_id)):
+                return mlflow_run
+            stale = self.link is not None  # the server has lost its database
         except DamagedError:
-            void = True
-        if void:
+            stale = True
+        if stale:
             run.store.delete(f"{run.prefix}{name}.json")
         return self._claim(name, self._server.find_or_create(experiment, record.id, run.nonce, record.created_at))
 
-    def _claim(self, name: str, run_id: str) -> Held:
-        if held := self._server.read(run_id):
-            self.link = Link(mlflow_run_id=run_id, experiment_id=held.experiment_id)
+    def _claim(self, name: str, run_id: str) -> MlflowRun:
+        if mlflow_run := self._server.read(run_id):
+            self.link = Link(mlflow_run_id=run_id, experiment_id=mlflow_run.experiment_id)
             if not self._create(name, self.link):
                 self.link = self._run.read(Link, name) or self.link
-            if self.link.mlflow_run_id != run_id:  # another sender made one at the same moment
+            if self.link.mlflow_run_id != run_id:  # another host made one at the same moment
                 self._server.delete(run_id)
-                held = self._server.read(self.link.mlflow_run_id)
-        if held is None:
+                mlflow_run = self._server.read(self.link.mlflow_run_id)
+        if mlflow_run is None:
             raise UnavailableError("the server does not find the run that it has just made")
-        return held
+        return mlflow_run
 
     def _create(self, name: str, record: Record) -> bool:
-        """The server may have taken long, and a run that was deleted meanwhile must leave nothing in the store."""
+        """Write a record, unless the run was deleted while the server was answering."""
         if lifecycle.current(self._run) is None:
             raise catalog.no_such_run(self._record.id)
         return self._run.create(name, record)
 
-    def _send_points(self, held: Held, now: Transition, scored: RunFolder) -> None:
-        theirs = now if scored == self._run else lifecycle.current(scored)
-        if theirs is None or (newest := checkpoints.newest_manifest(scored, theirs)) is None:
+    def _send_points(self, mlflow_run: MlflowRun, transition: Transition, scored: RunFolder) -> None:
+        scored_transition = transition if scored == self._run else lifecycle.current(scored)
+        if scored_transition is None or (newest := checkpoints.newest_manifest(scored, scored_transition)) is None:
             return
         rows = newest.books.metrics.rows(scored) if scored == self._run else []
         time_of = self._stamp(len(rows), newest)
-        result = now.result.model_dump() if now.result else None
-        lacking = [
-            (name, point.batch, point.value, time_of(point.row) if point.row < len(rows) else now.at)
+        result = transition.result.model_dump() if transition.result else None
+        missing = [
+            (name, point.batch, point.value, time_of(point.row) if point.row < len(rows) else transition.at)
             for point in points(with_result(rows, result, newest.standing.position.batch))
-            if point.batch > held.reached.get(name := labels.accepted(point.name), -1)
+            if point.batch > mlflow_run.last_batches.get(name := labels.accepted(point.name), -1)
         ]
-        self._server.add_points(held.id, lacking)
+        self._server.add_points(mlflow_run.id, missing)
 
     def _stamp(self, count: int, newest: Manifest) -> Callable[[int], str]:
-        """Give new rows their checkpoint's time, unless another sender has given them one."""
+        """Give rows that have no timestamp their checkpoint's. Return a function from a row's index to its time."""
 
         @functools.cache
         def read(start: int) -> Stamp:
@@ -134,20 +139,74 @@ class Mirror:
             starts.append(end)
         return lambda row: read(starts[max(0, bisect.bisect(starts, row) - 1)]).at
 
-    def _send_labels(self, held: Held, now: Transition, parent: Link | None) -> None:
-        parameters, tags = labels.parameters(now.spec), labels.tags(self._record, now)
+    def _send_labels(self, mlflow_run: MlflowRun, transition: Transition, parent: Link | None) -> None:
+        parameters, tags = labels.parameters(transition.spec), labels.tags(self._record, transition)
         if parent is not None:
             tags["mlflow.parentRunId"] = parent.mlflow_run_id
-        # A parameter can never change in MLflow, so a tag says what it has become.
-        for key, first in held.parameters.items():
+        # A parameter can never change in MLflow, so a tag gives its new value.
+        for key, first in mlflow_run.parameters.items():
             tag, value = labels.accepted(f"steptrain.now.{key}"), parameters.get(key, "null")
-            if (value != first and key.partition(".")[0] in type(now.spec).model_fields) or tag in held.tags:
+            if (
+                value != first and key.partition(".")[0] in type(transition.spec).model_fields
+            ) or tag in mlflow_run.tags:
                 tags[tag] = value
-        tags = {key: "" for key in ("steptrain.error", "steptrain.weights_sha256") if key in held.tags} | tags
+        tags = {key: "" for key in ("steptrain.error", "steptrain.weights_sha256") if key in mlflow_run.tags} | tags
         refused = self._server.add_labels(
-            held.id,
-            {key: value for key, value in parameters.items() if key not in held.parameters},
-            {key: value for key, value in tags.items() if held.tags.get(key) != value},
+            mlflow_run.id,
+            {key: value for key, value in parameters.items() if key not in mlflow_run.parameters},
+            {key: value for key, value in tags.items() if mlflow_run.tags.get(key) != value},
         )
         if refused:
             logs.warn(self._run, f"MLflow refused these parameters or tags: {', '.join(refused)[:300]}.")
+
+
+class MirrorGroup:
+    """The mirror of a run or, for a search, also those of its trials. An update with nothing new sends nothing."""
+
+    def __init__(self, settings: Settings, record: RunRecord) -> None:
+        self._settings, self._store, self._record = settings, settings.store, record
+        self._server = Server(settings)
+        self._mirror = Mirror(self._server, self._store, record)
+        self._trials: dict[str, Mirror] = {}
+        self._ended: set[tuple[str, int]] = set()
+        """Completed trials, each with the number of the search's transition. Only a winner trains again later."""
+
+    def link(self, run_id: str) -> Link | None:
+        """Return the link of the run, or of one of its trials."""
+        return self._trials.get(run_id, self._mirror).link
+
+    def update(self) -> Transition | None:
+        """Return the transition that was reported, or None if the run is deleted."""
+        with contextlib.suppress(NotFoundError):
+            if transition := lifecycle.current(RunFolder(self._store, self._record.nonce)):
+                self._update(transition)
+                return transition
+        for mirror in [*self._trials.values(), self._mirror]:
+            mirror.abandon()
+        return None
+
+    def _update(self, transition: Transition) -> None:
+        from_spec = transition.spec.tracking.experiment if transition.spec.tracking else None
+        experiment = from_spec or self._settings.experiment_name or transition.spec.run_name[:250]
+        if transition.spec.search is not None:
+            if self._mirror.link is None:
+                self._mirror.open(experiment)
+            self._update_trials(experiment, transition)
+        best = transition.result.best_trial if transition.result else None
+        winner = RunFolder(self._store, catalog.get(self._store, best).nonce) if best else None
+        self._mirror.update(experiment, transition, scored=winner)
+
+    def _update_trials(self, experiment: str, search: Transition) -> None:
+        for trial in all_trials(self._store, self._record):
+            if (trial.id, search.number) in self._ended or (transition := lifecycle.current(trial.folder)) is None:
+                continue
+            if trial.id not in self._trials:
+                self._trials[trial.id] = Mirror(self._server, self._store, catalog.get(self._store, trial.id))
+            # A trial ends with its search, even if its own state does not show that yet.
+            halted = search.state not in {"running", "restarting"}
+            if halted and transition.state == "running":
+                transition = transition.model_copy(update={"state": "paused"})
+            waiting = transition.state == "paused" and not halted
+            self._trials[trial.id].update(experiment, transition, parent=self._mirror.link, waiting=waiting)
+            if transition.state == "completed":
+                self._ended.add((trial.id, search.number))

@@ -22,15 +22,15 @@ _POINTS_PER_CALL = 250  # MLflow's own server takes 1,000, and others fewer
 
 
 @dataclass(frozen=True)
-class Held:
-    """What the server has of a run."""
+class MlflowRun:
+    """A run as the server has it."""
 
     id: str
     experiment_id: str
     status: str
     parameters: Mapping[str, str]
     tags: Mapping[str, str]
-    reached: Mapping[str, int]
+    last_batches: Mapping[str, int]
     """The last batch of each curve."""
 
 
@@ -55,34 +55,36 @@ def _milliseconds(timestamp: str) -> int:
 
 
 class Server:
-    """Every method raises UnavailableError for whatever goes wrong, and never in MLflow's own words."""
+    """Every method raises UnavailableError for whatever goes wrong, and never quotes MLflow's messages."""
 
     def __init__(self, settings: Settings) -> None:
         uri = check_usable(settings)
         self.fingerprint = sha256(re.sub(r"//.*@", "//", uri).rstrip("/").encode(errors="replace"))[:16]
-        """Of the address without its credentials."""
+        """A hash of the address without its credentials."""
         for name, value in (MLFLOW_DEFAULTS | _QUIET).items():
             os.environ.setdefault(name, value)
         os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # it would print the password too
-        with _explained():
+        with _translating_errors():
             from mlflow import MlflowClient
 
             self._client: Any = MlflowClient(uri)
 
-    def read(self, run_id: str) -> Held | None:
-        with _explained(), _ignoring("RESOURCE_DOES_NOT_EXIST"):
+    def read(self, run_id: str) -> MlflowRun | None:
+        with _translating_errors(), _ignoring("RESOURCE_DOES_NOT_EXIST"):
             run = self._client.get_run(run_id)
             if run.info.lifecycle_stage == "deleted":
                 raise UnavailableError(f"its run {run_id} has been deleted there. Restore it in MLflow")
-            reached = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-            return Held(run_id, run.info.experiment_id, run.info.status, run.data.params, run.data.tags, reached)
+            last_batches = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+            return MlflowRun(
+                run_id, run.info.experiment_id, run.info.status, run.data.params, run.data.tags, last_batches
+            )
         return None
 
     def find_or_create(self, experiment: str, name: str, nonce: str, created_at: str) -> str:
-        """One is found if its maker was killed before it could take note."""
-        with _explained():
+        """Return the MLflow run's id. It exists already if a host was killed before it stored the link."""
+        with _translating_errors():
             if (found := self._client.get_experiment_by_name(experiment)) is None:
-                # Of two that race, the loser's error differs between servers.
+                # Another host may create it first, and the error for that differs between servers.
                 with contextlib.suppress(Exception):
                     self._client.create_experiment(experiment)
                 found = self._client.get_experiment_by_name(experiment)
@@ -96,25 +98,25 @@ class Server:
             return str(runs[0].info.run_id)
 
     def delete(self, run_id: str) -> None:
-        with _explained():
+        with _translating_errors():
             self._client.delete_run(run_id)
 
     def add_points(self, run_id: str, points: Sequence[tuple[str, int, float, str]]) -> None:
-        """Each is a name, a batch, a value and a timestamp. They arrive in order, or not at all from some point on."""
+        """Send (name, batch, value, timestamp) tuples in order. After a failure, the server has a prefix of them."""
         from mlflow.entities import Metric
 
         for start in range(0, len(points), _POINTS_PER_CALL):
-            some = points[start : start + _POINTS_PER_CALL]
-            metrics = [Metric(name, value, _milliseconds(at), batch) for name, batch, value, at in some]
-            with _explained():
+            chunk = points[start : start + _POINTS_PER_CALL]
+            metrics = [Metric(name, value, _milliseconds(at), batch) for name, batch, value, at in chunk]
+            with _translating_errors():
                 self._client.log_batch(run_id, metrics=metrics, synchronous=True)
 
     def add_labels(self, run_id: str, parameters: Mapping[str, str], tags: Mapping[str, str]) -> list[str]:
-        """Returns the names of those that the server refuses."""
+        """Send parameters and tags, and return the names of those that the server refuses."""
         from mlflow.entities import Param, RunTag
 
         def send(**labels: list[Any]) -> bool:
-            with _explained(), _ignoring("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
+            with _translating_errors(), _ignoring("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
                 self._client.log_batch(run_id, **labels, synchronous=True)
                 return True
             return False
@@ -128,7 +130,7 @@ class Server:
         return [label.key for kind, labels in kinds.items() for label in labels if not send(**{kind: [label]})]
 
     def set_status(self, run_id: str, status: str, at: str) -> None:
-        with _explained():
+        with _translating_errors():
             if status == "RUNNING":
                 self._client.update_run(run_id, status)
             else:
@@ -145,8 +147,8 @@ def _ignoring(*codes: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """MLflow's messages quote the address, with its password."""
+def _translating_errors() -> Iterator[None]:
+    """Replace MLflow's errors, whose messages quote the address with its password."""
     try:
         yield
     except SteptrainError:

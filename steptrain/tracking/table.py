@@ -10,16 +10,16 @@ from steptrain.runs.journal import Row
 from steptrain.runs.records import RunFolder
 from steptrain.search.control import all_trials
 from steptrain.store import Store
-from steptrain.tracking.points import scores, with_result
+from steptrain.tracking.curves import scores, with_result
 
 _COLUMNS = ("kind", "epoch", "batch", "loss", "lr")
-# A user's name always follows its split's, so it starts a cell only where a spreadsheet splits inside the quotes, as
-# one does that expects semicolons. Full-width marks start a formula too.
+# A metric's name has its split as a prefix, so it can start a cell only if a spreadsheet splits inside the quotes,
+# as one that expects semicolons does. Full-width signs start a formula too.
 _FORMULA_START = re.compile(r'[;,\t\r\n][\s"]*(?=[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 
 def metrics_csv(store: Store, record: RunRecord) -> bytes:
-    """Of a search, the rows of all its trials."""
+    """For a search, the table has the rows of all its trials."""
     if record.spec.search is None:
         return _encode(_rows(RunFolder(store, record.nonce)), _COLUMNS)
     rows = [row | {"trial": trial.number} for trial in all_trials(store, record) for row in _rows(trial.folder)]
@@ -27,10 +27,10 @@ def metrics_csv(store: Store, record: RunRecord) -> bytes:
 
 
 def _rows(run: RunFolder) -> list[Row]:
-    now = lifecycle.current(run)
-    if now is None or (newest := checkpoints.newest_manifest(run, now)) is None:
+    transition = lifecycle.current(run)
+    if transition is None or (newest := checkpoints.newest_manifest(run, transition)) is None:
         return []
-    result = now.result.model_dump() if now.result else None
+    result = transition.result.model_dump() if transition.result else None
     return with_result(newest.books.metrics.rows(run), result, newest.standing.position.batch)
 
 

@@ -13,7 +13,7 @@ import requests
 
 from steptrain.settings import MLFLOW_DEFAULTS
 from steptrain.store import FolderStore
-from steptrain.tracking import follower
+from steptrain.tracking import reporter
 from tests.support.desk import until
 from tests.support.network import free_port
 
@@ -126,8 +126,8 @@ def relay(mlflow_url):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """A store, whose runs are looked at often, and not for long after the test."""
-    monkeypatch.setattr(follower, "INTERVAL_SECONDS", 0.1)
-    monkeypatch.setattr(follower, "_MAX_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(reporter, "INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(reporter, "_MAX_INTERVAL_SECONDS", 0.1)
     yield FolderStore(tmp_path / "store")
-    monkeypatch.setattr(follower, "_LINGER_SECONDS", 0)
-    until(lambda: not follower._followers)
+    monkeypatch.setattr(reporter, "_LINGER_SECONDS", 0)
+    until(lambda: not reporter._reporters)

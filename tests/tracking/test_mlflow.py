@@ -12,8 +12,8 @@ from steptrain.control import verbs
 from steptrain.errors import ConflictError, InputError, UnavailableError
 from steptrain.spec import parse_spec
 from steptrain.spec.changes import trains_alike
-from steptrain.tracking import follower, labels
-from steptrain.tracking.report import Report
+from steptrain.tracking import labels, reporter
+from steptrain.tracking.mirror import MirrorGroup
 from tests.support.desk import until
 from tests.support.rig import Killed, Rig, Tiny, raising, troubled
 from tests.support.tracked import TrackedRig, TrackedSearchRig, expected_curves
@@ -65,9 +65,9 @@ def test_a_sender_that_dies_before_it_hears_the_answer_doubles_nothing(folder, r
     rig.finish()
     relay.meddle = lambda path, _body, forward: (forward(), None)[path.endswith(call)]
     with pytest.raises(UnavailableError):
-        Report(rig.settings, rig.record).update()
+        MirrorGroup(rig.settings, rig.record).update()
     relay.mend()
-    Report(rig.settings, rig.record).update()
+    MirrorGroup(rig.settings, rig.record).update()
     assert mlflow.curves(rig.record.id) == curves_of(rig)
     # Not even sent again, since a server that keeps files would append them.
     assert len(points_sent(relay)) == len(set(points_sent(relay)))
@@ -85,7 +85,7 @@ def test_two_senders_in_step_with_each_other_double_nothing(folder, relay, mlflo
 
     relay.meddle = in_step
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda _: Report(rig.settings, rig.record).update(), range(2)))
+        list(pool.map(lambda _: MirrorGroup(rig.settings, rig.record).update(), range(2)))
     assert len(points_sent(relay)) == 2 * len(set(points_sent(relay)))
     assert mlflow.curves(rig.record.id) == curves_of(rig)
 
@@ -99,7 +99,7 @@ def test_an_outage_gives_one_warning_and_the_points_follow(folder, relay, mlflow
     rig = TrackedRig(folder, TRACKED, tracking_uri=relay.url)
     assert rig.finish() == Rig(folder).finish()
     with pytest.raises(UnavailableError, match=reason) as refusal:
-        follower.catch_up(rig.settings, rig.record)
+        reporter.catch_up(rig.settings, rig.record)
     (warning,) = rig.view().warnings
     assert reason in warning and f"steptrain track {rig.record.id}" in warning
 
@@ -110,7 +110,7 @@ def test_an_outage_gives_one_warning_and_the_points_follow(folder, relay, mlflow
 
 
 def test_training_ends_while_the_server_still_hangs(folder, relay, mlflow, monkeypatch):
-    monkeypatch.setattr(follower, "LAST_POINTS_SECONDS", 0.1)
+    monkeypatch.setattr(reporter, "LAST_POINTS_SECONDS", 0.1)
     released = threading.Event()
     relay.meddle = lambda _path, _body, forward: released.wait(200) and forward()
     rig = TrackedRig(folder, TRACKED, troubled({1: lambda *_: until(lambda: relay.requests)}), tracking_uri=relay.url)
@@ -136,10 +136,10 @@ def test_a_failure_is_reported_until_the_run_is_resumed(folder, mlflow_url, mlfl
 
 @pytest.mark.parametrize("deleted", [False, True])
 def test_an_end_between_two_steps_is_reported(folder, mlflow_url, mlflow, monkeypatch, deleted):
-    monkeypatch.setattr(follower, "LAST_POINTS_SECONDS", 0)
+    monkeypatch.setattr(reporter, "LAST_POINTS_SECONDS", 0)
     rig = TrackedRig(folder, TRACKED, tracking_uri=mlflow_url)
     rig.deliver("TrainActivity", rig.plan().train_payload())
-    follower.catch_up(rig.settings, rig.record)
+    reporter.catch_up(rig.settings, rig.record)
     prefix = rig.run.prefix
     rig.delete() if deleted else verbs.cancel(rig.settings, rig.record)
     assert mlflow.ended(rig.record.id).info.status == "KILLED"
@@ -173,7 +173,7 @@ def test_names_that_mlflow_refuses_lose_nothing(folder, relay, mlflow):
 
 
 def test_trials_are_nested_under_their_search(folder, mlflow_url, mlflow, monkeypatch):
-    monkeypatch.setattr(follower, "LAST_POINTS_SECONDS", 0)
+    monkeypatch.setattr(reporter, "LAST_POINTS_SECONDS", 0)
     rates = {"type": "categorical", "vals": [0.1, 0.01, 0.001]}
     search = {"searcher": "adaptive_asha", "max_trials": 3, "space": {"optimizer.lr": rates}}
     rig = TrackedSearchRig(folder, {"tracking": "mlflow", "epochs": 4, "search": search}, tracking_uri=mlflow_url)
@@ -193,7 +193,7 @@ def test_a_run_without_tracking_is_reported_only_when_asked(folder, relay, mlflo
     rig = TrackedRig(folder, tracking_uri=relay.url, experiment_name="The host's")
     rig.finish()
     assert not relay.requests
-    link = follower.catch_up(rig.settings, rig.record)
+    link = reporter.catch_up(rig.settings, rig.record)
     assert link.mlflow_run_id == mlflow.run(rig.record.id).info.run_id
     assert mlflow.client.get_experiment(link.experiment_id).name == "The host's"
     assert mlflow.curves(rig.record.id) == curves_of(rig)
@@ -211,7 +211,7 @@ def test_a_host_that_cannot_report_says_why_and_trains(folder, monkeypatch, uri,
     (warning,) = rig.view().warnings
     assert problem in warning
     with pytest.raises(ConflictError, match=problem):
-        follower.catch_up(rig.settings, rig.record)
+        reporter.catch_up(rig.settings, rig.record)
 
 
 def test_tracking_can_be_switched_on_by_a_resume(folder, mlflow_url, mlflow):
