@@ -1,8 +1,9 @@
 """Changing a spec: merging partial specs, and what may change once training has begun."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from steptrain.errors import InputError
+from steptrain.spec.document import field_error
 from steptrain.spec.resources import PLACEMENT
 from steptrain.spec.schema import Spec
 
@@ -16,15 +17,22 @@ _SHORT_FOR = {
     "tracking": "name",
 }
 
-# The keys that say how a run is labelled, cut, bounded or reported, and not what any of its batches computes.
+# The keys that label, split, limit or report a run, and have no effect on what a batch computes.
 _NEUTRAL = {"name", "tags", "epochs", "batches", "step", "checkpoint", "limits", "tracking"}
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Lay `changes` over `base`, section by section. Neither is validated or modified."""
+    """Apply `changes` to `base`, section by section. Neither is validated or modified."""
     if "epochs" in changes and base.get("batches"):  # a new length replaces the old, whatever its unit
         base = base | {"batches": None}
     return _merge(_long_form(base), _long_form(changes))
+
+
+def nested(path: Sequence[str], value: Any) -> Any:
+    """Build the change that sets one key: ("optimizer", "lr") gives {"optimizer": {"lr": value}}."""
+    for key in reversed(path):
+        value = {key: value}
+    return value
 
 
 def _long_form(spec: dict[str, Any]) -> dict[str, Any]:
@@ -43,10 +51,10 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_continuable(old: Spec, new: Spec) -> None:
-    """Refuse a change that a checkpoint made under `old` cannot carry."""
+    """Reject a change that is incompatible with a checkpoint made under `old`."""
 
     def fixed(spec: Spec) -> dict[str, object]:
-        # Users' own code may mean anything by its name and args. Whether the weights load settles it.
+        # The name and args of users' own models say nothing about shapes, so loading the weights is their check.
         own = "model.name" in spec.entries
         sizes = {key: value for key, value in spec.model.network_args().items() if key != "dropout"}
         return {
@@ -63,11 +71,8 @@ def check_continuable(old: Spec, new: Spec) -> None:
     before = fixed(old)
     for field, value in fixed(new).items():
         if value != before[field]:
-            raise InputError(
-                f"{field}: cannot change from {before[field]} to {value} once there is a checkpoint. "
-                "Start a new run instead",
-                field=field,
-            )
+            change = f"cannot change from {before[field]} to {value}"
+            raise field_error(field, f"{change} once there is a checkpoint. Start a new run instead")
 
 
 def stretches_schedule(old: Spec, new: Spec) -> bool:
@@ -75,7 +80,7 @@ def stretches_schedule(old: Spec, new: Spec) -> bool:
 
 
 def trains_alike(old: Spec, new: Spec) -> bool:
-    """Whether `new` would repeat, bit for bit, the batches that were trained under `old`."""
+    """True if `new` would repeat, bit for bit, the batches that were trained under `old`."""
     neutral: dict[str, Any] = dict.fromkeys(_NEUTRAL, True) | {"resources": PLACEMENT}
     same = old.model_dump(exclude=neutral) == new.model_dump(exclude=neutral)
     same &= old.resources.processes == new.resources.processes

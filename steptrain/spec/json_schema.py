@@ -13,7 +13,7 @@ from steptrain.spec.validation import Location, Positive, Section, Text
 
 _Augmentation = Literal["flip", "crop"]
 
-# What the validators that run before a field's own let through. A Section's short form needs no entry.
+# The other forms that a field's `before` validators accept. A Section's short form needs no entry.
 _OTHER_FORMS: dict[tuple[type, str], Any] = {
     (Spec, "tags"): None,
     (Spec, "files"): Location | list[Location] | None,
@@ -38,7 +38,8 @@ class WithShortForms(GenerateJsonSchema):
             return described
         for name, full in described.get("properties", {}).items():
             forms = [*_short_forms(model.model_fields[name].annotation)]
-            forms += [_OTHER_FORMS[model, name]] if (model, name) in _OTHER_FORMS else []
+            if (model, name) in _OTHER_FORMS:
+                forms.append(_OTHER_FORMS[model, name])
             if forms:
                 notes = {key: full.pop(key) for key in ("title", "description", "default") if key in full}
                 notes |= {"examples": _EXAMPLES[model, name]} if (model, name) in _EXAMPLES else {}
@@ -47,7 +48,7 @@ class WithShortForms(GenerateJsonSchema):
         return described
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
-        """A bound laid over a validator, as in Annotated[Count, Field(le=9)], comes out under pydantic's name."""
+        """Rename bounds such as `le`, which pydantic leaves untranslated in Annotated[Count, Field(le=9)]."""
         described = super().generate_inner(schema)
         for ours, standard in _BOUNDS.items():
             if ours in described:

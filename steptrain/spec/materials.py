@@ -1,4 +1,4 @@
-"""Names of users' own code, such as `net.py:Net`."""
+"""The `model`, `recipe` and `data` sections of a spec: what is trained, and on which data."""
 
 import re
 from typing import Annotated, Any, Self
@@ -19,31 +19,33 @@ from steptrain.spec.validation import (
     parse,
     problem,
     suggestion,
+    wrap_in_list,
 )
 
+BUILTIN_DATA = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
+MAX_IMAGE_SIDE = 2048
+
+_NOTEBOOK_HINT = "A class in a notebook cell cannot be uploaded: put it in a file, with %%writefile"
 _ENTRY = re.compile(r"(.+\.py):([^\W\d]\w*(?:\.[^\W\d]\w*)*)", re.IGNORECASE)
 
 
 def split_entry(name: str) -> tuple[str, str] | None:
-    """(file, attribute), split at the last colon so that a drive letter stays. None for any other name."""
+    """Split `net.py:Net` at its last colon, which keeps a drive letter whole. None for any other name."""
     match = _ENTRY.fullmatch(name)
     return (match[1], match[2]) if match else None
 
 
 def is_reference(text: object) -> bool:
-    """Whether this names an upload, and not a local path."""
+    """True if this names an upload rather than a local path."""
     return isinstance(text, str) and re.fullmatch(r"sha256:[0-9a-f]{64}", text) is not None
 
 
-Widths = Annotated[
-    list[Count],
-    Field(min_length=1, max_length=32),
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-]
+Widths = Annotated[list[Count], Field(min_length=1, max_length=32), BeforeValidator(wrap_in_list)]
+_Side = Annotated[Count, Field(le=MAX_IMAGE_SIDE)]
 
 
 class DenseArgs(Strict):
-    """A key that is left out takes the default in the network's own file."""
+    """A built-in network's arguments, checked without importing torch. The defaults are in the network's file."""
 
     hidden: Widths | None = None
     dropout: BelowOne | None = None
@@ -88,16 +90,6 @@ TORCHVISION = [
 NATURAL_SIDES = {**dict.fromkeys(TORCHVISION, 224), "inception_v3": 299, **dict.fromkeys(NETWORK_ARGS, 32), "cnn": 64}
 
 
-BUILTIN_DATA = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
-MAX_IMAGE_SIDE = 2048
-
-_NOTEBOOK_HINT = "A class in a notebook cell cannot travel: put it in a file, with %%writefile"
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list) else [value]
-
-
 class ModelSpec(Section):
     short_for = "name"
 
@@ -113,10 +105,8 @@ class ModelSpec(Section):
             return name
         if ":" in name or name.lower().endswith(".py"):
             raise ValueError(f"name your own model as FILE.py:CLASS, such as net.py:Net. {_NOTEBOOK_HINT}")
-        hint = suggestion(name, list(NATURAL_SIDES))
-        if hint.startswith("Choose"):
-            hint = f"Choose from {', '.join(NETWORK_ARGS)}, torchvision's names such as resnet18, or net.py:Net."
-        raise ValueError(f'"{name[:60]}" is unknown. {hint}')
+        choices = f"Choose from {', '.join(NETWORK_ARGS)}, torchvision's names such as resnet18, or net.py:Net."
+        raise ValueError(f'"{name[:60]}" is unknown. {suggestion(name, list(NATURAL_SIDES), choices)}')
 
     @model_validator(mode="after")
     def _check_args(self) -> Self:
@@ -153,38 +143,32 @@ class RecipeSpec(Section):
 
 
 class NormalizeSpec(Strict):
-    """What is left out comes from the pretrained weights, else from the training data."""
+    """A missing value comes from the pretrained weights, else from the training data."""
 
-    mean: Annotated[list[float], Field(min_length=1), BeforeValidator(_listed)] | None = None
-    std: Annotated[list[Positive], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    mean: Annotated[list[float], Field(min_length=1), BeforeValidator(wrap_in_list)] | None = None
+    std: Annotated[list[Positive], Field(min_length=1), BeforeValidator(wrap_in_list)] | None = None
 
 
 class AugmentSpec(Strict):
     flip: bool = False
     crop: bool = False
-    padding: Annotated[Count, Field(le=MAX_IMAGE_SIDE)] | None = None
+    padding: _Side | None = None
     """How far `crop` may shift an image, in pixels. By default an eighth of its shorter side."""
 
     @model_validator(mode="before")
     @classmethod
     def _by_name(cls, value: object) -> object:
         names = as_list(value)
-        listed = isinstance(names, list) and all(isinstance(name, str) for name in names)
-        return dict.fromkeys(names, True) if isinstance(names, list) and listed else value
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            return dict.fromkeys(names, True)
+        return value
 
 
 class DataSpec(Section):
     short_for = "source"
 
     source: Location | None = "mnist"
-    image_size: (
-        Annotated[
-            list[Annotated[Count, Field(le=MAX_IMAGE_SIDE)]],
-            Field(min_length=1, max_length=2),
-            BeforeValidator(_listed),
-        ]
-        | None
-    ) = None
+    image_size: Annotated[list[_Side], Field(min_length=1, max_length=2), BeforeValidator(wrap_in_list)] | None = None
     validation: float | str | None = None
     test: float | str | None = None
     label_column: Text | None = None

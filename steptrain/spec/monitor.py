@@ -1,4 +1,4 @@
-"""The metric that says which checkpoint, or which trial, is best."""
+"""The metric that decides which checkpoint or trial is best, and how its name is matched to those reported."""
 
 import re
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class Ranking(Section):
 
     @property
     def sign(self) -> int:
-        """Multiply a value by this, and lower is better."""
+        """1 if lower values are better, and -1 if higher ones are."""
         mode = self.mode or ("max" if _HIGHER_IS_BETTER.search(self.metric) else "min")
         return 1 if mode == "min" else -1
 
@@ -41,36 +41,36 @@ class MonitorSpec(Ranking):
 
 
 def find_metric(metric: str, reported: Iterable[str]) -> str | None:
-    """The name under which a metric is reported, if it is."""
+    """Return the name under which `metric` is reported, or None."""
     names = set(reported)
     return next((name for name in (metric, f"val_{metric}", f"validation_{metric}") if name in names), None)
 
 
 class DeterminedSpec(Section):
-    """With it, `recipe.name` is a PyTorchTrial and `recipe.args` are its hyperparameters."""
+    """What is kept of a Determined config. `recipe.name` is then a PyTorchTrial, with `recipe.args` as hparams."""
 
     metric: Text = "loss"
     global_batch_size: Count = 64
-    """For a trial that has no such hyperparameter."""
+    """Used if the trial has no hyperparameter of this name."""
     aggregation_frequency: Count = 1
     config: dict[str, Any] = {}
     notes: Annotated[list[Text], Field(max_length=100)] = []
-    """What had to be guessed. The run shows these as warnings."""
+    """The guesses made while translating the config. The run shows them as warnings."""
 
     @property
     def stem(self) -> str:
-        """What `monitor` and `search` call the metric."""
+        """The metric's name in `monitor` and `search`."""
         return stem(self.metric)
 
 
 def stem(metric: str) -> str:
-    """`validation_accuracy`, `val_acc` and `accuracy` have the same one."""
+    """Strip the split from a metric's name: `validation_accuracy` and `val_acc` both give `accuracy`."""
     bare = re.sub(r"^(?:(?:validation|valid|val|eval|test)[_./ -])+(?=.)", "", metric.lower())
     return "accuracy" if bare == "acc" else bare
 
 
 def find_loosely(metric: str, reported: Iterable[str]) -> str | None:
-    """Of several with its stem: the one named for validation, then a bare one, and one named for a test last."""
+    """Find a reported metric with the same stem. Prefer a validation metric, then a bare name, then a test metric."""
     names = sorted(
         reported, key=lambda name: (not name.lower().startswith("val"), name.lower().startswith("test"), name)
     )

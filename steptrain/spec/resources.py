@@ -8,12 +8,12 @@ from steptrain.spec.validation import Count, Positive, Section, problem
 
 MAX_WORKERS = 1024
 
-# A job takes most of a minute to start, so few and long steps waste the least.
+# A job takes most of a minute to start, so remote steps are long by default.
 REMOTE_STEP: dict[str, Any] = {"epochs": None, "seconds": 3600}
 # The keys of `resources` that say where the workers run, and not what they compute.
 PLACEMENT = {"executor", "nodes", "compute"}
 
-_Some = Annotated[Count, Field(le=MAX_WORKERS)]
+_Workers = Annotated[Count, Field(le=MAX_WORKERS)]
 
 
 class StepSpec(Section):
@@ -25,9 +25,9 @@ class StepSpec(Section):
 class ResourcesSpec(Section):
     executor: Literal["process", "ray", "azureml"] = "process"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    workers: _Some = 1
-    gpus: _Some | None = None
-    nodes: _Some | None = None
+    workers: _Workers = 1
+    gpus: _Workers | None = None
+    nodes: _Workers | None = None
     compute: Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9-]{0,63}$")] | None = None
     threads: Annotated[Count, Field(le=1024)] | None = None
     layout: Literal["auto", "plain"] = "auto"

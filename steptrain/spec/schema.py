@@ -27,29 +27,9 @@ from steptrain.spec.validation import (
     suggestion,
 )
 
-_ADDRESS_KEYS = {"uri", "url", "tracking_uri", "server", "host"}
-
-
-class TrackingSpec(Section):
-    short_for = "name"
-
-    name: Literal["mlflow"] = "mlflow"
-    experiment: Annotated[Text, Field(min_length=1, max_length=250)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_address(cls, value: object) -> object:
-        """Refused here, since the usual error would quote the address with its password."""
-        given = value if isinstance(value, dict) else {"name": value}
-        if _ADDRESS_KEYS & given.keys() or "://" in str(given.get("name")):
-            raise ValueError(
-                "a spec names no server. Write `tracking: mlflow`, and set MLFLOW_TRACKING_URI on the host"
-            )
-        return value
-
-
 DEFAULT_VALIDATION = 0.1
 
+_ADDRESS_KEYS = {"uri", "url", "tracking_uri", "server", "host"}
 _Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,199}$")]
 
 
@@ -125,6 +105,26 @@ class LimitsSpec(Section):
     stall_seconds: Positive = 300
     queue_seconds: Annotated[Positive, Field(le=7 * 24 * 3600)] = 3600
     failures: Annotated[Count, Field(le=1000)] = 10
+
+
+class TrackingSpec(Section):
+    """Turns reporting on. The server's address comes from the host's settings, never from a spec."""
+
+    short_for = "name"
+
+    name: Literal["mlflow"] = "mlflow"
+    experiment: Annotated[Text, Field(min_length=1, max_length=250)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_address(cls, value: object) -> object:
+        """Reject an address here, because the default error would quote it with its password."""
+        given = value if isinstance(value, dict) else {"name": value}
+        if _ADDRESS_KEYS & given.keys() or "://" in str(given.get("name")):
+            raise ValueError(
+                "a spec names no server. Write `tracking: mlflow`, and set MLFLOW_TRACKING_URI on the host"
+            )
+        return value
 
 
 class Spec(Strict):
@@ -247,16 +247,18 @@ class Spec(Strict):
 
     @property
     def project(self) -> str | None:
-        """Specs that agree in this can share a step process. None without users' code."""
+        """A hash of the user's code, or None without any. Specs with the same hash can share a step process."""
         files = [name.rpartition(":")[0] for name in self.entries.values()]
-        identity = (self.code, files, sorted(self.secrets), *["determined"] * bool(self.determined))
+        identity: tuple[object, ...] = (self.code, files, sorted(self.secrets))  # its repr must never change
+        if self.determined:
+            identity += ("determined",)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:16] if self.entries else None
 
     def uploads(self) -> dict[str, str]:
         return {field: place for field, place in self._locations().items() if is_reference(place)}
 
     def local_paths(self) -> dict[str, str]:
-        """What the client has still to upload. Code that no snapshot holds yet is listed under its own field."""
+        """The paths that the client must still upload, by field. Without `code`, that includes the entries."""
         unpacked = {} if self.code else self.entries
         return unpacked | {field: place for field, place in self._locations().items() if not is_reference(place)}
 
@@ -280,14 +282,14 @@ class Spec(Strict):
         return "batches" if self.batches else "epochs"
 
     def reported_name(self, metric: str, reported: Iterable[str]) -> str | None:
-        """The name under which a metric that the spec asks for is reported, if it is."""
+        """Return the name under which one of the spec's metrics is reported, or None."""
         if self.determined is not None and metric == self.determined.stem:
             return find_loosely(self.determined.metric, reported)
         return find_metric(metric, reported)
 
     @property
     def monitored(self) -> MonitorSpec | None:
-        """What says which epoch is best, if anything asks."""
+        """The monitor in effect. Early stopping and the plateau schedule imply the default one."""
         plateau = self.schedule is not None and self.schedule.name == "plateau"
         return self.monitor or (MonitorSpec() if plateau or self.early_stopping else None)
 

@@ -1,4 +1,4 @@
-"""A search space: a tree whose leaves are constants, ranges and choices."""
+"""The `search` section of a spec, and its space: a tree whose leaves are constants, ranges and choices."""
 
 import hashlib
 import math
@@ -8,10 +8,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from steptrain.errors import InputError
+from steptrain.spec.document import field_error
 from steptrain.spec.monitor import TRAIN_LOSS, Ranking
 from steptrain.spec.validation import Count, Strict, parse, problem
 
 KeyPath = tuple[str, ...]
+
+MAX_TRIALS = 10_000
+MAX_CONCURRENT_TRIALS = 100
 
 _MAX_DIMENSIONS = 200
 _KEYS = {
@@ -22,10 +26,11 @@ _KEYS = {
     "log": {"minval", "maxval", "count", "base"},
 }
 _Bound = Annotated[float, Field(ge=-1e15, le=1e15)]
+_Rungs = Annotated[Count, Field(le=30)]
 
 
 class Dimension(Strict):
-    """A value is picked by its coordinate: the index of a choice, the exponent of a `log`, or the number itself."""
+    """One hyperparameter. A coordinate in it is the index of a choice, the exponent of a `log`, or the number."""
 
     type: Literal["const", "categorical", "int", "double", "log"]
     val: Any = None
@@ -73,7 +78,7 @@ class Dimension(Strict):
         return float(f"{self.base**coordinate if self.type == 'log' else coordinate:.12g}")
 
     def drawn(self, uniform: float) -> float:
-        """The coordinate for a number in [0, 1)."""
+        """Map a number in [0, 1) to a coordinate."""
         if not self.is_range:
             return math.floor(uniform * len(self.choices))
         if self.type == "int":
@@ -98,13 +103,13 @@ class Dimension(Strict):
 
 
 class Space:
-    """Its dimensions are in the order in which they were written. A point has a coordinate for each."""
+    """The dimensions of a search, in the order written. A point has one coordinate for each."""
 
     def __init__(self, tree: dict[str, Any], field: str = "search.space") -> None:
         self._field = field
         self.dimensions = dict(self._leaves(tree, ()))
         if len(self.dimensions) > _MAX_DIMENSIONS:
-            raise InputError(f"{field}: a space may have at most {_MAX_DIMENSIONS} keys", field=field)
+            raise field_error(field, f"a space may have at most {_MAX_DIMENSIONS} keys")
 
     def field(self, path: KeyPath) -> str:
         return ".".join((self._field, *path))
@@ -120,18 +125,17 @@ class Space:
         return tree
 
     def drawn(self, seed: int, number: int) -> list[float]:
-        """Each coordinate depends on the seed, the trial's number and its own key alone."""
+        """Draw a point. Each coordinate depends only on the seed, the trial's number and the dimension's key."""
         return [dimension.drawn(uniform(seed, number, path)) for path, dimension in self.dimensions.items()]
 
     def grid_size(self) -> int:
         for path, dimension in self.dimensions.items():
             if dimension.grid_size is None:
-                field = f"{self.field(path)}.count"
-                raise InputError(f"{field}: is required in a grid, to say how many values to try", field=field)
+                raise field_error(f"{self.field(path)}.count", "is required in a grid, to say how many values to try")
         return math.prod(dimension.grid_size or 1 for dimension in self.dimensions.values())
 
     def on_grid(self, index: int) -> list[float]:
-        """The last key varies fastest."""
+        """Return a point of the grid. The last key varies fastest."""
         point = []
         for dimension in reversed(self.dimensions.values()):
             index, place = divmod(index, dimension.grid_size or 1)
@@ -139,6 +143,7 @@ class Space:
         return point[::-1]
 
     def doubts(self) -> Iterator[str]:
+        """Warn of `log` bounds that look like values rather than exponents."""
         for path, each in self.dimensions.items():
             if each.type == "log" and 0 < each.minval < 0.1 and each.maxval <= 1:
                 low, high = (math.log(bound, each.base if each.base != 1 else 10) for bound in each.extremes())
@@ -167,14 +172,8 @@ class Space:
 
 
 def uniform(*key: object) -> float:
-    """A number in [0, 1) that follows from the key, in every version of Python."""
+    """Hash the key to a number in [0, 1), the same in every version of Python."""
     return (int.from_bytes(hashlib.sha256(ascii(key).encode()).digest()[:8]) >> 11) / 2**53
-
-
-MAX_TRIALS = 10_000
-MAX_CONCURRENT_TRIALS = 100
-
-_Rungs = Annotated[Count, Field(le=30)]
 
 
 class SearchSpec(Ranking):
@@ -215,5 +214,5 @@ class SearchSpec(Ranking):
 
     @property
     def wave_size(self) -> int:
-        """TPE learns only between waves, so its waves are small."""
+        """How many trials run at once. TPE learns only between waves, so its default is small."""
         return self.max_concurrent_trials or (4 if self.searcher == "tpe" else 16)

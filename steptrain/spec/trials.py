@@ -1,10 +1,13 @@
-"""From a search's spec to those of its trials, and refusing a space that could only give bad ones."""
+"""Deriving trials' specs from a search's, and rejecting a space that would give invalid ones."""
 
+from functools import reduce
 from itertools import islice
+from operator import getitem
 from typing import Any
 
 from steptrain.errors import InputError
-from steptrain.spec.changes import merge
+from steptrain.spec.changes import merge, nested
+from steptrain.spec.document import field_error
 from steptrain.spec.schema import Spec
 from steptrain.spec.space import MAX_TRIALS, Space, uniform
 from steptrain.spec.validation import parse
@@ -15,27 +18,28 @@ _SHARED = (
     *("limits.compute_hours", "model.weights", "data.source", "data.validation", "data.test"),
 )
 _PACKED = ("data.image_size", "data.label_column", "data.encoding", "data.skip_bad")
+_SPACE = "search.space"
 _PROBED_VALUES = 20
 _MAX_PROBES = 400
 
 
 def trial_spec(spec: Spec, number: int, hyperparameters: dict[str, Any]) -> Spec:
-    """Raises InputError if the values do not go together."""
+    """Build the spec of one trial. Raises InputError if the values are incompatible."""
     search = spec.search
     assert search is not None
     base = spec.model_dump(mode="json", exclude={"search"})
     base["name"] = spec.run_name
-    base["limits"]["compute_hours"] = None  # the search hands out shares of it
+    base["limits"]["compute_hours"] = None  # the search divides this limit among its trials
     base["resources"]["threads"] = spec.resources.threads or 1
     base["monitor"] = base["monitor"] or {"metric": search.metric, "mode": search.mode}
     if spec.monitor is not None and spec.data.validation is None:
         base["data"]["validation"] = spec.validation_fraction
-    if spec.determined is not None:  # where each trial has a seed of its own
+    if spec.determined is not None:  # in Determined, each trial has its own seed
         base["seed"], base["determined"]["notes"] = int(uniform(spec.seed, number) * 2**31), []
-        hyperparameters = {"recipe": {"args": hyperparameters}}
+        changes = {"recipe": {"args": hyperparameters}}
     else:
-        hyperparameters = _undotted(hyperparameters)
-    return parse(Spec, merge(base, hyperparameters), "the trial's spec")
+        changes = reduce(merge, (nested(key.split("."), value) for key, value in hyperparameters.items()), {})
+    return parse(Spec, merge(base, changes), "the trial's spec")
 
 
 def first_trial_spec(spec: Spec) -> Spec:
@@ -51,18 +55,17 @@ def check_search(spec: Spec) -> None:
     space = Space(search.space)
     if search.trial_count > MAX_TRIALS:
         count = f"{search.trial_count:,}" if search.trial_count < 10**15 else "far more"
-        message = f"a search may have at most {MAX_TRIALS:,} trials, and this grid has {count}"
-        raise InputError(f"search.space: {message}", field="search.space")
+        raise field_error(_SPACE, f"a search may have at most {MAX_TRIALS:,} trials, and this grid has {count}")
     if spec.determined is not None:  # only the trial knows what its hyperparameters mean
         return
     if not space.dimensions:
-        raise InputError("search.space: is empty. Name the keys to vary, such as optimizer.lr", field="search.space")
+        raise field_error(_SPACE, "is empty. Name the keys to vary, such as optimizer.lr")
     _check_keys(spec, space)
     first = [dimension.extremes()[0] for dimension in space.dimensions.values()]
     probes = (
         [*first[:index], coordinate, *first[index + 1 :]]
         for index, dimension in enumerate(space.dimensions.values())
-        for coordinate in dimension.extremes()[index > 0 : _PROBED_VALUES]
+        for coordinate in dimension.extremes()[1 if index else 0 : _PROBED_VALUES]  # `first` is probed only once
     )
     for point in islice(probes, _MAX_PROBES):
         _probe(spec, space.values(point))
@@ -74,7 +77,7 @@ def _check_keys(spec: Spec, space: Space) -> None:
         key = ".".join(path)
         twin = next((other for other in seen if f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")), None)
         if twin is not None:
-            raise InputError(f"{space.field(path)}: the space sets {twin} already", field=space.field(path))
+            raise field_error(space.field(path), f"the space sets {twin} already")
         seen.append(key)
 
 
@@ -83,30 +86,14 @@ def _probe(spec: Spec, hyperparameters: dict[str, Any]) -> None:
     try:
         trial = trial_spec(spec, 1, hyperparameters)
     except InputError as error:
-        raise InputError(f"search.space: {error.message.splitlines()[0]}", field="search.space") from None
+        raise field_error(_SPACE, error.message.splitlines()[0]) from None
     packed = () if spec.data.source is None or spec.data.is_builtin else _PACKED
     lengths = ("epochs", "batches") if spec.search.searcher == "adaptive_asha" else ()
     base, varied = trial_spec(spec, 1, {}).to_json(), trial.to_json()
     for key in (*_SHARED, *packed, *lengths):
-        if _at(base, key) != _at(varied, key):
-            raise InputError(f"search.space: {key} must be the same in all trials of this search", field="search.space")
+        if reduce(getitem, key.split("."), base) != reduce(getitem, key.split("."), varied):
+            raise field_error(_SPACE, f"{key} must be the same in all trials of this search")
     if trial.entries and not spec.entries:
         field = next(iter(trial.entries))
         message = f"to vary {field} over your own code, also name one of its values in the spec itself"
-        raise InputError(f"search.space: {message}, so that the code is uploaded", field="search.space")
-
-
-def _at(document: Any, key: str) -> Any:
-    for part in key.split("."):
-        document = document[part]
-    return document
-
-
-def _undotted(values: dict[str, Any]) -> dict[str, Any]:
-    """`optimizer.lr: 0.1` is `optimizer: {lr: 0.1}`."""
-    document: dict[str, Any] = {}
-    for key, value in values.items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        document = merge(document, value)
-    return document
+        raise field_error(_SPACE, f"{message}, so that the code is uploaded")

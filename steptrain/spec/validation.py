@@ -15,7 +15,7 @@ _MAX_PROBLEMS = 5
 
 
 def _whole(value: object) -> object:
-    """People write 1e3 for a thousand."""
+    """Accept a float such as 1e3 as an integer."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -24,7 +24,28 @@ Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0, le=1e12)]
 NonNegative = Annotated[float, Field(ge=0, le=1e12)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Fraction = Annotated[float, Field(gt=0, lt=1)]
+
+
+def _as_text(value: object) -> object:
+    """Accept a number or a boolean as text, as in `name: 2024`."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+Text = Annotated[str, StringConstraints(max_length=1000), BeforeValidator(_as_text)]
+Location = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+"""A local path, or the reference that replaces it once it is uploaded."""
+
+
+def as_list(value: object) -> object:
+    """Accept a single string, or null, for a list."""
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def wrap_in_list(value: object) -> object:
+    """Accept a single number for a list of numbers."""
+    return value if isinstance(value, list) else [value]
 
 
 class Strict(BaseModel):
@@ -36,8 +57,25 @@ class Strict(BaseModel):
         return self.model_dump(mode="json")
 
 
+class Section(Strict):
+    short_for: ClassVar[str | None] = None
+    """The key that a plain string is short for: `model: cnn` is `model: {name: cnn}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        if value is None:  # a YAML heading whose lines are all commented out
+            return {}
+        return {cls.short_for: value} if cls.short_for and isinstance(value, str) else value
+
+    def _refuse_changes_to(self, keys: set[str], reason: str) -> None:
+        for key in sorted(keys):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise problem(key, reason)
+
+
 def problem(key: str, message: str) -> PydanticCustomError:
-    """The error for a validator that looks at several keys to raise against one of them."""
+    """Build the error with which a model validator blames one key."""
     return PydanticCustomError("problem", "{message}", {"key": key, "message": message})
 
 
@@ -58,10 +96,12 @@ def parse(model: type[Model], value: object, what: str) -> Model:
         raise InputError("\n".join(lines), field=problems[0][0] or None) from None
 
 
-def suggestion(word: str, choices: list[str]) -> str:
-    spelt = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word[:100].lower(), spelt, n=1)
-    return f"Did you mean {spelt[near[0]]}?" if near else f"Choose from {', '.join(choices)}."
+def suggestion(word: str, choices: list[str], otherwise: str | None = None) -> str:
+    """Suggest the closest of `choices`. If none is close, return `otherwise`, or list them all."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[near[0]]}?"
+    return otherwise or f"Choose from {', '.join(choices)}."
 
 
 def _explain(model: type[BaseModel], details: ErrorDetails) -> tuple[str, str]:
@@ -91,7 +131,7 @@ def _shown(value: object) -> str:
 
 
 def _near_key(model: type[BaseModel], path: list[str]) -> str:
-    """Suggest a misspelt neighbour, or the same key in the section where it belongs."""
+    """Suggest a similar key of the same section, or the section that this key belongs in."""
     known = list(_key_paths(model))
     key = {"learning_rate": "lr", "num_epochs": "epochs", "max_epochs": "epochs"}.get(path[-1], path[-1])
     neighbours = [other[-1] for other in known if other[:-1] == path[:-1]]
@@ -109,37 +149,3 @@ def _key_paths(annotation: object) -> Iterator[list[str]]:
     else:
         for member in get_args(annotation):
             yield from _key_paths(member)
-
-
-def _as_text(value: object) -> object:
-    """`name: 2024` means the text."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float) else value
-
-
-Text = Annotated[str, StringConstraints(max_length=1000), BeforeValidator(_as_text)]
-Location = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-"""A local path, or after the upload a reference."""
-
-
-def as_list(value: object) -> object:
-    """One item may be written without its brackets."""
-    return [] if value is None else [value] if isinstance(value, str) else value
-
-
-class Section(Strict):
-    short_for: ClassVar[str | None] = None
-    """The key that a bare word stands for: `model: cnn` is `model: {name: cnn}`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, value: object) -> object:
-        if value is None:  # a YAML heading whose lines are all commented out
-            return {}
-        return {cls.short_for: value} if cls.short_for and isinstance(value, str) else value
-
-    def _refuse_changes_to(self, keys: set[str], reason: str) -> None:
-        for key in sorted(keys):
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise problem(key, reason)

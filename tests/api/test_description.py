@@ -7,7 +7,7 @@ from pathlib import Path
 import jsonschema_rs
 import pytest
 import schemathesis
-import yaml
+from ruamel.yaml import YAML
 
 import function_app  # noqa: F401  (importing it registers the routes)
 from steptrain.errors import InputError
@@ -78,7 +78,7 @@ def test_the_manual_lists_every_route(operations):
         {"model": {"name": "resnet18", "freeze": "backbone"}, "data": {"augment": "flip", "image_size": 32}},
         {"data": {"augment": ["flip", "crop"], "normalize": {"mean": 0.5, "std": 0.2}}},
         {"data": {"augment": True, "normalize": True}},
-        *(yaml.safe_load(file.read_bytes()) for file in sorted(ROOT.glob("examples/*.yaml"))),
+        *(YAML(typ="safe").load(file.read_bytes()) for file in sorted(ROOT.glob("examples/*.yaml"))),
     ],
 )
 def test_specs_fit_the_description_as_people_write_them_and_in_full(specs, spec):

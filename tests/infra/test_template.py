@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 ROOT = Path(__file__).parents[2]
 ROLES = {
@@ -115,7 +115,7 @@ def test_every_setting_of_steptrains_is_one_that_it_reads(built):
 
 
 def test_azd_finds_its_service_and_the_manual_has_every_parameter(template, modules):
-    (service,) = yaml.safe_load((ROOT / "azure.yaml").read_text())["services"]
+    (service,) = YAML(typ="safe").load((ROOT / "azure.yaml").read_text())["services"]
     assert f"'azd-service-name', '{service}'" in of_type(modules, "sites")[0]["tags"]
     text = (ROOT / "infra/main.parameters.json").read_text()
     assert set(json.loads(text)["parameters"]) == set(template["parameters"]) - {"thisMonth"}

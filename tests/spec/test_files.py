@@ -47,6 +47,11 @@ def test_an_empty_file_is_the_empty_spec(read, text):
         ("!!str 5", "5"),
         ("~", None),
         ("[1, b]", [1, "b"]),
+        ("{a:, b: 1}", {"a": None, "b": 1}),
+        (".5e3", 500.0),
+        ("off", "off"),
+        ("0b11", "0b11"),
+        ("2024_", "2024_"),
     ],
 )
 def test_scalars_follow_yaml_1_2_in_files_and_assignments(read, text, value):
@@ -61,6 +66,19 @@ def test_names_and_tags_stay_as_written(read):
 
 def test_anchors_and_merge_keys_work(read):
     assert read("a: &a {x: 1, y: 2}\nb: {y: 3, <<: *a}")["b"] == {"x": 1, "y": 3}
+
+
+def test_merged_keys_keep_their_order_which_a_grid_depends_on(read):
+    merged = read("a: &a {x: 1, y: 2}\nb: &b {z: 3, x: 4}\nc: {w: 0, <<: [*a, *b]}")["c"]
+    assert list(merged.items()) == [("z", 3), ("x", 1), ("y", 2), ("w", 0)]
+
+
+def test_an_alias_has_the_type_of_its_anchor(read):
+    assert read("seed: &n 007\nname: *n") == {"seed": 7, "name": 7}
+
+
+def test_a_version_line_changes_no_value(read):
+    assert read("%YAML 1.1\n---\nx: [010, no]") == {"x": [10, "no"]}
 
 
 def test_flow_style_is_yaml_but_not_json(read):
@@ -82,6 +100,8 @@ def test_flow_style_is_yaml_but_not_json(read):
         ("x: &x [*x]", r"line 1: \*x refers to no earlier"),
         ("name:\xa0x\nepochs: 1", "Line 1 has a no-break space"),
         ("a: 1\n[a]: 1", "line 2: a key must be text"),
+        ("a: &a {x: 1}\nb: {<<: *a, y: 1, y: 2}", "line 2: b.y is given twice"),
+        ("x: [a:]", "line 1: a: needs a value"),
         ("- epochs: 1", "found a list"),
         ("epochs=1", "found 'epochs=1'"),
         ("optimizer: {lr: .nan}", "optimizer.lr: must be a finite number"),
@@ -105,6 +125,11 @@ def test_what_is_too_large_is_refused_even_if_aliases_hide_it(read):
     for text in "#" * (2**20 + 1), "\n".join(["a0: &a0 x", *levels]), long_text:
         with pytest.raises(TooLargeError):
             read(text)
+
+
+def test_aliases_cannot_hide_depth(read):
+    with pytest.raises(InputError, match="nested deeper than 32"):
+        read("\n".join(["a0: &a0 x", *(f"a{n}: &a{n} [*a{n - 1}]" for n in range(1, 2000))]))
 
 
 def test_a_missing_file_is_named(tmp_path):

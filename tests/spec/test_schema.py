@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 from steptrain.errors import InputError
 from steptrain.spec import Spec, merge, parse_spec
@@ -11,7 +11,7 @@ from steptrain.spec.materials import split_entry
 
 def test_the_manuals_defaults_are_the_defaults():
     page = (Path(__file__).parents[2] / "docs" / "spec.md").read_text(encoding="utf-8")
-    assert parse_spec(yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])) == Spec()
+    assert parse_spec(YAML(typ="safe").load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])) == Spec()
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,12 @@ from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-import yaml
 from azure.core.credentials import AccessToken
 from azure.storage.blob import BlobServiceClient, generate_container_sas
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from ruamel.yaml import YAML
 
 from tests.support.azureml_nodes import Nodes
 from tests.support.azurite import ACCOUNT, KEY
@@ -171,7 +171,9 @@ class StandIn:
         return {"id": f"{WORKSPACE}/jobs/{name}", "name": name, "properties": dict(self.jobs[name])} | _CREATED
 
     def _run(self, name, job):
-        conda = yaml.safe_load(self.assets[job["environmentId"]]["properties"].get("condaFile", "dependencies: []"))
+        conda = YAML(typ="safe").load(
+            self.assets[job["environmentId"]]["properties"].get("condaFile", "dependencies: []")
+        )
         pip = [line for each in conda["dependencies"] if isinstance(each, dict) for line in each["pip"]]
         image, build_log = self.nodes.image(job["environmentId"], pip)
         logs, problem = {"azureml-logs/20_image_build_log.txt": build_log}, "Image build failed. See its log."

@@ -18,7 +18,6 @@ REQUIREMENTS = [
     "Pillow>=11",
     "psutil>=6",
     "pydantic>=2.9,<3",
-    "PyYAML>=6.0",
     "requests>=2.32",
     "ruamel.yaml>=0.18",
     "safetensors>=0.5",
