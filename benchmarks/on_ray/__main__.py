@@ -16,7 +16,7 @@ import requests
 
 from benchmarks.speed.race import ROOT, spread, unpack_mnist
 from tests.support.network import loopback_only
-from tests.support.ray_cluster import RayCluster
+from tests.support.remote.ray_cluster import RayCluster
 from tests.support.server import ENDED, Server
 
 REPEATS = 3

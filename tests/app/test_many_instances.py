@@ -6,7 +6,7 @@ import shutil
 
 import steptrain
 from steptrain.system.app_root import app_root
-from tests.support import scattered_host
+from tests.support.programs import scattered_host
 from tests.support.server import SMALL, Server
 
 RECIPE = """

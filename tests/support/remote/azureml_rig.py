@@ -13,13 +13,13 @@ from steptrain.executors.remote.backend import Submission, open_backend
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
 from steptrain.store import open_store
-from tests.support.azureml import ENDED, Credential, StandIn, error
 from tests.support.azurite import Azurite
 from tests.support.desk import until
 from tests.support.network import loopback_only
-from tests.support.remote_rig import RemoteRig
+from tests.support.remote.azureml import ENDED, Credential, StandIn, error
+from tests.support.remote.remote_rig import RemoteRig
+from tests.support.remote.socket_guard import guarded
 from tests.support.shelf import Shelf
-from tests.support.socket_guard import guarded
 
 CLIENT = "steptrain.executors.azureml.client"
 AWKWARD = '${{inputs.x}} $(exit 1) "é"\nline'

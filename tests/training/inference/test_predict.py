@@ -32,7 +32,7 @@ def predictions(run, *paths):
 
 
 def by_the_documented_script(model, files):
-    page = (Path(__file__).parents[2] / "docs/results.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/results.md").read_text(encoding="utf-8")
     script = re.search(r"(?s)without steptrain\s+```python\n(.*?)```", page)[1]
     command = [sys.executable, "-c", WITHOUT_STEPTRAIN + script, model, *files]
     printed = subprocess.check_output(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})

@@ -18,8 +18,10 @@ from steptrain.executors.azureml import start
 from steptrain.executors.remote import supervision
 from steptrain.spec import merge
 from steptrain.store.blob import BlobStore
-from tests.support.azureml import SUBSCRIPTION, TOKEN, Credential, error
-from tests.support.azureml_rig import (
+from tests.support.azurite import KEY, missing_requirement
+from tests.support.desk import posix_only, until
+from tests.support.remote.azureml import SUBSCRIPTION, TOKEN, Credential, error
+from tests.support.remote.azureml_rig import (
     CLIENT,
     RECIPE,
     backend,
@@ -32,8 +34,6 @@ from tests.support.azureml_rig import (
     submitted,
     throttle,
 )
-from tests.support.azurite import KEY, missing_requirement
-from tests.support.desk import posix_only, until
 from tests.support.rig import TINY, Rig
 from tests.support.server import Server
 

@@ -24,8 +24,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from ruamel.yaml import YAML
 
-from tests.support.azureml_nodes import Nodes
 from tests.support.azurite import ACCOUNT, KEY
+from tests.support.remote.azureml_nodes import Nodes
 
 SUBSCRIPTION = "0a1b2c3d-0000-4000-8000-00000000cafe"
 TOKEN = "a-token-that-guards-nothing"

@@ -16,7 +16,7 @@ from orchestrators import estimate, search, training
 from steptrain.spec.validation import parse
 from steptrain.steps.payloads import EvaluateRequest, RetryRequest, SearchRequest, State, StepResult, TrainRequest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MANY = training.CALLS_PER_EXECUTION + 3
 RESULT = {"accuracy": 0.5}
 NO_PROGRESS = {"position": [0, 0]}
@@ -91,7 +91,7 @@ def seen():
     python = ROOT / ".venv-durable2" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         pytest.skip("needs Microsoft's durabletask: install Python 3.13, then run `make test`")
-    command = [python, ROOT / "tests/support/other_engine.py"]
+    command = [python, ROOT / "tests/support/programs/other_engine.py"]
     with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
         try:
             assert engine.stdout.readline(), "the engine did not start"

@@ -13,7 +13,7 @@ import time
 import venv
 from pathlib import Path
 
-from tests.support import socket_guard
+from tests.support.remote import socket_guard
 
 
 class Nodes:

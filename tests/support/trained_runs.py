@@ -1,4 +1,4 @@
-"""One host for all these tests, in a project with a plain network and a recipe."""
+"""Fixtures: one host in a project with a plain network and a recipe, and runs that were trained there."""
 
 import pytest
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 # In a process of its own, because other tests load torch, and an app lists its functions only once.
 DESCRIBE_APP = """
@@ -40,7 +40,7 @@ def index():
     python = ROOT / ".venv-indexer" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         pytest.skip("needs Microsoft's indexer: install Python 3.13, then run `make test`")
-    command = [python, ROOT / "tests/support/index_app.py"]
+    command = [python, ROOT / "tests/support/programs/index_app.py"]
     return lambda folder: subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 

@@ -16,7 +16,7 @@ from steptrain.spec import parse_spec
 from tests.support.azurite import KEY
 from tests.support.desk import posix_only, until
 from tests.support.network import free_port, loopback_only
-from tests.support.ray_cluster import RayCluster
+from tests.support.remote.ray_cluster import RayCluster
 from tests.support.server import Server
 
 pytestmark = [posix_only, pytest.mark.timeout(600)]

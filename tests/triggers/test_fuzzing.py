@@ -25,7 +25,7 @@ import function_app  # noqa: F401  (importing it registers the routes)
 from steptrain.control import verbs
 from steptrain.errors import DataError
 from steptrain.store import open_store
-from tests.support import idle_host
+from tests.support.programs import idle_host
 from tests.support.rig import Rig, Tiny, raising, troubled
 from tests.support.search_rig import SearchRig
 from tests.support.server import Server

@@ -17,7 +17,7 @@ from steptrain.steps import tickets
 from steptrain.steps.payloads import StepResult, TrainRequest
 from steptrain.store import open_store
 from tests.support.azurite import KEY
-from tests.support.remote_rig import RemoteRig, RemoteSearchRig, Service
+from tests.support.remote.remote_rig import RemoteRig, RemoteSearchRig, Service
 from tests.support.rig import Killed, Rig, raising, troubled
 from tests.support.search_rig import SearchRig
 
