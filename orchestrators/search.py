@@ -1,16 +1,12 @@
-"""The search orchestrator: one wave of trials, side by side, and then the same again with a new history.
-
-SearchActivity decides from the store which trials train next, so all that is carried along here is what went wrong.
-"""
+"""The search orchestrator: ask SearchActivity for a wave of trials, train them side by side, and start over."""
 
 from collections.abc import Generator
-from datetime import timedelta
 from typing import Any
 
 import azure.durable_functions as df
 
 from orchestrators import training
-from orchestrators.plan import Json
+from steptrain.steps.plan import Json, WavePlan
 
 NAME = "SearchOrchestrator"
 
@@ -21,29 +17,29 @@ blueprint = df.Blueprint()
 
 
 def search(context: df.DurableOrchestrationContext) -> Generator[Any, Any, Json | None]:
-    plan = context.get_input()
-    if not isinstance(plan, dict) or not {"run", "max_failures"} <= plan.keys():
-        raise ValueError("this orchestrator takes no input of users' own. Use POST /api/runs")
-    context.set_custom_status(plan.get("standing"))
+    plan = WavePlan.from_json(context.get_input())
+    context.set_custom_status(plan.standing)
     try:
-        reply = yield context.call_activity("SearchActivity", {"run": plan["run"], "gave_up": plan.get("gave_up", [])})
+        reply = yield context.call_activity("SearchActivity", {"run": plan.run, "gave_up": plan.gave_up})
         if reply["status"] == "continue":
             context.set_custom_status(reply["standing"])
-            gave_up = yield from train_wave(context, reply["wave"])
-            context.continue_as_new(plan | {"standing": reply["standing"], "gave_up": gave_up, "failures": 0})
+            plan.gave_up = yield from train_wave(context, reply["wave"])
+            plan.standing, plan.failures = reply["standing"], 0
+            context.continue_as_new(plan.to_json(defaults=False))
             return None
     except Exception as error:  # the worker died, or someone terminated a trial
-        reply = {"status": "retry", "error": {"message": str(error).partition("\n")[0]}}
+        reply = training.retry_reply(error)
 
     if reply.get("result") is not None:  # completed, or stopped by a pause or a cancel
         output: Json = reply["result"]
         return output
-    message, failures = reply["error"]["message"][:1500], plan.get("failures", 0) + 1
-    if reply["status"] == "failed" or failures >= max(plan["max_failures"], MIN_FAILURES):
+    message = reply["error"]["message"][:1500]
+    plan.failures += 1
+    if reply["status"] == "failed" or plan.failures >= max(plan.max_failures, MIN_FAILURES):
         raise RuntimeError(message)
-    context.set_custom_status({"retrying": message[:500], "failures": failures})
-    yield context.create_timer(context.current_utc_datetime + timedelta(seconds=training.backoff_seconds(failures)))
-    context.continue_as_new(plan | {"failures": failures})
+    context.set_custom_status({"retrying": message[:500], "failures": plan.failures})
+    yield training.sleep(context, training.backoff_seconds(plan.failures))
+    context.continue_as_new(plan.to_json(defaults=False))
     return None
 
 

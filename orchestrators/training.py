@@ -1,4 +1,4 @@
-"""The training orchestrator: steps, one after another, then the evaluation."""
+"""The training orchestrator: call TrainActivity step after step, then EvaluateActivity, and retry what fails."""
 
 import contextlib
 from collections.abc import Generator
@@ -7,7 +7,7 @@ from typing import Any
 
 import azure.durable_functions as df
 
-from orchestrators.plan import Json, Plan
+from steptrain.steps.plan import Json, Plan
 
 NAME = "TrainingOrchestrator"
 
@@ -25,7 +25,7 @@ def train_run(context: df.DurableOrchestrationContext) -> Generator[Any, Any, Js
     except RuntimeError as error:
         if not plan.trial:
             raise
-        return {"status": "failed", "message": str(error)[:500]}  # raising would cut its wave short
+        return {"status": "failed", "message": str(error)[:500]}  # raising would cut the trial's wave short
 
 
 def take_steps(context: df.DurableOrchestrationContext, plan: Plan) -> Generator[Any, Any, Json | None]:
@@ -37,7 +37,7 @@ def take_steps(context: df.DurableOrchestrationContext, plan: Plan) -> Generator
             else:
                 reply = yield context.call_activity("TrainActivity", plan.train_payload())
         except Exception as error:  # the worker died, or ran out of time
-            reply = {"status": "retry", "error": {"message": str(error).partition("\n")[0]}}
+            reply = retry_reply(error)
 
         if reply.get("result") is not None:  # completed, or stopped by a pause or a cancel
             output: Json = reply["result"]
@@ -45,12 +45,12 @@ def take_steps(context: df.DurableOrchestrationContext, plan: Plan) -> Generator
         if reply["status"] == "failed":
             raise RuntimeError(reply["error"]["message"])
         plan.job = reply.get("job", plan.job)
-        if reply["status"] == "waiting":  # on Ray or Azure ML. No function runs until the next look
-            yield context.create_timer(context.current_utc_datetime + timedelta(seconds=reply["poll_seconds"]))
+        if reply["status"] == "waiting":  # for a job on Ray or Azure ML. No function runs until the next poll
+            yield sleep(context, reply["poll_seconds"])
         elif reply["status"] == "retry":
             yield from back_off(context, plan, reply)
         else:
-            plan.take(reply)
+            plan.advance(reply)
     context.continue_as_new(plan.to_json())
     return None
 
@@ -68,13 +68,21 @@ def back_off(context: df.DurableOrchestrationContext, plan: Plan, reply: Json) -
     if plan.failures >= plan.max_failures:
         raise RuntimeError(f"{plan.failures} attempts in a row failed without progress. The last: {message}")
     context.set_custom_status(plan.custom_status(retrying=message))
-    yield context.create_timer(context.current_utc_datetime + timedelta(seconds=backoff_seconds(plan.failures)))
+    yield sleep(context, backoff_seconds(plan.failures))
     # Even after a failed evaluation: a step with nothing left to train checks the final checkpoint.
     plan.trained = False
 
 
+def retry_reply(error: Exception) -> Json:
+    return {"status": "retry", "error": {"message": str(error).partition("\n")[0]}}
+
+
 def backoff_seconds(failures: int) -> float:
     return min(0.5 * 2.0 ** (failures - 1), MAX_BACKOFF_SECONDS)
+
+
+def sleep(context: df.DurableOrchestrationContext, seconds: float) -> Any:
+    return context.create_timer(context.current_utc_datetime + timedelta(seconds=seconds))
 
 
 blueprint.function_name(NAME)(blueprint.orchestration_trigger(context_name="context")(train_run))

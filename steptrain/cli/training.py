@@ -23,7 +23,7 @@ from steptrain.embedded.launcher import Launcher, Need
 from steptrain.embedded.serving import Terminated
 from steptrain.errors import ConflictError, InputError, NotFoundError, SteptrainError
 from steptrain.runs.ids import check_run_id, new_run_id
-from steptrain.search.plan import doubts, plan_of
+from steptrain.search.forecast import doubts, forecast
 from steptrain.spec import parse_spec
 
 
@@ -210,7 +210,7 @@ _MAX_ENDINGS = 30
 
 def dry_run(source: SpecSource, host: str | None, key: str | None) -> int:
     spec = parse_spec(source.anchored)
-    plan = {"plan": plan_of(spec).model_dump()} if spec.search else {}
+    plan = {"plan": forecast(spec).model_dump()} if spec.search else {}
     for note in spec.determined.notes if spec.determined else []:
         output.warn(note)
     if spec.search:

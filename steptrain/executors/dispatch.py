@@ -13,7 +13,15 @@ from steptrain.runs.records import RunFolder
 from steptrain.settings import current_settings
 from steptrain.spec.schema import LimitsSpec
 from steptrain.steps import outcome
-from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RetryRequest, RunRef, StepResult, TrainRequest
+from steptrain.steps.payloads import (
+    EstimateRequest,
+    EvaluateRequest,
+    RetryRequest,
+    RetryResult,
+    RunRef,
+    StepResult,
+    TrainRequest,
+)
 from steptrain.tracking.reporter import reporting
 
 _executor = ProcessExecutor()
@@ -60,8 +68,7 @@ def _in_run(request: TrainRequest | EvaluateRequest, ref: RunRef) -> StepResult:
                 workers=now.spec.resources.processes,
             )
     except SteptrainError as error:
-        status = "retry" if isinstance(error, UnavailableError) else "failed"
-        return StepResult(status=status, error=Failure(code=error.code, message=error.message))
+        return StepResult.of_error(error)
 
 
 def dry_run(request: EstimateRequest) -> dict[str, Any]:
@@ -73,7 +80,7 @@ def dry_run(request: EstimateRequest) -> dict[str, Any]:
             request, spec.project, slots=settings.activity_slots, stall_seconds=spec.limits.stall_seconds, fresh=True
         )
     except SteptrainError as error:
-        result = StepResult(status="failed", error=Failure(code=error.code, message=error.message))
+        result = StepResult(status="failed", error=Failure.of(error))
     return result.to_json()
 
 
@@ -82,10 +89,10 @@ def note_retry(request: RetryRequest) -> dict[str, Any]:
     run = RunFolder(current_settings().store, request.run.nonce)
     now = lifecycle.current(run)
     if now is None:
-        return {"position": None}
+        return RetryResult(position=None).model_dump()
     ids = checkpoints.counted_ids(run, now)
     if outcome.wanted(now, request.run):
         with contextlib.suppress(UnavailableError):  # a full disk must not hide the progress
             logs.write(run, [logs.line("warning", f"An attempt failed: {request.message}")])
             events.write(run, events.new("retry", request.message))
-    return {"position": list(checkpoints.parse_id(ids[0])[0]) if ids else [0, 0]}
+    return RetryResult(position=list(checkpoints.parse_id(ids[0])[0]) if ids else [0, 0]).model_dump()

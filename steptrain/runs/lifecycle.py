@@ -5,9 +5,9 @@ exactly one takes the next number, and the other is decided again.
 """
 
 import contextlib
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from steptrain.errors import DamagedError, UnavailableError
+from steptrain.errors import DamagedError, SteptrainError, UnavailableError
 from steptrain.runs.records import Record, RunFolder, timestamp
 from steptrain.runs.report import ClassScore
 from steptrain.spec import Spec
@@ -21,6 +21,10 @@ class Failure(Record):
     code: str
     message: str
     traceback: str | None = None
+
+    @classmethod
+    def of(cls, error: SteptrainError) -> Self:
+        return cls(code=error.code, message=error.message)
 
 
 class Best(Record):

@@ -16,16 +16,14 @@ from steptrain.runs.records import RunFolder
 from steptrain.search import boards, control
 from steptrain.search.board import Board, Trial, next_board, ranked
 from steptrain.search.brackets import brackets_of
-from steptrain.search.plan import doubts
+from steptrain.search.forecast import doubts
 from steptrain.search.trial_runs import TrialRun, is_final_failure
 from steptrain.settings import Settings
 from steptrain.steps import outcome
-from steptrain.steps.payloads import RunRef, SearchRequest, StepResult
+from steptrain.steps.payloads import RunRef, SearchRequest, SearchResult, StepResult
 from steptrain.steps.starts import first_plan
 
 _MAX_WARNINGS = 20
-# A failed run can be resumed, but a trial that a chance kill fails would change the winner.
-_MIN_ATTEMPTS = 6
 
 
 class _TrialError(Exception):
@@ -36,7 +34,6 @@ class _TrialError(Exception):
 
 
 def direct(settings: Settings, request: SearchRequest) -> StepResult:
-    """Errors are returned, since their type would not reach the orchestrator."""
     folder, ref = RunFolder(settings.store, request.run.nonce), request.run
     try:
         now, record = lifecycle.current(folder), catalog.find(settings.store, ref.id)
@@ -52,7 +49,7 @@ def direct(settings: Settings, request: SearchRequest) -> StepResult:
         except _TrialError as error:
             director.end("failed", error=error.failure)
         except SteptrainError as error:
-            director.end("failed", error=Failure(code=error.code, message=error.message))
+            director.end("failed", error=Failure.of(error))
         # Look again: whoever stopped the search meanwhile may have missed the trials that were just begun.
         now = lifecycle.current(folder)
         if reply is not None and now is not None and outcome.wanted(now, ref):
@@ -60,8 +57,7 @@ def direct(settings: Settings, request: SearchRequest) -> StepResult:
         control.settle_trials(settings.store, record, director.board)
         return outcome.of(now, ref)
     except SteptrainError as error:
-        status = "retry" if isinstance(error, UnavailableError) else "failed"
-        return StepResult(status=status, error=Failure(code=error.code, message=error.message))
+        return StepResult.of_error(error)
 
 
 class _Director:
@@ -72,7 +68,7 @@ class _Director:
         self._folder = RunFolder(settings.store, record.nonce)
         self.board = Board()
 
-    def advance(self, request: SearchRequest) -> StepResult | None:
+    def advance(self, request: SearchRequest) -> SearchResult | None:
         """None if the search has come to an end."""
         for each in request.gave_up:
             failure = Failure(code="gave_up", message=each.message)
@@ -145,7 +141,7 @@ class _Director:
         for number in self.board.dropped:
             self._run(number).drop_checkpoints()
 
-    def _begin(self, trials: list[Trial], *, final: bool = False) -> StepResult | None:
+    def _begin(self, trials: list[Trial], *, final: bool = False) -> SearchResult | None:
         spent, left = self._account(trials)
         if left <= 0:
             self.end("paused", cause="compute_limit")
@@ -167,11 +163,10 @@ class _Director:
             )
             if (now := run.begin(self._spec, trial, leg)) is not None:
                 ref = RunRef(id=run.id, nonce=run.folder.nonce, generation=now.generation)
-                attempts = max(now.spec.limits.failures, _MIN_ATTEMPTS)
-                plans.append(first_plan(run.folder, now, ref) | {"trial": True, "max_failures": attempts})
+                plans.append(first_plan(run.folder, now, ref, trial=True))
         ended = len(self.board.trials) - len(self.board.running)
         standing = {"wave": self.board.wave, "trials_done": ended, "trials_total": self._search.trial_count}
-        return StepResult(status="continue", wave=plans, standing=standing)
+        return SearchResult(status="continue", wave=plans, standing=standing)
 
     def _account(self, trials: list[Trial]) -> tuple[dict[int, float], float]:
         """The seconds that each trial has used, and those that the search has left. Its heartbeat gets the sum."""
@@ -190,7 +185,7 @@ class _Director:
         heartbeat.write(self._folder, beat)
         return spent, budget.limit_seconds(self._spec, self._settings) - beat.compute_seconds
 
-    def _conclude(self) -> StepResult | None:
+    def _conclude(self) -> SearchResult | None:
         """The winner alone is evaluated, and its result is the search's."""
         winner = ranked(self._spec, self.board.trials)[0]
         run = self._run(winner.number)

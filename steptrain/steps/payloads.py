@@ -5,11 +5,11 @@ Anyone who can start an orchestration can send any payload, so these are validat
 
 import base64
 import binascii
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from steptrain.errors import DamagedError
+from steptrain.errors import DamagedError, SteptrainError, UnavailableError
 from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Standing
 from steptrain.runs.ids import RUN_ID
 from steptrain.runs.lifecycle import Failure
@@ -112,40 +112,70 @@ class Estimate(Record):
 
 
 class StepResult(Record):
+    """What any activity that does work can answer. Only the fields that were set are sent."""
+
     status: Literal["continue", "done", "stopped", "retry", "failed", "waiting"]
     """continue: call again. done: on to what follows. stopped: the run no longer wants this generation.
 
-    waiting: a job is at work elsewhere. Send the same request again after `poll_seconds`.
+    waiting: a remote job is at work. Send the same request again after `poll_seconds`.
     """
+    result: dict[str, Any] | None = None
+    """The orchestration's output, once there is one."""
+    error: Failure | None = None
+    raised_at: str | None = None
+    """Where the training code raised. If the next attempt raises there too, the run fails."""
     poll_seconds: float | None = None
     job: int | None = None
-    """For the next request, now that this one's job is over."""
+    """The number for the next request, now that this one's remote job is over."""
+
+    @classmethod
+    def of_error(cls, error: SteptrainError) -> Self:
+        """Errors are returned and not raised, since their type would not reach the orchestrator."""
+        return cls(status="retry" if isinstance(error, UnavailableError) else "failed", error=Failure.of(error))
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=self.model_fields_set)
+
+
+class TrainResult(StepResult):
     model_state: State | None = None
     optimizer_state: State | None = None
     final_loss: float | None = None
     weights_sha256: str | None = None
     progress: StepProgress | None = None
+
+
+class EvaluateResult(StepResult):
+    weights_sha256: str | None = None
     accuracy: float | None = None
     loss: float | None = None
     metrics: dict[str, Any] | None = None
     per_class: list[ClassScore] | None = None
     confusion_matrix: list[list[int]] | None = None
     evaluated_batches: int | None = None
-    result: dict[str, Any] | None = None
-    """The orchestration's output, once there is one."""
-    wave: list[dict[str, Any]] | None = None
-    """The inputs of the trials that a search trains next."""
-    standing: dict[str, int] | None = None
-    """A search's custom status."""
+
+
+class EstimateResult(StepResult):
     estimate: Estimate | None = None
     printed: str | None = None
-    """The end of what users' code printed in a dry run, which has no log."""
-    error: Failure | None = None
-    raised_at: str | None = None
-    """Where the training code raised. If the next attempt raises there too, the run fails."""
+    """The end of what users' code printed, since a dry run has no log."""
 
-    def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include=self.model_fields_set)
+
+class SearchResult(StepResult):
+    wave: list[dict[str, Any]] | None = None
+    """The plans of the trials to train next."""
+    standing: dict[str, int] | None = None
+    """The search's custom status."""
+
+
+class RetryResult(Record):
+    position: list[int] | None
+    """Where the run's newest checkpoint stands. None if the run is deleted."""
+
+
+_RESULT_FIELDS = {
+    name for kind in (TrainResult, EvaluateResult, EstimateResult, SearchResult) for name in kind.model_fields
+}
 
 
 class Request(Strict):
@@ -160,11 +190,13 @@ class Request(Strict):
         """One activity's whole result may be passed on to the next."""
         if not isinstance(value, dict):
             return value
-        spare = StepResult.model_fields.keys() - cls.model_fields.keys()
+        spare = _RESULT_FIELDS - cls.model_fields.keys()
         return {key: item for key, item in value.items() if key not in spare}
 
 
 class TrainRequest(Request):
+    result_type: ClassVar = TrainResult
+
     model_state: State | None = None
     optimizer_state: State | None = None
     num_epochs: Count | None = None
@@ -188,10 +220,14 @@ class TrainRequest(Request):
 
 
 class EvaluateRequest(Request):
+    result_type: ClassVar = EvaluateResult
+
     model_state: State
 
 
 class EstimateRequest(Strict):
+    result_type: ClassVar = EstimateResult
+
     spec: Hash
     """The uploaded chunk that holds it."""
 
@@ -200,8 +236,8 @@ class EstimateRequest(Strict):
         return spec if spec.search is None else first_trial_spec(spec)
 
 
-JobRequest = TrainRequest | EvaluateRequest | EstimateRequest
-JOB_KINDS: dict[str, type[JobRequest]] = {
+WorkRequest = TrainRequest | EvaluateRequest | EstimateRequest
+WORK_KINDS: dict[str, type[WorkRequest]] = {
     "train": TrainRequest,
     "evaluate": EvaluateRequest,
     "estimate": EstimateRequest,
@@ -216,4 +252,4 @@ class RetryRequest(Strict):
 class SearchRequest(Strict):
     run: RunRef
     gave_up: list[RetryRequest] = []
-    """The trials of the last wave whose orchestrations failed, with their last words."""
+    """The trials of the last wave whose orchestrations failed, with their errors."""

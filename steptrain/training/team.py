@@ -84,11 +84,11 @@ class Team:
             with contextlib.suppress(Adjourned):
                 self._meet({"over": True, "failure": failure and [failure[0].to_json(), failure[1]]})
 
-    def conclude(self, result: StepResult | None) -> StepResult:
+    def conclude(self, result: StepResult | None, kind: type[StepResult]) -> StepResult:
         """The leader's result, for every worker."""
         with contextlib.suppress(FailedElsewhere):  # the leader's result came first
             self.adjourn()
-        return StepResult.model_validate_json(self.share(json.dumps(result.to_json()).encode() if result else b""))
+        return kind.model_validate_json(self.share(json.dumps(result.to_json()).encode() if result else b""))
 
     def share(self, data: bytes, source: int = 0) -> bytes:
         """One worker's bytes. Call it only straight after a collective, so that none can have failed since."""

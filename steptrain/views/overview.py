@@ -73,7 +73,7 @@ def _entry(settings: Settings, index_key: str) -> Entry | None:
     except NotFoundError:  # deleted meanwhile
         return None
     except (DamagedError, NewerFormatError) as error:
-        shown = runs.unreadable_view(record, Failure(code=error.code, message=error.message))
+        shown = runs.unreadable_view(record, Failure.of(error))
         return Entry(transition=0, live=True, summary=summary_of(settings, record, shown, None))
 
 

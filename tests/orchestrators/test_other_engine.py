@@ -14,7 +14,17 @@ import pytest
 
 from orchestrators import estimate, search, training
 from steptrain.spec.validation import parse
-from steptrain.steps.payloads import EvaluateRequest, RetryRequest, SearchRequest, State, StepResult, TrainRequest
+from steptrain.steps.payloads import (
+    EstimateResult,
+    EvaluateRequest,
+    RetryRequest,
+    SearchRequest,
+    SearchResult,
+    State,
+    StepResult,
+    TrainRequest,
+    TrainResult,
+)
 
 ROOT = Path(__file__).parents[2]
 MANY = training.CALLS_PER_EXECUTION + 3
@@ -31,8 +41,8 @@ def plan(run_id, epochs=1, generation=1, **more):
     return {"run": ref(run_id, generation), "max_failures": 2} | steps | more
 
 
-def answer(status, **fields):
-    return StepResult.model_validate({"status": status, **fields}).to_json()
+def answer(status, kind=StepResult, **fields):
+    return kind.model_validate({"status": status, **fields}).to_json()
 
 
 def state(epoch):
@@ -41,7 +51,9 @@ def state(epoch):
 
 def step(epoch, status="continue", **more):
     progress = {"epoch": epoch, "batches_done": 5 * epoch, "batches_total": None, "loss": 0.25}
-    return answer(status, model_state=state(epoch), optimizer_state=state(epoch), progress=progress, **more)
+    return answer(
+        status, TrainResult, model_state=state(epoch), optimizer_state=state(epoch), progress=progress, **more
+    )
 
 
 def trouble(status, message):
@@ -50,7 +62,7 @@ def trouble(status, message):
 
 def wave(number, *trials):
     plans = [plan(trial, epochs=99, generation=number, trial=True) for trial in trials]
-    return answer("continue", wave=plans, standing={"wave": number})
+    return answer("continue", SearchResult, wave=plans, standing={"wave": number})
 
 
 EVALUATED = answer("done", result=RESULT)
@@ -81,7 +93,7 @@ ANSWERS = {
     "s-t2": [AT_A_RUNG, AT_A_RUNG],
     "s-t3": [trouble("failed", "the loss diverged")],
     "barren": [trouble("failed", "no trial gave a result")],
-    "dry": [answer("done", printed="hello")],
+    "dry": [answer("done", EstimateResult, printed="hello")],
 }
 
 

@@ -8,7 +8,7 @@ from steptrain.runs.lifecycle import Failure
 from steptrain.runs.rungs import Report
 from steptrain.search import brackets
 from steptrain.search.board import Board, next_board, ranked
-from steptrain.search.plan import plan_of
+from steptrain.search.forecast import forecast
 from steptrain.spec import parse_spec
 from steptrain.spec.space import Space
 
@@ -134,7 +134,7 @@ def test_the_plan():
         ([100, 300, 900], 7, 3),
         ([300, 900], 3, 2),
     ]
-    plan = plan_of(spec)
+    plan = forecast(spec)
     assert [(each.trials, each.length) for each in plan.endings] == [(5, 100), (3, 300), (2, 900)]
     assert (plan.total_work, plan.work_without_stopping) == (3200, 9000)
 

@@ -13,7 +13,6 @@ from unittest import mock
 import torch
 from torch import nn
 
-from orchestrators.plan import Plan
 from orchestrators.training import train_run
 from steptrain.control import forks, verbs
 from steptrain.executors import dispatch
@@ -24,6 +23,7 @@ from steptrain.spec import merge, parse_spec
 from steptrain.spec.validation import parse
 from steptrain.steps.context import StepContext
 from steptrain.steps.payloads import EvaluateRequest, RetryRequest, RunRef, TrainRequest
+from steptrain.steps.plan import Plan
 from steptrain.steps.starts import first_plan
 from steptrain.store import Store
 from steptrain.training import codec

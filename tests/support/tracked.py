@@ -5,7 +5,7 @@ from unittest import mock
 
 from steptrain.executors import dispatch
 from steptrain.spec.validation import parse
-from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
+from steptrain.steps.payloads import EvaluateRequest, TrainRequest
 from tests.support.rig import Rig
 from tests.support.search_rig import SearchRig
 
@@ -17,7 +17,9 @@ class TrackedRig(Rig):
         if name not in _REQUESTS:
             return super().deliver(name, payload, store)
         in_process = super().deliver
-        executor = SimpleNamespace(run=lambda *_, **__: StepResult.model_validate(in_process(name, payload, store)))
+        executor = SimpleNamespace(
+            run=lambda *_, **__: _REQUESTS[name].result_type.model_validate(in_process(name, payload, store))
+        )
         with mock.patch.multiple(dispatch, current_settings=lambda: self.settings, _executor=executor):
             return dispatch.dispatch(parse(_REQUESTS[name], payload, "payload"))
 

@@ -46,7 +46,7 @@ class Child:
         from steptrain.executors import output
         from steptrain.settings import current_settings
         from steptrain.steps.context import StepContext
-        from steptrain.steps.payloads import JOB_KINDS, EstimateRequest
+        from steptrain.steps.payloads import WORK_KINDS, EstimateRequest
         from steptrain.training import workers
         from steptrain.training.work import entry
 
@@ -59,7 +59,7 @@ class Child:
         threading.Thread(target=self._report_progress, daemon=True).start()
         while True:
             order, received = self._orders.get()
-            request = JOB_KINDS[order["kind"]].model_validate(order["request"])
+            request = WORK_KINDS[order["kind"]].model_validate(order["request"])
             waited = order["waited_seconds"] + time.monotonic() - received
             heard = order["project"] is not None and (isinstance(request, EstimateRequest) or request.run is not None)
             with output.captured() if heard else contextlib.nullcontext(str) as printed:

@@ -16,7 +16,7 @@ from typing import Any
 from steptrain.errors import InputError, UnavailableError
 from steptrain.executors.local.child import MEETING_FILE
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
-from steptrain.steps.payloads import JOB_KINDS, JobRequest, StepResult
+from steptrain.steps.payloads import WORK_KINDS, StepResult, WorkRequest
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.system.scratch import new_scratch_folder
 
@@ -61,7 +61,7 @@ class StepProcess:
     def alive(self) -> bool:
         return all(child.poll() is None for child in self._children)
 
-    def run(self, order: dict[str, Any], stall_seconds: float) -> tuple[StepResult, bool]:
+    def run(self, order: dict[str, Any], stall_seconds: float) -> tuple[dict[str, Any], bool]:
         """The result, and whether the process can take another job."""
         self.project = order["project"]
         self._send(order)
@@ -82,7 +82,7 @@ class StepProcess:
                 fate = _fate(self._children[rank].wait())
                 self._kill()
                 raise UnavailableError(f"the step process {f'of worker {rank} ' if self.workers > 1 else ''}{fate}")
-        return StepResult.model_validate(answers[0]["result"]), all(each["reusable"] for each in answers.values())
+        return answers[0]["result"], all(each["reusable"] for each in answers.values())
 
     def stop(self) -> None:
         """Ask it to exit. If it is training, it commits a checkpoint first."""
@@ -145,7 +145,7 @@ class ProcessExecutor:
 
     def run(
         self,
-        request: JobRequest,
+        request: WorkRequest,
         project: str | None,
         *,
         slots: int,
@@ -156,12 +156,12 @@ class ProcessExecutor:
     ) -> StepResult:
         """Raises UnavailableError if the process dies or stalls. With `fresh`, no warm one is used."""
         _check_room(workers)
-        kind = next(name for name, known in JOB_KINDS.items() if isinstance(request, known))
+        kind = next(name for name, known in WORK_KINDS.items() if isinstance(request, known))
         order = {"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project}
         process, reusable = self._acquire(project, slots, fresh, workers), False
         try:
             result, reusable = process.run(order, stall_seconds)
-            return result
+            return request.result_type.model_validate(result)
         finally:
             self._release(process, reusable and len(self._busy) + len(self._idle) <= slots)
 

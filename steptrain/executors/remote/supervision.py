@@ -5,7 +5,6 @@ known of a job is in the store, so each call may run on another instance, and an
 """
 
 import contextlib
-import json
 import time
 
 from steptrain.errors import SettingError, SteptrainError, UnavailableError
@@ -93,7 +92,7 @@ class _Watch:
         except UnavailableError as error:
             return self._ride_out(error)
         except SteptrainError as error:
-            return StepResult(status="failed", error=Failure(code=error.code, message=error.message))
+            return StepResult(status="failed", error=Failure.of(error))
 
     def record(self) -> RunRecord | None:
         record = catalog.find(self.run.store, self.ref.id)
@@ -222,7 +221,7 @@ class _Watch:
         report = tickets.read_report(self.run, self._key)
         if report is None or report.result is None:
             return None
-        return StepResult.model_validate_json(json.dumps(report.result | {"job": self._request.job + 1}))
+        return self._request.result_type.model_validate(report.result | {"job": self._request.job + 1})
 
     def _waiting(self, least_seconds: float, since: float) -> StepResult:
         """Each look is a billed call, so they grow rarer, and no job is noticed more than a tenth too late."""

@@ -21,7 +21,7 @@ from steptrain.settings import Settings, current_settings
 from steptrain.spec import Spec
 from steptrain.steps import tickets
 from steptrain.steps.context import StepContext
-from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
+from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest, TrainResult
 from steptrain.steps.tickets import Ticket
 
 _WATCH_SECONDS = 0.5
@@ -67,7 +67,7 @@ class _Worker:
             return
         request = TrainRequest.model_validate(self._ticket.request)
         result = self._execute(request)
-        if result.status == "done" and result.model_state is not None:
+        if isinstance(result, TrainResult) and result.status == "done" and result.model_state is not None:
             # Another job would take a minute to start. Whatever is left of this, EvaluateActivity does.
             self._execute(EvaluateRequest(run=request.run, model_state=result.model_state))
         self._report(result)

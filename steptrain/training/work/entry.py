@@ -13,7 +13,15 @@ from steptrain.spec import Spec
 from steptrain.steps import outcome, permissions
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.context import StepContext
-from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, JobRequest, RunRef, StepResult, TrainRequest
+from steptrain.steps.payloads import (
+    EstimateRequest,
+    EstimateResult,
+    EvaluateRequest,
+    RunRef,
+    StepResult,
+    TrainRequest,
+    WorkRequest,
+)
 from steptrain.training import failures
 from steptrain.training.adapters.determined import modules
 from steptrain.training.recipes import assembly, project
@@ -33,7 +41,7 @@ def uses_gpu() -> bool:
     return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
-def execute(job: StepContext, request: JobRequest, default: type[Recipe] = Recipe) -> StepResult:
+def execute(job: StepContext, request: WorkRequest, default: type[Recipe] = Recipe) -> StepResult:
     """In a process group, every worker calls this with the same request of a run, and gets the same result."""
     team, result = Team(job if getattr(request, "run", None) else None), None
     try:
@@ -43,13 +51,13 @@ def execute(job: StepContext, request: JobRequest, default: type[Recipe] = Recip
                 result = _execute(job, team, request, open_recipe)
             else:
                 follower.follow(job, team, request, open_recipe)
-        return result if result is not None and team.size == 1 else team.conclude(result)
+        return result if result is not None and team.size == 1 else team.conclude(result, request.result_type)
     except WorkerLostError as error:
         job.spoilt = True
         return result or failures.judge(error, None, job.settings.mask)[0]
 
 
-def _execute(job: StepContext, team: Team, request: JobRequest, open_recipe: OpenRecipe) -> StepResult:
+def _execute(job: StepContext, team: Team, request: WorkRequest, open_recipe: OpenRecipe) -> StepResult:
     if isinstance(request, EstimateRequest):
         return _dry_run(job, request, open_recipe)
     try:
@@ -95,7 +103,7 @@ def _dry_run(job: StepContext, request: EstimateRequest, open_recipe: OpenRecipe
     try:
         result = estimate.estimate(job, open_recipe, request)
     except (Exception, SystemExit) as error:
-        result = failures.judge(error, None, job.settings.mask)[0]
+        result = EstimateResult.model_validate(failures.judge(error, None, job.settings.mask)[0].to_json())
     return result.model_copy(update={"printed": job.settings.mask(job.printed())[-_MAX_PRINTED:]})
 
 
@@ -106,6 +114,7 @@ def _in_run(
     now = lifecycle.current(run)
     if now is None or not outcome.wanted(now, ref):
         return outcome.of(now, ref)
+    result: StepResult
     with Attempt(job, ref.id, run, now, "evaluation" if isinstance(request, EvaluateRequest) else "step") as attempt:
         try:
             if isinstance(request, EvaluateRequest):

@@ -13,7 +13,7 @@ from steptrain.errors import UnavailableError
 from steptrain.runs import budget
 from steptrain.spec import Spec
 from steptrain.steps.context import StepContext
-from steptrain.steps.payloads import Estimate, EstimateRequest, StepResult
+from steptrain.steps.payloads import Estimate, EstimateRequest, EstimateResult
 from steptrain.system.machine import peak_memory_bytes, usable_memory_bytes
 from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
@@ -45,7 +45,7 @@ class _Costs:
     restore: float
 
 
-def estimate(job: StepContext, open_recipe: state.OpenRecipe, request: EstimateRequest) -> StepResult:
+def estimate(job: StepContext, open_recipe: state.OpenRecipe, request: EstimateRequest) -> EstimateResult:
     spec = outside_a_run(request.read_spec(job.settings.store))
     budget.check_ceiling(spec, job.settings)
     loop, conditions = state.restore_loop(open_recipe, spec, None, None)
@@ -90,7 +90,7 @@ def estimate(job: StepContext, open_recipe: state.OpenRecipe, request: EstimateR
         threads=int(conditions["threads"]),
         warnings=[job.settings.mask(warning)[:_MAX_WARNING] for warning in warnings[:_MAX_WARNINGS]],
     )
-    return StepResult(status="done", estimate=found)
+    return EstimateResult(status="done", estimate=found)
 
 
 def _train(job: StepContext, loop: Loop) -> list[float]:

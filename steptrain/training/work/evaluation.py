@@ -12,7 +12,7 @@ from steptrain.runs.report import Pairs, Report
 from steptrain.spec import Spec
 from steptrain.steps import outcome
 from steptrain.steps.attempt import Attempt
-from steptrain.steps.payloads import EvaluateRequest, StepResult
+from steptrain.steps.payloads import EvaluateRequest, EvaluateResult
 from steptrain.training import codec, conditions, state
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
@@ -90,9 +90,9 @@ class Evaluation:
         preprocessing = self._model.preprocessing
         return Report.of(self.split or "", self._pairs, preprocessing.form.classes if preprocessing else None)
 
-    def result(self) -> StepResult:
+    def result(self) -> EvaluateResult:
         means, report = finite_or_none(self.scoring.means()), self.report()
-        return StepResult(
+        return EvaluateResult(
             status="done",
             accuracy=means.get("accuracy"),
             loss=means.get("loss"),
@@ -105,7 +105,9 @@ class Evaluation:
         return sorted((*pair, samples) for pair, samples in self._confusion.items())
 
 
-def evaluate_run(attempt: Attempt, team: Team, open_recipe: state.OpenRecipe, request: EvaluateRequest) -> StepResult:
+def evaluate_run(
+    attempt: Attempt, team: Team, open_recipe: state.OpenRecipe, request: EvaluateRequest
+) -> EvaluateResult:
     """Go on from the run's tally for as long as a step may last."""
     job, run = attempt.job, attempt.run
     try:
@@ -134,11 +136,11 @@ def evaluate_run(attempt: Attempt, team: Team, open_recipe: state.OpenRecipe, re
     evaluation.gather()
     if not evaluation.finished:
         run.write("tally", evaluation.tally(subject))
-        return StepResult(status="continue", evaluated_batches=evaluation.scoring.batches)
+        return EvaluateResult(status="continue", evaluated_batches=evaluation.scoring.batches)
     return _complete(attempt, evaluation)
 
 
-def _complete(attempt: Attempt, evaluation: Evaluation) -> StepResult:
+def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
     scored = evaluation.result()
     newest = checkpoints.newest_manifest(attempt.run, attempt.generation)
     if newest is None or newest.weights_sha256 != scored.weights_sha256:
@@ -160,4 +162,4 @@ def _complete(attempt: Attempt, evaluation: Evaluation) -> StepResult:
     if attempt.latest is not None and attempt.latest.state == "completed":
         with contextlib.suppress(UnavailableError):
             retention.sweep_completed(attempt.run, newest)
-    return StepResult(status="done")
+    return EvaluateResult(status="done")

@@ -8,7 +8,7 @@ from steptrain.runs import checkpoints
 from steptrain.runs.records import RunFolder
 from steptrain.spec import parse_spec
 from steptrain.steps.context import StepContext
-from steptrain.steps.payloads import EvaluateRequest, JobRequest
+from steptrain.steps.payloads import EvaluateRequest, WorkRequest
 from steptrain.training import failures, state
 from steptrain.training.cursor import Scoring
 from steptrain.training.loop import Loop
@@ -16,7 +16,7 @@ from steptrain.training.team import Adjourned, Team
 from steptrain.training.work.evaluation import Evaluation
 
 
-def follow(job: StepContext, team: Team, request: JobRequest, open_recipe: state.OpenRecipe) -> None:
+def follow(job: StepContext, team: Team, request: WorkRequest, open_recipe: state.OpenRecipe) -> None:
     """Returns once the team has adjourned. A failure here goes to the leader."""
     try:
         order = team.next_order()

@@ -7,7 +7,14 @@ from steptrain.runs.checkpoints import Digest
 from steptrain.spec import Spec
 from steptrain.spec.changes import check_continuable
 from steptrain.steps.context import StepContext
-from steptrain.steps.payloads import EvaluateRequest, StepProgress, StepResult, TrainRequest, describe_states
+from steptrain.steps.payloads import (
+    EvaluateRequest,
+    EvaluateResult,
+    StepProgress,
+    TrainRequest,
+    TrainResult,
+    describe_states,
+)
 from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
 from steptrain.training.failures import blaming
@@ -15,7 +22,7 @@ from steptrain.training.work import evaluation
 from steptrain.uploads.holds import hold
 
 
-def train(job: StepContext, open_recipe: state.OpenRecipe, request: TrainRequest) -> StepResult:
+def train(job: StepContext, open_recipe: state.OpenRecipe, request: TrainRequest) -> TrainResult:
     store = job.settings.store
     model, optimizer = None, None
     if request.model_state is not None:
@@ -57,7 +64,7 @@ def train(job: StepContext, open_recipe: state.OpenRecipe, request: TrainRequest
         if each.key is not None:
             job.tick()
             store.write(each.key, data)
-    return StepResult(
+    return TrainResult(
         status="done",
         model_state=described[0],
         optimizer_state=described[1],
@@ -67,7 +74,7 @@ def train(job: StepContext, open_recipe: state.OpenRecipe, request: TrainRequest
     )
 
 
-def evaluate(job: StepContext, open_recipe: state.OpenRecipe, request: EvaluateRequest) -> StepResult:
+def evaluate(job: StepContext, open_recipe: state.OpenRecipe, request: EvaluateRequest) -> EvaluateResult:
     model = state.SavedModel.decode(request.model_state.fetch(job.settings.store, "model_state"))
     _hold_uploads(job, model.spec)
     scoring = evaluation.Evaluation(open_recipe, outside_a_run(model.spec), model)

@@ -8,7 +8,7 @@ from steptrain.runs import checkpoints, rungs
 from steptrain.runs.checkpoints import Kind
 from steptrain.runs.lifecycle import Leg
 from steptrain.steps.attempt import Attempt
-from steptrain.steps.payloads import MAX_INLINE_BYTES, StepProgress, StepResult, Target, describe_states
+from steptrain.steps.payloads import MAX_INLINE_BYTES, StepProgress, Target, TrainResult, describe_states
 from steptrain.training import conditions, state
 from steptrain.training.failures import blaming
 from steptrain.training.loop import finite_or_none
@@ -39,7 +39,7 @@ class Step:
             if last is None:
                 self._loop.learner.check_reported(self._leg.metric, "search.metric")
 
-    def run(self, target: Target) -> StepResult:
+    def run(self, target: Target) -> TrainResult:
         if not self._reached(target):
             self._announce()
             with contextlib.closing(self._loop), contextlib.closing(self._commits):
@@ -180,9 +180,9 @@ class Step:
         total = "" if self._spec.batches else f" of {self._spec.epochs}"
         self._attempt.log("info", f"Epoch {row['epoch']}{total}: {shown}.")
 
-    def _result(self) -> StepResult:
+    def _result(self) -> TrainResult:
         if (last := self._commits.last) is None:
-            return StepResult(status="continue")
+            return TrainResult(status="continue")
         manifest, standing = last.manifest, self._loop.standing()
         model_key, optimizer_key = (
             checkpoints.payload_key(self._attempt.run, manifest.id, part) for part in checkpoints.PARTS
@@ -190,7 +190,7 @@ class Step:
         model, optimizer = describe_states(
             [(last.model, manifest.model, model_key), (last.optimizer, manifest.optimizer, optimizer_key)], self._spec
         )
-        return StepResult(
+        return TrainResult(
             status="done" if self._arrived else "continue",
             model_state=model,
             optimizer_state=optimizer,

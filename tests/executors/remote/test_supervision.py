@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from orchestrators.plan import Plan
 from steptrain.control import verbs
 from steptrain.errors import ForbiddenError, InputError, SettingError, UnavailableError
 from steptrain.executors import dispatch
@@ -15,6 +14,7 @@ from steptrain.search.control import settle_trials
 from steptrain.spec import parse_spec
 from steptrain.steps import tickets
 from steptrain.steps.payloads import StepResult, TrainRequest
+from steptrain.steps.plan import Plan
 from steptrain.store import open_store
 from tests.support.azurite import KEY
 from tests.support.remote.remote_rig import RemoteRig, RemoteSearchRig, Service

@@ -15,7 +15,7 @@ class Ending(Record):
     length: int
 
 
-class SearchPlan(Record):
+class Forecast(Record):
     searcher: str
     trials: int
     concurrent_trials: int
@@ -26,12 +26,12 @@ class SearchPlan(Record):
     work_without_stopping: int
 
 
-def plan_of(spec: Spec) -> SearchPlan:
+def forecast(spec: Spec) -> Forecast:
     search = spec.search
     assert search is not None
     endings = _drawn_lengths(spec) if spec.length_unit in search.space and not spec.determined else _by_rung(spec)
     total = sum(length * trials for length, trials in endings.items())
-    return SearchPlan(
+    return Forecast(
         searcher=search.searcher,
         trials=search.trial_count,
         concurrent_trials=min(search.wave_size, search.trial_count),
