@@ -1,7 +1,7 @@
 """Five epochs of MNIST and the evaluation, for each built-in network; and the quickest way to 99%."""
 
 from benchmarks.speed.race import ROOT, Contender, Track, median, print_table, script, steptrain_run
-from steptrain.executors.local.pool import STEP_ENVIRONMENT
+from steptrain.executors.step_process import STEP_ENVIRONMENT
 
 NETWORKS = {"cnn": "Cnn", "lenet5": "LeNet5", "mlp": "Mlp"}
 PLAIN, BARE, OURS = "plain loop", "our bare loop", "`steptrain run`"

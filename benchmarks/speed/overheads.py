@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.speed.race import Contender, Track, median, script, spread, steptrain_run
 from steptrain.data.builtin.loading import load_builtin
-from steptrain.executors.local.pool import STEP_ENVIRONMENT
+from steptrain.executors.step_process import STEP_ENVIRONMENT
 
 # The built-in network, noting the time of each training batch.
 CLOCKED = """

@@ -1,4 +1,4 @@
-"""What the activities do: hand a validated request to an executor, and report back as JSON."""
+"""What the activities do: hand a validated request to an executor, and return the result as JSON."""
 
 import contextlib
 import time
@@ -28,13 +28,13 @@ _executor = ProcessExecutor()
 
 
 def warm_up() -> None:
-    """For a host that knows a step is coming: torch is then imported while the host itself starts."""
+    """Start a step process early, so that torch is imported while the host itself starts."""
     with contextlib.suppress(SteptrainError):  # the step will report it
         _executor.warm_up()
 
 
 def dispatch(request: TrainRequest | EvaluateRequest) -> dict[str, Any]:
-    """In a run, errors are returned, since their type would not reach the orchestrator. Outside, they raise."""
+    """Run a step. In a run, errors are returned, as their type would not reach the orchestrator. Else they raise."""
     if request.run is not None:
         return _in_run(request, request.run).to_json()
     spec = request.spec if isinstance(request, TrainRequest) else None
@@ -50,29 +50,29 @@ def _in_run(request: TrainRequest | EvaluateRequest, ref: RunRef) -> StepResult:
     began = time.monotonic()
     try:
         settings = current_settings()
-        now = lifecycle.current(RunFolder(settings.store, ref.nonce))
-        # Also around a step that is not wanted: the one that ended the run may have been killed before it reported.
-        with reporting(settings, ref.id) if now and now.spec.tracking else contextlib.nullcontext():
-            if now is not None and now.spec.resources.is_remote:
-                return supervision.advance(settings, request, now)
-            if now is None or not outcome.wanted(now, ref):  # no need to start torch
-                return outcome.of(now, ref)
-            if now.generation > 1:
+        transition = lifecycle.current(RunFolder(settings.store, ref.nonce))
+        # Report even for an unwanted step: the step that ended the run may have been killed before it reported.
+        with reporting(settings, ref.id) if transition and transition.spec.tracking else contextlib.nullcontext():
+            if transition is not None and transition.spec.resources.is_remote:
+                return supervision.advance(settings, request, transition)
+            if transition is None or not outcome.wanted(transition, ref):  # no need to start torch
+                return outcome.of(transition, ref)
+            if transition.generation > 1:
                 supervision.abandon_jobs(settings, RunFolder(settings.store, ref.nonce))
             return _executor.run(
                 request,
-                now.spec.project,
+                transition.spec.project,
                 slots=settings.activity_slots,
-                stall_seconds=now.spec.limits.stall_seconds,
+                stall_seconds=transition.spec.limits.stall_seconds,
                 waited_seconds=time.monotonic() - began,
-                workers=now.spec.resources.processes,
+                workers=transition.spec.resources.processes,
             )
     except SteptrainError as error:
         return StepResult.of_error(error)
 
 
 def dry_run(request: EstimateRequest) -> dict[str, Any]:
-    """In a new process, whose peak memory is this spec's alone. Errors are returned."""
+    """Estimate a spec in a new process, so that the peak memory is this spec's alone. Errors are returned."""
     try:
         settings = current_settings()
         spec = request.read_spec(settings.store)
@@ -85,13 +85,13 @@ def dry_run(request: EstimateRequest) -> dict[str, Any]:
 
 
 def note_retry(request: RetryRequest) -> dict[str, Any]:
-    """Log a failed attempt, and say how far the run has committed: an attempt that died could not."""
+    """Log a failed attempt, and return the committed position, which an attempt that died could not report."""
     run = RunFolder(current_settings().store, request.run.nonce)
-    now = lifecycle.current(run)
-    if now is None:
+    transition = lifecycle.current(run)
+    if transition is None:
         return RetryResult(position=None).model_dump()
-    ids = checkpoints.counted_ids(run, now)
-    if outcome.wanted(now, request.run):
+    ids = checkpoints.counted_ids(run, transition)
+    if outcome.wanted(transition, request.run):
         with contextlib.suppress(UnavailableError):  # a full disk must not hide the progress
             logs.write(run, [logs.line("warning", f"An attempt failed: {request.message}")])
             events.write(run, events.new("retry", request.message))

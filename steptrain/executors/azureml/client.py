@@ -1,14 +1,14 @@
-"""Azure ML's SDK, made fit for an activity: quiet, bounded in time, and with errors that name a setting."""
+"""Calls Azure ML's SDK with a deadline and retries, silences its logs, and turns its errors into ours."""
 
 import functools
 import logging
 import re
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+import tenacity
 from azure.ai.ml import MLClient
 from azure.ai.ml.exceptions import MlException
 from azure.core.credentials import TokenCredential
@@ -26,8 +26,8 @@ TRANSPORT: dict[str, Any] = {"retry_total": 0, "connection_timeout": 5, "read_ti
 _DEADLINE_SECONDS = 50.0
 _PAUSES_SECONDS = (1.0, 3.0)
 _LONGEST_PAUSE_SECONDS = 10
-_PASSING = {408, 409, 429}
-_ABSENT = {
+_TRANSIENT_STATUSES = {408, 409, 429}
+_NOT_FOUND_CODES = {
     "SubscriptionNotFound": (SUBSCRIPTION, "subscription"),
     "InvalidSubscriptionId": (SUBSCRIPTION, "subscription"),
     "ResourceGroupNotFound": (RESOURCE_GROUP, "resource group"),
@@ -35,7 +35,7 @@ _ABSENT = {
     "ParentResourceNotFound": (WORKSPACE, "workspace"),
 }
 # These log each request's address.
-_TALKATIVE = ("azure.ai.ml", "azure.identity", "azure.core.pipeline.policies.http_logging_policy")
+_NOISY_LOGGERS = ("azure.ai.ml", "azure.identity", "azure.core.pipeline.policies.http_logging_policy")
 # Addresses, resource ids, and JSON in Base64, which is what a token and a job's settings are.
 _PRIVATE = re.compile(r"""(?i:https?://|/subscriptions/)[^\s"'\\]+|\beyJ[\w+/=.-]{20,}""")
 
@@ -43,21 +43,20 @@ _T = TypeVar("_T")
 
 
 class NoTokenError(UnavailableError):
-    """The host could not sign in, which may be an outage or may be for good."""
+    """The host could not sign in, which may be an outage or may be permanent."""
 
 
-def hidden(text: str) -> str:
+def masked(text: str) -> str:
     return _PRIVATE.sub("***", text)
 
 
 def call(workspace: Workspace, action: Callable[[MLClient], _T]) -> _T:
-    """`action` must be safe to repeat, and to end late: the SDK's uploads and sign-ins take no timeout."""
+    """`action` must be safe to repeat, and to finish late: the SDK's uploads and sign-ins have no timeout."""
     outcome: Future[_T] = Future()
-    deadline = time.monotonic() + _DEADLINE_SECONDS
 
     def attempt() -> None:
         try:
-            outcome.set_result(_with_retries(workspace, action, deadline))
+            outcome.set_result(_with_retries(workspace, action))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -67,25 +66,28 @@ def call(workspace: Workspace, action: Callable[[MLClient], _T]) -> _T:
     return outcome.result()
 
 
-def _with_retries(workspace: Workspace, action: Callable[[MLClient], _T], deadline: float) -> _T:
-    pauses = iter(_PAUSES_SECONDS)
-    while True:
-        try:
-            return action(_client(workspace))
-        except AzureError as error:
-            ours, pause = _translate(workspace, _root(error)), next(pauses, None)
-            asked = _retry_after_seconds(_root(error))
-        if type(ours) is not UnavailableError or pause is None or asked > _LONGEST_PAUSE_SECONDS:
-            raise ours
-        if time.monotonic() + max(pause, asked) > deadline:
-            raise ours
-        time.sleep(max(pause, asked))
+def _with_retries(workspace: Workspace, action: Callable[[MLClient], _T]) -> _T:
+    def should_retry(error: BaseException) -> bool:
+        transient = isinstance(error, AzureError) and type(_translate(workspace, _root(error))) is UnavailableError
+        return transient and _retry_after_seconds(error) <= _LONGEST_PAUSE_SECONDS
+
+    def pause_seconds(attempt: tenacity.RetryCallState) -> float:
+        planned = tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES_SECONDS))(attempt)
+        return max(planned, _retry_after_seconds(attempt.outcome.exception() if attempt.outcome else None))
+
+    stop = tenacity.stop_after_attempt(len(_PAUSES_SECONDS) + 1) | tenacity.stop_before_delay(_DEADLINE_SECONDS)
+    retry = tenacity.retry_if_exception(should_retry)
+    try:
+        retrying = tenacity.Retrying(retry=retry, wait=pause_seconds, stop=stop, reraise=True)
+        return retrying(lambda: action(_client(workspace)))
+    except AzureError as error:
+        raise _translate(workspace, _root(error)) from None
 
 
 @functools.lru_cache(maxsize=1)
 def _client(workspace: Workspace) -> MLClient:
-    """Kept for its token and its connections."""
-    for name in _TALKATIVE:
+    """The client is cached for its token and its connections."""
+    for name in _NOISY_LOGGERS:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     place = (workspace.subscription, workspace.resource_group, workspace.name)
     return MLClient(_credential(workspace), *place, None, enable_telemetry=False, show_progress=False, **TRANSPORT)
@@ -104,14 +106,15 @@ def _root(error: AzureError) -> AzureError:
     return error
 
 
-def _retry_after_seconds(error: AzureError) -> int:
-    headers = getattr(getattr(error, "response", None), "headers", {})
+def _retry_after_seconds(error: BaseException | None) -> int:
+    response = getattr(_root(error), "response", None) if isinstance(error, AzureError) else None
+    headers = getattr(response, "headers", {})
     return int(text) if (text := headers.get("Retry-After", "")).isdecimal() else 0
 
 
 def _translate(workspace: Workspace, error: AzureError) -> SteptrainError:
     if isinstance(error, MlException):
-        return SettingError(f"Azure ML's SDK refuses the job: {hidden(error.message)[:500]}")
+        return SettingError(f"Azure ML's SDK refuses the job: {masked(error.message)[:500]}")
     status = error.status_code if isinstance(error, HttpResponseError) else None
     if not isinstance(error, HttpResponseError) or status is None or status < 400:
         if isinstance(error, ClientAuthenticationError):
@@ -122,7 +125,7 @@ def _translate(workspace: Workspace, error: AzureError) -> SteptrainError:
             )
         return UnavailableError(f"Azure ML cannot be reached: {explain(error)}")
     code = error.error.code if error.error else None
-    if status in _PASSING or status >= 500:
+    if status in _TRANSIENT_STATUSES or status >= 500:
         return UnavailableError(f"Azure ML answered {status}{' (too many requests)' if status == 429 else ''}")
     if status in {401, 403}:
         return SettingError(
@@ -130,9 +133,9 @@ def _translate(workspace: Workspace, error: AzureError) -> SteptrainError:
             "ran `az login`, needs the role AzureML Data Scientist on the workspace, and a network path to its storage",
             field=IDENTITY,
         )
-    if code in _ABSENT:
-        name, what = _ABSENT[code]
+    if code in _NOT_FOUND_CODES:
+        name, what = _NOT_FOUND_CODES[code]
         name = CONFIG if workspace.from_config else name
         return SettingError(f"{name}: Azure has no such {what}, or the host's identity may not see it", field=name)
-    said = error.error.message if error.error else error.reason
-    return SettingError(f"Azure ML refuses the request ({status}): {hidden(str(said))[:500]}")
+    reason = error.error.message if error.error else error.reason
+    return SettingError(f"Azure ML refuses the request ({status}): {masked(str(reason))[:500]}")

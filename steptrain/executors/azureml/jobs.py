@@ -6,7 +6,6 @@ import re
 import tempfile
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from azure.ai.ml import MLClient
 from azure.ai.ml.exceptions import ValidationException
@@ -14,16 +13,16 @@ from azure.core.exceptions import AzureError, HttpResponseError, ResourceNotFoun
 from azure.storage.blob import BlobClient
 
 from steptrain.errors import SettingError
-from steptrain.executors.azureml.client import TRANSPORT, NoTokenError, call, hidden
-from steptrain.executors.azureml.cluster import Placement, place
-from steptrain.executors.azureml.command import command_job
+from steptrain.executors.azureml.client import TRANSPORT, NoTokenError, call, masked
+from steptrain.executors.azureml.command import Placement, command_job, place
 from steptrain.executors.azureml.workspace import ENVIRONMENT, Options
 from steptrain.executors.remote.backend import Backend, JobStatus, Submission
 from steptrain.spec.resources import ResourcesSpec
 from steptrain.store import Store
 from steptrain.store.blob import BlobStore
+from steptrain.system.network import is_localhost
 
-# The SDK counts NotResponding and Paused as ends too. But such a job may hold its nodes, so it must yet be stopped.
+# The SDK counts NotResponding and Paused as ends too. But such a job may hold its nodes, so it must still be stopped.
 _ENDED = {"Completed", "Failed", "Canceled"}
 _BUILD_FAILED = "image build failed"
 _WORKER_LOG = re.compile(r"user_logs/std_log.*\.txt")
@@ -43,12 +42,12 @@ class AzureMl(Backend):
         self._options, self._workspace, self._store = options, options.workspace, store
 
     def check(self, resources: ResourcesSpec) -> None:
-        def look(client: MLClient) -> None:
+        def verify(client: MLClient) -> None:
             self._place(client, resources)
             self._check_environment(client)
 
         try:
-            call(self._workspace, look)
+            call(self._workspace, verify)
         except NoTokenError as error:  # once a run is under way, it is more likely an outage
             raise SettingError(error.message, field=error.field) from None
 
@@ -62,14 +61,14 @@ class AzureMl(Backend):
                 try:
                     client.jobs.create_or_update(job)
                 except HttpResponseError as error:
-                    # The loser of a race is told that it may not change the job.
+                    # If a concurrent call created the job first, the service refuses to change it.
                     if error.status_code not in {400, 409} or _state(client, submission.name) is None:
                         raise
 
         call(self._workspace, create)
 
     def status(self, name: str) -> JobStatus:
-        def look(client: MLClient) -> JobStatus:
+        def read(client: MLClient) -> JobStatus:
             if (state := _state(client, name)) is None:
                 return JobStatus("absent")
             if state != "Failed":
@@ -79,10 +78,10 @@ class AzureMl(Backend):
                 error = _error(_details(client, name))
             if _BUILD_FAILED in error.lower():
                 detail = "requirements: Azure ML could not build an image with them. The run's log has what it said"
-                return JobStatus("ended", detail, hopeless=True)
+                return JobStatus("ended", detail, permanent=True)
             return JobStatus("ended", f"{state}: {error}".partition("\n")[0].removesuffix(": "))
 
-        return call(self._workspace, look)
+        return call(self._workspace, read)
 
     def stop(self, name: str) -> None:
         def cancel(client: MLClient) -> None:
@@ -105,13 +104,13 @@ class AzureMl(Backend):
             lines, paths = _error(details).splitlines()[:10], paths[:_MAX_LOGS]
             for path in paths:
                 lines += [f"{path}:", *_tail(files[path]).splitlines()[-(_MAX_LINES // len(paths) - 1) :]]
-            return hidden("\n".join(lines))
+            return masked("\n".join(lines))
 
         return call(self._workspace, read)
 
     def _place(self, client: MLClient, resources: ResourcesSpec) -> Placement:
         container = self._store.container if isinstance(self._store, BlobStore) else None
-        local = container is not None and urlsplit(container.url).hostname in {"127.0.0.1", "localhost", "::1"}
+        local = container is not None and is_localhost(container.url)
         if container is None or (local and _LOCAL_SERVICE not in os.environ):
             raise SettingError(
                 f"STEPTRAIN_STORE is {'an emulator' if local else 'a folder'} on this machine, which Azure ML's nodes "
@@ -122,7 +121,7 @@ class AzureMl(Backend):
         return place(client, resources, self._options.compute, needs_identity=by_identity)
 
     def _check_environment(self, client: MLClient) -> None:
-        """Of those in the workspace. One in a registry is found only when a job is submitted."""
+        """Check that a workspace environment exists. One in a registry is looked up only when a job is submitted."""
         named = re.fullmatch(r"(?:azureml:)?(?!AzureML-)([\w.-]+)([:@])([\w.-]+)", self._options.environment or "")
         if named is None:
             return
@@ -141,12 +140,12 @@ def _state(client: MLClient, name: str) -> str | None:
 
 
 def _details(client: MLClient, name: str) -> Any:
-    """The SDK's public ways to a job's error and logs print them, or download every one whole."""
+    """Fetch a job's error and log URLs. The SDK's public calls only print logs, or download them all in full."""
     return client.jobs._runs_operations.get_run_details(name)
 
 
 def _error(details: Any) -> str:
-    return hidden(details.error.error.message or "") if details.error and details.error.error else ""
+    return masked(details.error.error.message or "") if details.error and details.error.error else ""
 
 
 def _tail(signed_url: str) -> str:

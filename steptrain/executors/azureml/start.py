@@ -1,6 +1,6 @@
 """The first thing that each worker of an Azure ML job runs, as the `__main__` of the archive that holds steptrain.
 
-It needs only the standard library. It ends by becoming a new Python, since some variables count only at the start.
+It needs only the standard library. It ends with an exec, since Python reads some variables only at start-up.
 """
 
 import base64
@@ -14,19 +14,19 @@ from pathlib import Path
 
 from steptrain.executors.remote.refusals import refusal
 
-ORDER = "STEPTRAIN_AZUREML_ORDER"
+JOB_OPTIONS = "STEPTRAIN_AZUREML_ORDER"
 RESOURCES = "STEPTRAIN_AZUREML_RESOURCES"
 STORE_ADDRESS = "AzureWebJobsStorage__blobServiceUri"
-"""A job has it in place of a signature."""
+"""Set if the job signs in to the store with its own identity, and so gets no signature."""
 
 _LEAST_PYTHON = (3, 11)
 
 
 def worker_environment(node: dict[str, str], folder: str) -> dict[str, str]:
-    order = json.loads(base64.b64decode(node[ORDER]))
-    result = {name: value for name, value in node.items() if name != ORDER}
-    result.update(order["environment"])
-    result[RESOURCES] = json.dumps(order["resources"])
+    options = json.loads(base64.b64decode(node[JOB_OPTIONS]))
+    result = {name: value for name, value in node.items() if name != JOB_OPTIONS}
+    result.update(options["environment"])
+    result[RESOURCES] = json.dumps(options["resources"])
     result["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, node.get("PYTHONPATH")]))
     if STORE_ADDRESS in result:
         result["AzureWebJobsStorage__credential"] = "managedidentity"
@@ -35,7 +35,7 @@ def worker_environment(node: dict[str, str], folder: str) -> dict[str, str]:
 
 
 def _install(requirements: list[str]) -> None:
-    """Into an environment that the host's settings name. A node's workers share it, so they take turns."""
+    """Install into the ready environment that the host's settings name. A node's workers share it, so they lock."""
     import fcntl  # not at the top, since a host on Windows imports this module for its names
 
     with (Path(tempfile.gettempdir()) / "steptrain-pip.lock").open("w") as lock:
@@ -48,9 +48,11 @@ def _install(requirements: list[str]) -> None:
 def main() -> None:
     if sys.version_info < _LEAST_PYTHON:
         sys.exit(refusal("bad_setting", "STEPTRAIN_AZUREML_ENVIRONMENT: its Python is older than 3.11"))
-    if requirements := json.loads(base64.b64decode(os.environ[ORDER]))["install"]:
+    if requirements := json.loads(base64.b64decode(os.environ[JOB_OPTIONS]))["install"]:
         _install(requirements)
-    folder = tempfile.mkdtemp(prefix="steptrain-")  # its own, since a node's workers share their working folder
+    folder = tempfile.mkdtemp(
+        prefix="steptrain-"
+    )  # one for each worker, since a node's workers share their working folder
     with zipfile.ZipFile(sys.argv[0]) as archive:
         archive.extractall(folder)
     worker = [sys.executable, "-u", "-m", "steptrain.executors.azureml.worker"]

@@ -1,15 +1,13 @@
-"""Reads the settings of the Azure ML backend. Its SDK, an extra that is slow to import, is loaded only then."""
+"""Reads the settings of the Azure ML backend, without importing its SDK."""
 
 import json
 import re
-import sys
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 from steptrain.errors import SettingError
-from steptrain.executors.remote.backend import Backend
 from steptrain.settings import Settings
+from steptrain.system.host_config import get_ignoring_case
 
 SUBSCRIPTION = "STEPTRAIN_AZUREML_SUBSCRIPTION"
 RESOURCE_GROUP = "STEPTRAIN_AZUREML_RESOURCE_GROUP"
@@ -41,7 +39,7 @@ class Workspace:
     name: str
     from_config: bool
     client_id: str | None
-    """Of the host's user-assigned identity."""
+    """The id of the host's user-assigned identity."""
 
 
 @dataclass(frozen=True)
@@ -52,21 +50,7 @@ class Options:
     environment: str | None
 
 
-def from_settings(settings: Settings) -> Backend:
-    options = _options(settings)
-    try:
-        import_module("azure.ai.ml")
-    except ImportError:
-        raise SettingError(
-            f"the host needs the azureml extra: run `{sys.executable} -m pip install azure-ai-ml`",
-            field="resources.executor",
-        ) from None
-    from steptrain.executors.azureml.jobs import AzureMl
-
-    return AzureMl(options, settings.store)
-
-
-def _options(settings: Settings) -> Options:
+def read_options(settings: Settings) -> Options:
     given = {name: value for name in (*_FORMS, CONFIG) if (value := settings.environ.get(name, "").strip())}
     values = (_read_config(Path(given[CONFIG]).expanduser()) if CONFIG in given else {}) | given
     for name, (pattern, meaning) in _FORMS.items():
@@ -84,19 +68,18 @@ def _options(settings: Settings) -> Options:
             )
     if IMAGE in given and ENVIRONMENT in given:
         raise SettingError(f"{IMAGE} cannot be set beside {ENVIRONMENT}, which has an image of its own", field=IMAGE)
-    identities = (value for name, value in settings.environ.items() if name.lower() == "azurewebjobsstorage__clientid")
     workspace = Workspace(
         subscription=values[SUBSCRIPTION],
         resource_group=values[RESOURCE_GROUP],
         name=values[WORKSPACE],
         from_config=WORKSPACE not in given,
-        client_id=next(identities, "").strip() or None,
+        client_id=get_ignoring_case(settings.environ, "AzureWebJobsStorage__clientId") or None,
     )
     return Options(workspace, given.get(COMPUTE), given.get(IMAGE), given.get(ENVIRONMENT))
 
 
 def _read_config(path: Path) -> dict[str, str]:
-    """As the portal offers it, or as Azure ML's first SDK wrote it, with the three names in one "Scope"."""
+    """Read config.json as the portal gives it, or as SDK v1 wrote it, with the three names in one "Scope"."""
     try:
         if path.is_dir():
             path = path / (".azureml/config.json" if (path / ".azureml").is_dir() else "config.json")

@@ -1,4 +1,4 @@
-"""The step process. It takes one job at a time from its parent, and stays warm between them.
+"""The step process. It takes one request at a time from its parent, and stays warm between them.
 
 Both pipes carry one JSON value to a line. In: `{"kind", "request", "waited_seconds", "project"}` or `{"stop": cause}`.
 Out: `{"progress": true}` as a sign of life, then `{"result": ..., "reusable": bool}`.
@@ -21,11 +21,11 @@ from steptrain.system.scratch import remove_scratch
 if TYPE_CHECKING:
     from steptrain.steps.context import StepContext
 
-# Set where the process is one of several workers.
-MEETING_FILE = "STEP_WORKERS_MEETING_FILE"
+# Set if the process is one of several workers.
+RENDEZVOUS_FILE = "STEP_WORKERS_MEETING_FILE"
 
 _PROGRESS_SECONDS = 0.1
-# How long a process whose parent is gone may take over its last batch and checkpoint.
+# How long a process whose parent is gone may spend on its last batch and checkpoint.
 _ORPHAN_SECONDS = 120
 
 
@@ -33,17 +33,17 @@ class Child:
     def __init__(self, commands: BinaryIO, replies: BinaryIO) -> None:
         self._commands, self._replies = commands, replies
         self._reply_lock = threading.Lock()
-        self._orders: queue.SimpleQueue[tuple[dict[str, Any], float]] = queue.SimpleQueue()
-        self._job: StepContext | None = None
+        self._requests: queue.SimpleQueue[tuple[dict[str, Any], float]] = queue.SimpleQueue()
+        self._context: StepContext | None = None
 
     def serve(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         threading.Thread(target=self._listen, daemon=True).start()
 
-        gc.disable()  # importing makes no garbage, and looking for some costs a seventh of the time
+        gc.disable()  # importing makes no garbage, and collecting would take a seventh of the time
         # Imported only now, so that a parent's death during these seconds is seen at once.
-        from steptrain.executors import output
+        from steptrain.executors import step_process
         from steptrain.settings import current_settings
         from steptrain.steps.context import StepContext
         from steptrain.steps.payloads import WORK_KINDS, EstimateRequest
@@ -52,26 +52,25 @@ class Child:
 
         gc.freeze()
         gc.enable()
-        if meeting_file := os.environ.pop(MEETING_FILE, None):
-            workers.join_on_this_machine(meeting_file)
-        output.let_logging_through()
+        if rendezvous_file := os.environ.pop(RENDEZVOUS_FILE, None):
+            workers.join_on_this_machine(rendezvous_file)
+        step_process.enable_info_logging()
         settings = current_settings()
         threading.Thread(target=self._report_progress, daemon=True).start()
         while True:
-            order, received = self._orders.get()
-            request = WORK_KINDS[order["kind"]].model_validate(order["request"])
-            waited = order["waited_seconds"] + time.monotonic() - received
-            heard = order["project"] is not None and (isinstance(request, EstimateRequest) or request.run is not None)
-            with output.captured() if heard else contextlib.nullcontext(str) as printed:
-                job = self._job = StepContext(
-                    settings, waited_seconds=waited, project=order["project"], printed=printed
-                )
+            command, received = self._requests.get()
+            request = WORK_KINDS[command["kind"]].model_validate(command["request"])
+            waited = command["waited_seconds"] + time.monotonic() - received
+            project = command["project"]
+            capture = project is not None and (isinstance(request, EstimateRequest) or request.run is not None)
+            with step_process.captured_output() if capture else contextlib.nullcontext(str) as printed:
+                context = self._context = StepContext(settings, waited_seconds=waited, project=project, printed=printed)
                 self._reply({"progress": True})
-                result = entry.execute(job, request)
-            self._job = None
+                result = entry.execute(context, request)
+            self._context = None
             # After an error on a GPU, the process's CUDA context may be unusable.
-            spoilt = job.spoilt or (result.error is not None and entry.uses_gpu())
-            reusable = job.interruption is None and not spoilt
+            unusable = context.spoilt or (result.error is not None and entry.uses_gpu())
+            reusable = context.interruption is None and not unusable
             self._reply({"result": result.to_json(), "reusable": reusable})
             if not reusable:
                 _exit()
@@ -80,11 +79,11 @@ class Child:
         for line in self._commands:
             if not line.endswith(b"\n"):
                 break
-            order = json.loads(line)
-            if "stop" in order:
-                self._interrupt(order["stop"])
+            command = json.loads(line)
+            if "stop" in command:
+                self._interrupt(command["stop"])
             else:
-                self._orders.put((order, time.monotonic()))
+                self._requests.put((command, time.monotonic()))
         self._interrupt("parent_died")
         time.sleep(_ORPHAN_SECONDS)
         _exit()
@@ -93,18 +92,18 @@ class Child:
         self._interrupt("interrupt" if number == signal.SIGINT else "sigterm")
 
     def _interrupt(self, cause: str) -> None:
-        job = self._job
-        if job is None:
+        context = self._context
+        if context is None:
             _exit()
-        elif job.interruption is None:
-            job.interruption = cause
+        elif context.interruption is None:
+            context.interruption = cause
 
     def _report_progress(self) -> None:
         seen = None
         while True:
             time.sleep(_PROGRESS_SECONDS)
-            if (job := self._job) is not None and (job.started, job.ticks) != seen:
-                seen = (job.started, job.ticks)
+            if (context := self._context) is not None and (context.started, context.ticks) != seen:
+                seen = (context.started, context.ticks)
                 self._reply({"progress": True})
 
     def _reply(self, message: dict[str, Any]) -> None:
@@ -114,13 +113,13 @@ class Child:
 
 
 def _exit() -> None:
-    """At once: nothing here needs finalising, and torch takes most of a second over it."""
+    """Exit without finalizers: nothing here needs them, and torch's take most of a second."""
     remove_scratch()
     os._exit(0)
 
 
-def _disown(*pipes: BinaryIO) -> None:
-    """In a forked loader worker. If it held the pipes, the parent would not see the step process die."""
+def _detach_fork(*pipes: BinaryIO) -> None:
+    """Close the pipes in a forked loader worker. If it held them, the parent would not see the step process die."""
     for pipe in pipes:
         os.dup2(os.open(os.devnull, os.O_RDWR), pipe.fileno(), inheritable=False)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -134,5 +133,5 @@ def main() -> None:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: _disown(commands, replies))
+        os.register_at_fork(after_in_child=lambda: _detach_fork(commands, replies))
     Child(commands, replies).serve()

@@ -1,4 +1,4 @@
-"""The process executor: runs each job in a child process that is kept warm, and never imports torch itself."""
+"""The process executor: runs each request in a child process that is kept warm, and never imports torch itself."""
 
 import atexit
 import contextlib
@@ -14,7 +14,8 @@ import time
 from typing import Any
 
 from steptrain.errors import InputError, UnavailableError
-from steptrain.executors.local.child import MEETING_FILE
+from steptrain.executors.local.child import RENDEZVOUS_FILE
+from steptrain.executors.step_process import STEP_ENVIRONMENT
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
 from steptrain.steps.payloads import WORK_KINDS, StepResult, WorkRequest
 from steptrain.system.machine import usable_memory_bytes
@@ -23,20 +24,11 @@ from steptrain.system.scratch import new_scratch_folder
 IDLE_SECONDS = 120
 _START_SECONDS = 300
 _SHUTDOWN_SECONDS = 20
-# The least that a process takes once it has imported torch, beyond the pages that it shares.
+# The least memory that a process takes once it has imported torch, beyond the pages that it shares.
 _WORKER_BYTES = 200 * 2**20
 
 # On Azure the packages are on the worker's sys.path and not in site-packages, so the child is handed it.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steptrain.executors.local.child import main; main()"
-
-STEP_ENVIRONMENT = {
-    # Otherwise glibc maps and unmaps every large activation, which costs a third of a small model's time.
-    "MALLOC_MMAP_THRESHOLD_": str(256 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "PYTHONIOENCODING": "utf-8",
-    # So that a set of words, and a vocabulary made from it, has the same order in every step process.
-    "PYTHONHASHSEED": "0",
-}
 
 
 class StepProcess:
@@ -45,11 +37,11 @@ class StepProcess:
     def __init__(self, workers: int = 1) -> None:
         self.settings, self.workers = relevant(os.environ), workers
         self.project: str | None = None
-        """Once it has imported a user's code, it takes only that project's jobs."""
+        """Once it has imported a user's code, it serves only that project."""
         self._warm = False
         self._replies: queue.SimpleQueue[tuple[int, dict[str, Any] | None]] = queue.SimpleQueue()
         self._children: list[subprocess.Popen[bytes]] = []
-        self._meeting = new_scratch_folder() if workers > 1 else None
+        self._rendezvous = new_scratch_folder() if workers > 1 else None
         try:
             for rank in range(workers):
                 self._start(rank)
@@ -61,45 +53,47 @@ class StepProcess:
     def alive(self) -> bool:
         return all(child.poll() is None for child in self._children)
 
-    def run(self, order: dict[str, Any], stall_seconds: float) -> tuple[dict[str, Any], bool]:
-        """The result, and whether the process can take another job."""
-        self.project = order["project"]
-        self._send(order)
+    def run(self, command: dict[str, Any], stall_seconds: float) -> tuple[dict[str, Any], bool]:
+        """Return the result, and whether the process can take another request."""
+        self.project = command["project"]
+        self._send(command)
         answers: dict[int, dict[str, Any]] = {}
         while len(answers) < self.workers:
-            patience = stall_seconds if self._warm else max(stall_seconds, _START_SECONDS)
+            timeout = stall_seconds if self._warm else max(stall_seconds, _START_SECONDS)
             try:
-                rank, reply = self._replies.get(timeout=min(patience, threading.TIMEOUT_MAX))
+                rank, reply = self._replies.get(timeout=min(timeout, threading.TIMEOUT_MAX))
             except queue.Empty:
                 self._kill()
                 raise UnavailableError(
-                    f"the step process made no progress for {patience:g} s (limits.stall_seconds) and was killed"
+                    f"the step process made no progress for {timeout:g} s (limits.stall_seconds) and was killed"
                 ) from None
             if reply is not None:
                 self._warm = True
-                answers |= {rank: reply} if "result" in reply else {}
+                if "result" in reply:
+                    answers[rank] = reply
             elif rank not in answers:
-                fate = _fate(self._children[rank].wait())
+                reason = _describe_exit(self._children[rank].wait())
                 self._kill()
-                raise UnavailableError(f"the step process {f'of worker {rank} ' if self.workers > 1 else ''}{fate}")
+                which = f"of worker {rank} " if self.workers > 1 else ""
+                raise UnavailableError(f"the step process {which}{reason}")
         return answers[0]["result"], all(each["reusable"] for each in answers.values())
 
     def stop(self) -> None:
         """Ask it to exit. If it is training, it commits a checkpoint first."""
         self._send({"stop": "shutdown"})
 
-    def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+    def wait(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             for child in self._children:
                 child.wait(max(0, deadline - time.monotonic()))
 
     def _start(self, rank: int) -> None:
-        environment = STEP_ENVIRONMENT | dict(os.environ.items() - MLFLOW_DEFAULTS.items())  # users keep MLflow's own
-        if self._meeting is not None:
+        # The reporter's MLflow settings are left out, so that users' code gets MLflow's own defaults.
+        environment = STEP_ENVIRONMENT | dict(os.environ.items() - MLFLOW_DEFAULTS.items())
+        if self._rendezvous is not None:
             environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
             environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.workers))
-            environment[MEETING_FILE] = str(self._meeting / "meeting")
+            environment[RENDEZVOUS_FILE] = str(self._rendezvous / "rendezvous")
         # In a group of its own, so that Ctrl-C reaches only the host, which decides what it means.
         child = subprocess.Popen(
             [sys.executable, "-c", _BOOT, *(os.path.abspath(entry) for entry in sys.path)],  # noqa: PTH100
@@ -130,8 +124,8 @@ class StepProcess:
                 if line.endswith(b"\n"):
                     self._replies.put((rank, json.loads(line)))
         self._replies.put((rank, None))
-        if self._meeting is not None and all(each.poll() is not None for each in self._children):
-            shutil.rmtree(self._meeting, ignore_errors=True)
+        if self._rendezvous is not None and all(each.poll() is not None for each in self._children):
+            shutil.rmtree(self._rendezvous, ignore_errors=True)
 
 
 class ProcessExecutor:
@@ -155,18 +149,18 @@ class ProcessExecutor:
         workers: int = 1,
     ) -> StepResult:
         """Raises UnavailableError if the process dies or stalls. With `fresh`, no warm one is used."""
-        _check_room(workers)
+        _check_memory(workers)
         kind = next(name for name, known in WORK_KINDS.items() if isinstance(request, known))
-        order = {"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project}
+        command = {"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project}
         process, reusable = self._acquire(project, slots, fresh, workers), False
         try:
-            result, reusable = process.run(order, stall_seconds)
+            result, reusable = process.run(command, stall_seconds)
             return request.result_type.model_validate(result)
         finally:
             self._release(process, reusable and len(self._busy) + len(self._idle) <= slots)
 
     def warm_up(self) -> None:
-        """Start a process ahead of the first job."""
+        """Start a process ahead of the first request."""
         self._release(self._acquire(None, 1, fresh=False), keep=True)
 
     def shutdown(self) -> None:
@@ -176,7 +170,7 @@ class ProcessExecutor:
             process.stop()
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
         for process in processes:
-            process.wait(max(0, deadline - time.monotonic()))
+            process.wait(deadline)
 
     def _acquire(self, project: str | None, slots: int, fresh: bool, workers: int = 1) -> StepProcess:
         settings = relevant(os.environ)
@@ -218,7 +212,7 @@ class ProcessExecutor:
                 process.stop()
 
 
-def _check_room(workers: int) -> None:
+def _check_memory(workers: int) -> None:
     if workers > 1 and (usable := usable_memory_bytes()) and workers * _WORKER_BYTES > usable:
         raise InputError(
             f"resources.workers, resources.gpus: {workers} workers do not fit this host's {usable / 1e9:,.1f} GB of "
@@ -227,7 +221,7 @@ def _check_room(workers: int) -> None:
         )
 
 
-def _fate(exit_code: int) -> str:
+def _describe_exit(exit_code: int) -> str:
     if exit_code >= 0:
         return f"exited with code {exit_code}; the host's log may say why"
     name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")

@@ -1,4 +1,4 @@
-"""A Ray job's driver: it has TorchTrainer start the workers. Only they need steptrain's dependencies."""
+"""A Ray job's driver. It starts the workers with TorchTrainer, and only they need steptrain's dependencies."""
 
 import json
 import os
@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from packaging.requirements import Requirement
 
+from steptrain.errors import SettingError
 from steptrain.executors.remote.refusals import refusal
 
-PLAN = "STEPTRAIN_RAY_PLAN"
+JOB_OPTIONS = "STEPTRAIN_RAY_PLAN"
 
 
-class Plan(NamedTuple):
+class JobOptions(NamedTuple):
     name: str
     workers: int
     nodes: int | None
@@ -25,7 +26,7 @@ class Plan(NamedTuple):
     deadline_seconds: float
 
 
-def is_met(line: str) -> bool:
+def _is_installed(line: str) -> bool:
     requirement = Requirement(line)
     if requirement.marker is not None and not requirement.marker.evaluate():
         return True
@@ -33,27 +34,29 @@ def is_met(line: str) -> bool:
         present = requirement.specifier.contains(metadata.version(requirement.name), prereleases=True)
     except metadata.PackageNotFoundError:
         return False
-    return present and not requirement.extras and not requirement.url  # only pip can tell of those
+    return present and not requirement.extras and not requirement.url  # only pip can check those
 
 
-def try_out(runtime_env: dict[str, list[str]]) -> None:
-    """Ray Train would try for ever to start workers in an environment that cannot be built."""
+def _check_installable(runtime_env: dict[str, list[str]]) -> None:
+    """Exit if pip fails. Ray Train would try for ever to start workers in such an environment."""
     import ray
 
     try:
         ray.get(ray.remote(num_cpus=0, runtime_env=runtime_env)(lambda: None).remote())
     except ray.exceptions.RuntimeEnvSetupError as error:
         print(error, file=sys.stderr)
-        sys.exit(refusal("bad_setting", "requirements: Ray could not install them. The run's log has what pip said"))
+        sys.exit(
+            refusal(SettingError.code, "requirements: Ray could not install them. The run's log has what pip said")
+        )
 
 
-def train(plan: Plan) -> None:
+def train(job: JobOptions) -> None:
     try:
         from ray.train import FailureConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
     except ImportError as error:
         message = f'the Ray cluster lacks {error.name}. On its nodes, run `pip install ".[ray]"` in steptrain\'s folder'
-        sys.exit(refusal("bad_setting", message))
+        sys.exit(refusal(SettingError.code, message))
 
     def in_worker() -> None:
         from ray.train import get_context
@@ -65,31 +68,31 @@ def train(plan: Plan) -> None:
         except SystemExit:
             raise RuntimeError("the worker could not use the store") from None
 
-    # Ray builds such an environment once on each node, which takes a while, so only where something is missing.
-    installing = {} if all(map(is_met, plan.requirements)) else {"pip": plan.requirements}
-    if installing:
-        try_out(installing)
+    # Building a pip environment on each node is slow, so it is done only if something is missing.
+    runtime_env = {} if all(map(_is_installed, job.requirements)) else {"pip": job.requirements}
+    if runtime_env:
+        _check_installable(runtime_env)
     scaling = ScalingConfig(
-        num_workers=plan.workers,
-        use_gpu=plan.use_gpu,
-        resources_per_worker={"CPU": plan.cpus_per_worker} | ({"GPU": 1} if plan.use_gpu else {}),
-        placement_strategy={None: "PACK", 1: "STRICT_PACK", plan.workers: "STRICT_SPREAD"}.get(plan.nodes, "SPREAD"),
+        num_workers=job.workers,
+        use_gpu=job.use_gpu,
+        resources_per_worker={"CPU": job.cpus_per_worker} | ({"GPU": 1} if job.use_gpu else {}),
+        placement_strategy={None: "PACK", 1: "STRICT_PACK", job.workers: "STRICT_SPREAD"}.get(job.nodes, "SPREAD"),
     )
     # The orchestrator retries, from the store's newest checkpoint. Ray Train neither retries nor keeps one.
     once = FailureConfig(max_failures=0)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
-        options: dict[str, Any] = {"failure_config": once, "worker_runtime_env": installing}  # typed as in Train V1
-        run = RunConfig(name=plan.name, storage_path=unused, **options)
+        options: dict[str, Any] = {"failure_config": once, "worker_runtime_env": runtime_env}  # typed as in Train V1
+        run = RunConfig(name=job.name, storage_path=unused, **options)
         TorchTrainer(in_worker, scaling_config=scaling, run_config=run).fit()
 
 
 def main() -> None:
-    plan = Plan(**json.loads(os.environ[PLAN]))
+    job = JobOptions(**json.loads(os.environ[JOB_OPTIONS]))
     # Ray has no time limit for a job, but it ends a job's workers with its driver.
-    limit = threading.Timer(min(plan.deadline_seconds, threading.TIMEOUT_MAX), os._exit, [1])
+    limit = threading.Timer(min(job.deadline_seconds, threading.TIMEOUT_MAX), os._exit, [1])
     limit.daemon = True
     limit.start()
-    train(plan)
+    train(job)
 
 
 if __name__ == "__main__":

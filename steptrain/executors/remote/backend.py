@@ -1,4 +1,4 @@
-"""What a service that runs jobs must offer. `supervision` does all the rest, alike for each."""
+"""The interface to a service that runs jobs. `supervision` does the rest, in the same way for every service."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,8 +9,6 @@ from typing import ClassVar, Literal
 from steptrain.settings import Settings
 from steptrain.spec.resources import ResourcesSpec
 
-_MODULES = {"ray": "steptrain.executors.ray.cluster", "azureml": "steptrain.executors.azureml.workspace"}
-
 
 @dataclass(frozen=True)
 class Submission:
@@ -20,12 +18,12 @@ class Submission:
     run_name: str
     resources: ResourcesSpec
     requirements: list[str]
-    """All that the job needs installed: steptrain's own dependencies, then the run's."""
+    """What the job needs installed: steptrain's own dependencies, then the run's."""
     environment: Mapping[str, str] = field(repr=False)
-    """For every worker. It holds credentials, which belong in no command and no message."""
+    """The variables of every worker. They hold credentials, so they must not appear in a command or a message."""
     queue_seconds: float
     timeout_seconds: float
-    """From its start. The service must end the job then, since nobody may be left to stop it."""
+    """Counted from the job's start. The service must end the job then, since nobody may be left to stop it."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +32,14 @@ class JobStatus:
     """`live` includes waiting for machines."""
     detail: str = ""
     """How the service describes it, such as "Queued"."""
-    hopeless: bool = False
-    """It ended in a way that another job would repeat, as when the requirements cannot be installed."""
+    permanent: bool = False
+    """A retry would fail in the same way, as when the requirements cannot be installed."""
 
 
 class Backend(ABC):
     """Every method returns within a minute or so.
 
-    It raises UnavailableError where asking again may help, and otherwise SettingError or InputError with the setting
+    It raises UnavailableError where a retry may help, and otherwise SettingError or InputError with the setting
     or the spec key as its field. No message quotes an address or a credential. A backend keeps nothing about a job,
     since the next call may be made on another machine.
 
@@ -51,7 +49,7 @@ class Backend(ABC):
 
     title: ClassVar[str]
     poll_seconds: ClassVar[float]
-    """The shortest pause between two looks at a job."""
+    """The shortest time between two polls of a job."""
 
     @abstractmethod
     def check(self, resources: ResourcesSpec) -> None:
@@ -59,21 +57,21 @@ class Backend(ABC):
 
     @abstractmethod
     def submit(self, submission: Submission) -> None:
-        """Idempotent: if a job has that name already, also through a call made at the same time, nothing happens."""
+        """Do nothing if a job with that name exists, even one that a concurrent call has just submitted."""
 
     @abstractmethod
     def status(self, name: str) -> JobStatus: ...
 
     @abstractmethod
     def stop(self, name: str) -> None:
-        """Ask for the job's end, without waiting for it. One that has ended or is absent is no error."""
+        """Ask the service to stop the job, without waiting. A job that has ended or is absent is no error."""
 
     @abstractmethod
     def output(self, name: str) -> str:
-        """The end of what the job's processes printed, or nothing."""
+        """Return the tail of the job's output, which may be empty."""
 
 
 def open_backend(executor: str, settings: Settings) -> Backend:
-    """Raises SettingError if the host is not set up for it. Nothing is reached yet."""
-    backend: Backend = import_module(_MODULES[executor]).from_settings(settings)
+    """Raises SettingError if the host is not set up for it. The service is not contacted yet."""
+    backend: Backend = import_module(f"steptrain.executors.{executor}.backend").from_settings(settings)
     return backend

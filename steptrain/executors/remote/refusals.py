@@ -1,8 +1,11 @@
-"""How a job that cannot even report to the store says why: by a line in its output."""
+"""Passes an error code from a job that cannot write to the store to the host, as a line in the job's output.
+
+A job may have been submitted by an earlier release, so the line's format must never change. This module runs
+before a job's requirements are installed, so it imports only the standard library.
+"""
 
 import contextlib
 import json
-import re
 
 _MARK = "steptrain cannot run here: "
 
@@ -12,9 +15,11 @@ def refusal(code: str, message: str) -> str:
 
 
 def find_refusal(printed: str) -> tuple[str, str] | None:
-    """The code and the message. A service may put words of its own around the line."""
-    for found in re.finditer(re.escape(_MARK) + r'(\[".*"\])', printed):
+    """Return the code and the message. A service may add its own text before and after them."""
+    for text in printed.split(_MARK)[1:]:
         with contextlib.suppress(ValueError):
-            code, message = json.loads(found[1])
-            return str(code), str(message)
+            found, _ = json.JSONDecoder().raw_decode(text)
+            if isinstance(found, list):
+                code, message = found
+                return str(code), str(message)
     return None

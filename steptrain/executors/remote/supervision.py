@@ -1,14 +1,14 @@
-"""What an activity does for a remote step: submit its job if that is still to do, look at it once, and return.
+"""What an activity does for a remote step: submit its job if needed, poll it once, and return.
 
-The orchestrator sends the same request again after a durable timer, until the answer is the job's own. All that is
-known of a job is in the store, so each call may run on another instance, and any call may run twice.
+The orchestrator repeats the request after a durable timer, until the job has a result. Everything about a job is
+kept in the store, so each call may run on another instance, and any call may run twice.
 """
 
 import contextlib
 import time
 
 from steptrain.errors import SettingError, SteptrainError, UnavailableError
-from steptrain.executors.remote import environment, package
+from steptrain.executors.remote import package
 from steptrain.executors.remote.backend import Backend, JobStatus, Submission, open_backend
 from steptrain.executors.remote.refusals import find_refusal
 from steptrain.runs import catalog, heartbeat, lifecycle, logs
@@ -22,7 +22,7 @@ from steptrain.steps import outcome, permissions, tickets
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
 from steptrain.steps.tickets import JobReport, Ticket
 
-# How long a job with nothing more to do gets to end by itself, and a service to answer again.
+# How long a finished job gets to end by itself, and an unreachable service to answer again.
 GRACE_SECONDS = 120.0
 _MAX_POLL_SECONDS = 30.0
 _LONGEST_STEP_SECONDS = 24 * 3600
@@ -31,26 +31,26 @@ _OUTPUT_LINES = 60
 
 
 def timeout_seconds(spec: Spec) -> float:
-    """A step stops itself at four fifths of this, as it does under functionTimeout."""
+    """Return the job's timeout. A step stops itself at four fifths of it, as it does under functionTimeout."""
     return (min(spec.step.seconds or _LONGEST_STEP_SECONDS, 7 * _LONGEST_STEP_SECONDS) + _SET_UP_SECONDS) / 0.8
 
 
-def advance(settings: Settings, request: TrainRequest | EvaluateRequest, now: Transition) -> StepResult:
-    watch = _Watch(settings, request, now)
-    result = watch.look()
+def advance(settings: Settings, request: TrainRequest | EvaluateRequest, transition: Transition) -> StepResult:
+    step = _RemoteStep(settings, request, transition)
+    result = step.poll()
     if result.status == "failed" and result.error is not None:
-        lifecycle.end(watch.run, watch.ref.generation, "failed", error=result.error)
-    latest = lifecycle.current(watch.run)
-    if latest is None and watch.record() is None:  # deleted meanwhile, so take back what this call did
-        stop_jobs(settings, watch.run)
-        watch.run.clear()
-    elif latest is not None and (result.status == "waiting" or outcome.wanted(latest, watch.ref)):
+        lifecycle.end(step.run, step.ref.generation, "failed", error=result.error)
+    latest = lifecycle.current(step.run)
+    if latest is None and step.record() is None:  # deleted meanwhile, so undo what this call did
+        stop_jobs(settings, step.run)
+        step.run.clear()
+    elif latest is not None and (result.status == "waiting" or outcome.wanted(latest, step.ref)):
         return result
-    return outcome.of(latest, watch.ref)
+    return outcome.of(latest, step.ref)
 
 
 def stop_jobs(settings: Settings, run: RunFolder, *, spare_working: bool = False) -> None:
-    """As far as their services answer. A job that is missed finds in the store that it is not wanted."""
+    """Stop the run's jobs, ignoring errors. A job that is missed sees in the store that it is not wanted."""
     with contextlib.suppress(SteptrainError):
         for ticket in tickets.open_tickets(run):
             if not (spare_working and heartbeat.is_working(run)):
@@ -67,30 +67,30 @@ def _stop_job(settings: Settings, run: RunFolder, ticket: Ticket) -> None:
 
 
 def abandon_jobs(settings: Settings, run: RunFolder) -> None:
-    """For a run that has moved to local processes. A service is asked only once, since it may be gone for good."""
+    """Stop the jobs of a run that has moved to local processes. Try only once: a service may be gone for good."""
     if left := tickets.open_tickets(run):
         stop_jobs(settings, run)
         for ticket in left:
             tickets.close(run, ticket.key)
 
 
-class _Watch:
-    def __init__(self, settings: Settings, request: TrainRequest | EvaluateRequest, now: Transition) -> None:
+class _RemoteStep:
+    def __init__(self, settings: Settings, request: TrainRequest | EvaluateRequest, transition: Transition) -> None:
         assert request.run is not None
-        self._settings, self._request, self._spec, self.ref = settings, request, now.spec, request.run
-        self._wanted = outcome.wanted(now, self.ref)
+        self._settings, self._request, self._spec, self.ref = settings, request, transition.spec, request.run
+        self._wanted = outcome.wanted(transition, self.ref)
         self.run, self._key = RunFolder(settings.store, self.ref.nonce), tickets.key_of(request)
         self._name = tickets.job_name(self.run, self._key)
 
-    def look(self) -> StepResult:
+    def poll(self) -> StepResult:
         ticket = tickets.read(self.run, self._key)
         if ticket is None and ((ended := self._reported()) or not self._wanted):
             return ended or StepResult(status="stopped")
         try:
             backend = open_backend(ticket.executor if ticket else self._spec.resources.executor, self._settings)
-            return self._look_at(backend, ticket or self._open_ticket())
+            return self._poll_job(backend, ticket or self._open_ticket())
         except UnavailableError as error:
-            return self._ride_out(error)
+            return self._handle_outage(error)
         except SteptrainError as error:
             return StepResult(status="failed", error=Failure.of(error))
 
@@ -109,8 +109,8 @@ class _Watch:
         )
         return tickets.write(self.run, ticket)
 
-    def _look_at(self, backend: Backend, ticket: Ticket) -> StepResult:
-        # In this order: a job reports before it ends.
+    def _poll_job(self, backend: Backend, ticket: Ticket) -> StepResult:
+        # Status first: a job writes its report before it ends, so an ended job's report is never missed.
         status, report = backend.status(self._name), tickets.read_report(self.run, self._key)
         if status.state == "absent" and not ticket.submitted and report is None and self._wanted:
             self._submit(backend, ticket)
@@ -118,11 +118,11 @@ class _Watch:
                 backend.stop(self._name)
                 return self._close(_retry("its job was stopped"), report)
         elif status.state != "live":
-            return self._close(self._reported() or self._post_mortem(backend, status), report)
+            return self._close(self._reported() or self._explain_failure(backend, status), report)
         elif self._wanted and (report is None or report.result is None):
-            if verdict := self._overdue(backend, ticket, status, report):
+            if result := self._check_deadlines(backend, ticket, status, report):
                 backend.stop(self._name)
-                return self._close(verdict, report)
+                return self._close(result, report)
         elif report is None or time.time() > (ticket.over_since or time.time()) + GRACE_SECONDS:
             backend.stop(self._name)
             return self._close(self._reported() or _retry("its job was stopped"), report)
@@ -146,14 +146,14 @@ class _Watch:
             run_name=spec.run_name,
             resources=spec.resources,
             requirements=[*package.REQUIREMENTS, *spec.requirements],
-            environment=environment.for_job(self._settings, spec, f"{self.run.nonce}/{self._key}", lifetime),
+            environment=package.environment(self._settings, spec, f"{self.run.nonce}/{self._key}", lifetime),
             queue_seconds=queue_seconds,
             timeout_seconds=ticket.timeout_seconds,
         )
         backend.submit(submission)
         logs.write(self.run, [logs.line("info", f"Job {self._name} is submitted to {backend.title}.")])
 
-    def _overdue(
+    def _check_deadlines(
         self, backend: Backend, ticket: Ticket, status: JobStatus, report: JobReport | None
     ) -> StepResult | None:
         limits = self._spec.limits
@@ -175,29 +175,29 @@ class _Watch:
         return None
 
     def _other_trials_worked(self, since: float) -> bool:
-        """A trial that waits for its own search's machines is not stuck."""
+        """Whether other trials of the same search have trained since then. If so, this one is waiting its turn."""
         record = self.record()
         search = record and record.search and catalog.find(self.run.store, record.search)
         beats = (heartbeat.read(trial.folder) for trial in open_trials(self.run.store, search)) if search else ()
         return any(beat is not None and beat.at > since for beat in beats)
 
-    def _post_mortem(self, backend: Backend, status: JobStatus) -> StepResult:
-        """For a job that left no result."""
+    def _explain_failure(self, backend: Backend, status: JobStatus) -> StepResult:
+        """Log the output of a job that ended without a result, and decide whether a retry can help."""
         if status.state == "absent" or not self._wanted:
             return _retry(f"{backend.title} has lost job {self._name}")
         printed = ""
         with contextlib.suppress(SteptrainError):
-            printed = self._masked(backend.output(self._name))
-        if lines := [line[:2000] for line in printed.splitlines() if line.strip()][-_OUTPUT_LINES:]:
+            printed = backend.output(self._name)
+        if lines := [line[:2000] for line in self._masked(printed).splitlines() if line.strip()][-_OUTPUT_LINES:]:
             logs.write(self.run, [logs.line("output", line) for line in lines])
-        message = self._masked(f"job {self._name} ended without a result ({status.detail[:800]})")
-        code, message = find_refusal(printed) or (SettingError.code if status.hopeless else None, message)
-        if code in (None, UnavailableError.code):
-            return _retry(message)
-        return StepResult(status="failed", error=Failure(code=str(code), message=message))
+        code = SettingError.code if status.permanent else UnavailableError.code
+        message = f"job {self._name} ended without a result ({status.detail[:800]})"
+        code, message = find_refusal(printed) or (code, message)  # before masking, which could alter the code
+        failure = Failure(code=code, message=self._masked(message))
+        return StepResult(status="retry" if code == UnavailableError.code else "failed", error=failure)
 
-    def _ride_out(self, error: UnavailableError) -> StepResult:
-        """A job goes on while its service cannot be asked. Unless it is given up, the next call has the same one."""
+    def _handle_outage(self, error: UnavailableError) -> StepResult:
+        """Keep waiting through an outage of the service, for a grace period or while the job's heartbeat is fresh."""
         ticket = tickets.read(self.run, self._key)
         if ended := self._reported():
             return ended
@@ -211,7 +211,7 @@ class _Watch:
         return _retry(error.message)
 
     def _close(self, result: StepResult, report: JobReport | None) -> StepResult:
-        """The result is recorded first, so that a duplicate of this call gives the same answer and submits nothing."""
+        """Close the ticket. The result is recorded first, so that a duplicate call gets it and submits nothing."""
         if result.job is None:
             tickets.report(self.run, self._key, result, report.started_at if report else None)
         tickets.close(self.run, self._key)
@@ -224,12 +224,12 @@ class _Watch:
         return self._request.result_type.model_validate(report.result | {"job": self._request.job + 1})
 
     def _waiting(self, least_seconds: float, since: float) -> StepResult:
-        """Each look is a billed call, so they grow rarer, and no job is noticed more than a tenth too late."""
+        """Poll at 10% of the elapsed time, at most 30 s. Each poll is billed."""
         seconds = min(max(least_seconds, (time.time() - since) / 10), _MAX_POLL_SECONDS)
         return StepResult(status="waiting", poll_seconds=round(seconds, 1))
 
     def _masked(self, text: str) -> str:
-        return self._settings.mask(environment.without_credentials(text))
+        return self._settings.mask(package.without_credentials(text))
 
 
 def _retry(message: str) -> StepResult:

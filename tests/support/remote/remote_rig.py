@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from steptrain.executors import dispatch
-from steptrain.executors.ray import cluster
+from steptrain.executors.ray import backend
 from steptrain.executors.remote import supervision, work
 from steptrain.executors.remote.backend import Backend, JobStatus
 from steptrain.spec import merge
@@ -31,7 +31,7 @@ class Service(Backend):
         self.recipe, self.fault, self.on_timer, self.skew = Tiny, None, self.run_all, 0
         began = time.time()
         clock = SimpleNamespace(time=lambda: began + self.skew)
-        monkeypatch.setattr(cluster, "from_settings", lambda _settings: self)
+        monkeypatch.setattr(backend, "from_settings", lambda _settings: self)
         monkeypatch.setattr(supervision, "time", clock)
         monkeypatch.setattr(tickets, "time", clock)
 

@@ -11,13 +11,13 @@ from urllib.parse import urlsplit
 import requests
 
 from steptrain.errors import InputError, SettingError, UnavailableError
-from steptrain.executors.ray.driver import PLAN, Plan
+from steptrain.executors.ray.driver import JOB_OPTIONS, JobOptions
 from steptrain.executors.remote import package
 from steptrain.executors.remote.backend import Backend, JobStatus, Submission
 from steptrain.settings import Settings
 from steptrain.spec.resources import ResourcesSpec
 from steptrain.store import FolderStore
-from steptrain.system.network import explain
+from steptrain.system.network import explain, has_host, is_localhost
 
 ADDRESS = "STEPTRAIN_RAY_ADDRESS"
 TOKEN = "STEPTRAIN_RAY_TOKEN"
@@ -32,7 +32,7 @@ _RAY_TRAIN = {
     # What users' code prints and logs goes to the run's log as it is.
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",
-    # It is a process of its own, for training code that asks about preemption. Ours commits as it goes.
+    # The watcher is an extra process for code that asks about preemption. A step commits regularly instead.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
 
@@ -46,17 +46,11 @@ def from_settings(settings: Settings) -> "RayCluster":
             field=ADDRESS,
         )
     address = address if "://" in address else f"http://{address}"
-    try:
-        parts = urlsplit(address)
-        usable = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0 and not parts.query
-    except ValueError:
-        usable = False
-    if not usable:
+    if not has_host(address) or urlsplit(address).scheme not in {"http", "https"} or urlsplit(address).query:
         raise SettingError(f"{ADDRESS} must be the http:// or https:// address of Ray's dashboard", field=ADDRESS)
     if not (token.isascii() and token.isprintable()):
         raise SettingError(f"{TOKEN} has characters that no token has. Copy it again", field=TOKEN)
-    elsewhere = parts.hostname not in {"localhost", "127.0.0.1", "::1"}
-    if elsewhere and isinstance(settings.store, FolderStore) and not settings.is_on(SHARES_STORE):
+    if not is_localhost(address) and isinstance(settings.store, FolderStore) and not settings.is_on(SHARES_STORE):
         raise SettingError(
             "STEPTRAIN_STORE is a folder on this machine, and the Ray cluster is on another. Use Blob Storage, as in "
             f"STEPTRAIN_STORE=blob:steptrain, or set {SHARES_STORE}=1 if every node has that folder at the same path",
@@ -93,7 +87,7 @@ class RayCluster(Backend):
 
     def submit(self, submission: Submission) -> None:
         resources = submission.resources
-        plan = Plan(
+        options = JobOptions(
             name=submission.name,
             workers=resources.processes,
             nodes=resources.nodes,
@@ -102,8 +96,8 @@ class RayCluster(Backend):
             requirements=submission.requirements,
             deadline_seconds=submission.queue_seconds + submission.timeout_seconds,
         )
-        variables = {**submission.environment, **_RAY_TRAIN, PLAN: json.dumps(plan._asdict())}
-        if not plan.use_gpu:  # or `device: auto` would take one that Ray has given to another job
+        variables = {**submission.environment, **_RAY_TRAIN, JOB_OPTIONS: json.dumps(options._asdict())}
+        if not options.use_gpu:  # or `device: auto` would take one that Ray has given to another job
             variables["CUDA_VISIBLE_DEVICES"] = ""
         body = {
             "submission_id": submission.name,
@@ -112,7 +106,7 @@ class RayCluster(Backend):
             "metadata": {"steptrain_run": submission.run_id, "steptrain_name": submission.run_name},
         }
         response = self._call("POST", "/api/jobs/", json=body)
-        # A name that is taken is answered with 500, like any other fault.
+        # A name that is taken is answered with 500, like any other error.
         if not response.ok and self.status(submission.name).state == "absent":
             raise UnavailableError(f"the Ray cluster ({ADDRESS}) did not take the job: {response.status_code}")
 
@@ -122,9 +116,8 @@ class RayCluster(Backend):
             return JobStatus("absent")
         job = self._json(response)
         state = str(job.get("status"))
-        detail = self._hidden(
-            f"{state}: {job.get('message') or ''}".partition("\n")[0].partition(", last available")[0]
-        )
+        first_line = f"{state}: {job.get('message') or ''}".partition("\n")[0]
+        detail = self._masked(first_line.partition(", last available")[0])
         return JobStatus("ended" if state in {"STOPPED", "SUCCEEDED", "FAILED"} else "live", detail)
 
     def stop(self, name: str) -> None:
@@ -132,7 +125,7 @@ class RayCluster(Backend):
             self._json(response)
 
     def output(self, name: str) -> str:
-        return self._hidden(str(self._json(self._call("GET", f"/api/jobs/{name}/logs")).get("logs"))[-_MAX_OUTPUT:])
+        return self._masked(str(self._json(self._call("GET", f"/api/jobs/{name}/logs")).get("logs"))[-_MAX_OUTPUT:])
 
     def _upload(self) -> str:
         archive = package.archive()
@@ -177,7 +170,7 @@ class RayCluster(Backend):
             f"what answers at {ADDRESS} is not Ray's dashboard, whose port is often 8265", field=ADDRESS
         )
 
-    def _hidden(self, text: str) -> str:
+    def _masked(self, text: str) -> str:
         for private in filter(None, (self._token, urlsplit(self._address).netloc)):
             text = text.replace(private, "***")
         return text

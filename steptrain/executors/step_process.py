@@ -1,4 +1,4 @@
-"""Catching what users' code prints, so that it reaches the run's log."""
+"""What every process that computes a step needs, local or remote: its environment, and the capture of its output."""
 
 import contextlib
 import logging
@@ -9,16 +9,25 @@ from collections.abc import Callable, Iterator
 
 from steptrain.system.scratch import new_scratch_folder
 
-# Of what is printed between two looks, a second apart, no more than this is kept.
+STEP_ENVIRONMENT = {
+    # Otherwise glibc maps and unmaps every large activation, which costs a third of a small model's time.
+    "MALLOC_MMAP_THRESHOLD_": str(256 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "PYTHONIOENCODING": "utf-8",
+    # So that a set of words, and a vocabulary made from it, has the same order in every step process.
+    "PYTHONHASHSEED": "0",
+}
+
+# The most output that is kept between two reads, which are a second apart.
 _MAX_BYTES = 200_000
 
 
 @contextlib.contextmanager
-def captured() -> Iterator[Callable[[], str]]:
-    """Gives a function that returns the whole lines printed since it was last called.
+def captured_output() -> Iterator[Callable[[], str]]:
+    """Capture stdout and stderr for the run's log. Yields a function that returns the lines since its last call.
 
-    The descriptors are redirected, so C code and loader workers are heard too. They go to a file, since a
-    pipe that fills while its reader waits for the GIL would block for good.
+    The descriptors are redirected, so C code and loader workers are captured too. They go to a file, since a
+    pipe that fills while its reader waits for the GIL would deadlock.
     """
     file, lock = new_scratch_folder() / "output", threading.Lock()
     saved, last_end = os.dup(2), 0
@@ -31,8 +40,10 @@ def captured() -> Iterator[Callable[[], str]]:
                 start, end = source.tell(), file.stat().st_size
                 data = source.read(min(end - start, _MAX_BYTES))
                 whole = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-                # A line that has not grown since the last look may never be ended.
-                whole, last_end = data if end == last_end else whole, end
+                # A line that has not grown since the last read may never be ended.
+                if end == last_end:
+                    whole = data
+                last_end = end
                 if end - start <= _MAX_BYTES:
                     source.seek(start + len(whole))
                     return whole.decode(errors="replace")
@@ -54,10 +65,10 @@ def captured() -> Iterator[Callable[[], str]]:
         file.parent.rmdir()
 
 
-def let_logging_through() -> None:
+def enable_info_logging() -> None:
     """Show INFO without a handler of ours, so that users who add their own see no line twice."""
     assert logging.lastResort is not None
     logging.lastResort.setLevel(logging.INFO)
     logging.root.setLevel(logging.INFO)
-    for chatty in ("azure", "filelock", "msal", "urllib3"):
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    for name in ("azure", "filelock", "msal", "urllib3"):
+        logging.getLogger(name).setLevel(logging.ERROR)
