@@ -1,4 +1,4 @@
-"""The list of commands, and how each way of ending becomes a message and an exit code."""
+"""The list of commands, and the mapping from exceptions to messages and exit codes."""
 
 import logging
 import traceback
@@ -15,7 +15,7 @@ from steptrain.errors import InputError, SteptrainError
 
 _COMMANDS: dict[str, list[Callable[..., object]]] = {
     "Train": [training.run, training.wait, training.resume, training.extend, training.fork],
-    "Look": [runs.list_runs, runs.show, runs.logs, runs.checkpoints],
+    "Inspect": [runs.list_runs, runs.show, runs.logs, runs.checkpoints],
     "Use": [results.export, results.predict, results.track],
     "Control": [runs.pause, runs.cancel, runs.delete, runs.gc],
     "Hosts": [hosts.serve, hosts.stop, hosts.login, doctor.doctor],
@@ -23,7 +23,7 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
 
 
 def run_command(arguments: list[str]) -> int:
-    # Looked for here, because a mistake in the other arguments must be reported as JSON too.
+    # Checked here, because a mistake in the other arguments must be reported as JSON too.
     output.prepare(as_json="--json" in arguments)
     exit_normally_on_signals()
     try:
@@ -39,7 +39,8 @@ def run_command(arguments: list[str]) -> int:
         code = signalled.exit_code
     except Exception as error:
         code = output.fail(_unexpected(error))
-    output.finish(interrupted=code > 128)
+    if code > 128:
+        output.result({"error": {"code": "interrupted", "message": "Interrupted.", "field": None}})
     return code
 
 
@@ -53,7 +54,7 @@ def _build_app() -> typer.Typer:
     for panel, commands in _COMMANDS.items():
         for command in commands:
             app.command(command.__name__.removesuffix("_runs"), rich_help_panel=panel)(command)
-    app.add_typer(data.commands, name="data", rich_help_panel="Look")
+    app.add_typer(data.commands, name="data", rich_help_panel="Inspect")
     return app
 
 

@@ -1,4 +1,4 @@
-"""The commands that look at data. They need no host."""
+"""The commands that inspect data. They need no host."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +10,7 @@ from steptrain.errors import InputError
 from steptrain.spec import merge, parse_spec
 from steptrain.spec.files import apply_assignments
 
-commands = typer.Typer(help="Look at data before training on it.")
+commands = typer.Typer(help="Inspect data before training on it.")
 
 
 @commands.command()

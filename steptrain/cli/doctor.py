@@ -1,4 +1,4 @@
-"""The command that checks a set-up, and says how to mend it. It starts no host, since that would resume runs."""
+"""The command that checks a set-up, and says how to fix it. It starts no host, since that would resume runs."""
 
 import os
 import tempfile
@@ -12,7 +12,7 @@ from rich.text import Text
 import steptrain
 from steptrain.cli.options import AsJson, Host, Key
 from steptrain.cli.output import FAILED, output
-from steptrain.client.connection import Call, Connection
+from steptrain.client.connection import ApiCall, Connection
 from steptrain.client.display.text import printable
 from steptrain.client.remote import Remote, choose_remote
 from steptrain.control.findings import Finding, Health
@@ -23,7 +23,7 @@ from steptrain.errors import ForbiddenError, SettingError, SteptrainError
 
 _ANSWER_SECONDS = 240
 _COLOURS = {"ok": "green", "warning": "yellow", "broken": "bold red", "skipped": "dim"}
-# What only a host with sound settings can check.
+# The checks that need a host with valid settings.
 _ON_THE_HOST = ("store", "torch", "limits", "ray", "azureml")
 
 _host = partial(Finding, check="host")
@@ -31,7 +31,7 @@ _key = partial(Finding, check="key")
 
 
 def doctor(host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
-    """Check the host, key, store, torch, limits and executors, and say how to mend them."""
+    """Check the host, key, store, torch, limits and executors, and say how to fix them."""
     try:
         remote = choose_remote(host, key)
     except SettingError as error:
@@ -40,13 +40,13 @@ def doctor(host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
         findings = _examine_remote(remote) if remote else _examine_embedded()
     made = {finding.check for finding in findings}
     findings += [
-        Finding(check=name, status="skipped", detail="Not checked until the above is mended.")
+        Finding(check=name, status="skipped", detail="Not checked until the above is fixed.")
         for name in ("key", *_ON_THE_HOST)
         if name not in made
     ]
-    sound = all(finding.status != "broken" for finding in findings)
-    output.result({"ok": sound, "findings": [finding.model_dump() for finding in findings]}, *map(_lines, findings))
-    if not sound:
+    healthy = all(finding.status != "broken" for finding in findings)
+    output.result({"ok": healthy, "findings": [finding.model_dump() for finding in findings]}, *map(_lines, findings))
+    if not healthy:
         raise typer.Exit(FAILED)
 
 
@@ -60,7 +60,7 @@ def _examine_remote(remote: Remote) -> list[Finding]:
     connection = Connection(remote)
     answers = _host(status="ok", detail=f"{remote.url} answers.")
     try:
-        call = Call("GET", "health", ("version", "findings"), answer_seconds=_ANSWER_SECONDS)
+        call = ApiCall("GET", "health", ("version", "findings"), answer_seconds=_ANSWER_SECONDS)
         health = Health.model_validate(connection.send(call))
     except ForbiddenError as error:
         return [answers, _refused(error)]
@@ -70,16 +70,16 @@ def _examine_remote(remote: Remote) -> list[Finding]:
         detail = error.message if isinstance(error, SteptrainError) else f"{remote.url} answers in an unknown form."
         remedy = "If that is the right address, deploy this release there. To train here instead: --host embedded"
         return [_host(status="broken", detail=detail, remedy=remedy)]
-    if health.version not in (steptrain.__version__, "unknown"):  # a plain copy of the checkout does not know
+    if health.version not in (steptrain.__version__, "unknown"):  # a plain copy of the checkout has no version
         detail = f"{remote.url} runs steptrain {health.version}, and this command is {steptrain.__version__}."
         answers = _host(status="warning", detail=detail, remedy="Use the same release in both places.")
     return [answers, _check_key(connection, remote), *health.findings]
 
 
 def _check_key(connection: Connection, remote: Remote) -> Finding:
-    """On a second route, since a function's own key opens only one, and a host on loopback guards only this."""
+    """Try the key on uploads: a function key opens only one route, and a loopback host guards only this one."""
     try:
-        connection.send(Call("POST", "uploads/missing", ("missing",), body={"chunks": []}))
+        connection.send(ApiCall("POST", "uploads/missing", ("missing",), body={"chunks": []}))
     except ForbiddenError as error:
         return _refused(error)
     except SteptrainError as error:
@@ -102,7 +102,7 @@ def _bad_setting(error: SettingError, where: str) -> Finding:
 
 
 def _examine_embedded() -> list[Finding]:
-    """With the settings that a host started from this shell would have."""
+    """Run the checks with the settings that a host started from this shell would have."""
     # Imported here, so that the other commands start without them.
     from steptrain.control import doctor
     from steptrain.settings import current_settings
@@ -122,8 +122,8 @@ def _examine_embedded() -> list[Finding]:
 
 
 def _check_home(home: Home, settings_hash: str) -> Finding | None:
-    """None if the home can be used, and no host is in it."""
-    stop = "End it with `steptrain stop`. Its runs carry on under the next host."
+    """Check the home and its host. None if the home is usable and has no host."""
+    stop = "End it with `steptrain stop`. Its runs continue under the next host."
     try:
         with tempfile.TemporaryFile(dir=next(filter(os.path.lexists, [home.path, *home.path.parents]), home.path)):
             live, locked = processes.find(home), home.is_locked()

@@ -1,4 +1,4 @@
-"""Runs and their records, laid out for people. Users' text goes in as `Text`, and so is never markup."""
+"""Formatting runs and their records. Users' text is wrapped in `Text`, so it is never markup."""
 
 import json
 from datetime import datetime
@@ -10,7 +10,7 @@ from steptrain.client import Run
 from steptrain.client.connection import Json
 from steptrain.client.display.progress import describe
 from steptrain.client.display.tables import Row, facts, settings_of, status, table, trial_table
-from steptrain.client.display.text import duration, number, one_line, printable
+from steptrain.client.display.text import duration, number, one_line, plural, printable
 from steptrain.spec.materials import is_reference
 
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}
@@ -23,17 +23,18 @@ def title(run: Run) -> str:
     return one_line(f"{'Search' if run.spec.get('search') else 'Run'} {run.id} ({run.name})")
 
 
-def plan(run: Run) -> str:
+def outline(run: Run) -> str:
+    """Describe what a run trains, such as "cnn on mnist, 5 epochs"."""
     what, source = (run.spec.get("recipe") or run.spec["model"])["name"], run.spec["data"]["source"]
     data = "" if source is None else " on your data" if is_reference(source) else f" on {source}"
-    length = f"{batches:,} batches" if (batches := run.spec.get("batches")) else _count(run.spec["epochs"], "epoch")
+    length = f"{batches:,} batches" if (batches := run.spec.get("batches")) else plural(run.spec["epochs"], "epoch")
     if search := run.spec.get("search"):
-        return f"{what}{data}, {_count(run.progress['trials_total'], 'trial')} of up to {length} ({search['searcher']})"
+        return f"{what}{data}, {plural(run.progress['trials_total'], 'trial')} of up to {length} ({search['searcher']})"
     return f"{what}{data}, {length}"
 
 
 def summary(run: Run) -> list[Text]:
-    """How the run stands: its result, its cause of failure, or where it is."""
+    """Describe a run's result, its error, or how far it has got."""
     line = Text.assemble(title(run), " ", status(run.status))
     if run.error:
         return [line + f": {printable(run.error['message'])}"]
@@ -58,13 +59,13 @@ def advice(run: Run, subject: str) -> list[Text]:
         hours = run.spec["limits"]["compute_hours"]
         spent = hours and run.progress["compute_seconds"] >= hours * 3600 - 0.001
         more = f" --set limits.compute_hours={2 * hours:g}" if spent else ""
-        return [Text(f"Carry on with: steptrain resume {subject}{more}")]
+        return [Text(f"Continue with: steptrain resume {subject}{more}")]
     if run.error and run.error["code"] == "no_result":
-        return facts([("details", f"steptrain show {subject}"), ("once mended", "start a new search")])
+        return facts([("details", f"steptrain show {subject}"), ("once fixed", "start a new search")])
     if run.status == "failed":
         rows = [("details", f"steptrain logs {subject}"), ("try again", f"steptrain resume {subject}")]
         if run.spec.get("code") and not run.spec.get("search"):
-            rows.append(("with mended code", f"steptrain resume {subject} --code PROJECT_FOLDER"))
+            rows.append(("with fixed code", f"steptrain resume {subject} --code PROJECT_FOLDER"))
         return facts(rows)
     return []
 
@@ -136,7 +137,7 @@ def _results(run: Run) -> list[Row]:
     if winner := next((trial for trial in run.trials or [] if trial["id"] == result["best_trial"]), None):
         rows.insert(0, ("best trial", f"{winner['id']}: {settings_of(run.to_json(), winner)}"))
     else:
-        epochs += f", in {_count(len(run.steps), 'step')}"
+        epochs += f", in {plural(len(run.steps), 'step')}"
     rows += [("final loss", number(result["final_loss"])), ("epochs", epochs)]
     if best := result["best"]:
         rows.append(("best", f"{best['metric']} {number(best['value'])} at epoch {best['epoch']}"))
@@ -144,7 +145,7 @@ def _results(run: Run) -> list[Row]:
 
 
 def _flow(value: object) -> str:
-    """A part of a spec on one line, without the keys that are unset."""
+    """Format part of a spec on one line, without the keys that are unset."""
     if isinstance(value, dict):
         pairs = [f"{key}: {text}" for key, item in value.items() if (text := _flow(item))]
         return f"{{{', '.join(pairs)}}}" if pairs else ""
@@ -157,7 +158,3 @@ def _local_time(timestamp: str) -> str:
 
 def _percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.2%}"
-
-
-def _count(amount: int, noun: str) -> str:
-    return f"{amount} {noun}{'' if amount == 1 else 's'}"

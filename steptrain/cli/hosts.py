@@ -13,8 +13,8 @@ import typer
 
 from steptrain.cli.options import AsJson
 from steptrain.cli.output import output
-from steptrain.client import Client, remote
-from steptrain.client.connection import Connection
+from steptrain.client import remote
+from steptrain.client.connection import ApiCall, Connection
 from steptrain.client.remote import Remote
 from steptrain.embedded import processes
 from steptrain.embedded.home import Home
@@ -54,7 +54,7 @@ def serve(
             f"Start a run with: curl -X POST {url}/api/runs"
             + ("" if remote.is_loopback(bind) else " -H 'x-functions-key: KEY'"),
         )
-        with contextlib.suppress(Terminated):  # a service manager's way to stop it, and so no failure
+        with contextlib.suppress(Terminated):  # this is how a service manager stops it, so exit with 0
             serving.run()
     finally:
         serving.close()
@@ -74,7 +74,7 @@ def _claim(home: Home, bind: str, port: int, key: str | None) -> Serving:
 
 
 def stop(as_json: AsJson = False) -> None:
-    """Stop the embedded host. Unfinished runs carry on when it next starts."""
+    """Stop the embedded host. Unfinished runs continue when it next starts."""
     home = Home.from_environment()
     stopped = processes.stop(home)
     message = f"Stopped the host of {home.path}." if stopped else f"No host is serving {home.path}."
@@ -117,7 +117,7 @@ def login(
 
 def _check_login(url: str, key: str | None) -> Remote:
     candidate = Remote(url, remote.check_key(key) if key else None)
-    Client._over(Connection(candidate)).list(limit=1)
+    Connection(candidate).send(ApiCall("GET", "runs", ("runs", "next"), {"limit": 1}))
     return candidate
 
 

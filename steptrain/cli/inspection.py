@@ -1,4 +1,4 @@
-"""What `steptrain data inspect` does: it reads data as a run would, and tells what it found."""
+"""`steptrain data inspect`: read data as a run would, and report what was found."""
 
 import contextlib
 import os
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from rich.cells import cell_len
 from rich.text import Text
 
 from steptrain.cli.output import output
 from steptrain.client.display.progress import TaskLine
+from steptrain.client.display.tables import table
 from steptrain.client.display.text import one_line
 from steptrain.client.upload.prepare import pack_options
 from steptrain.data.builtin.catalog import Dataset
@@ -33,8 +33,7 @@ def report(path: str, spec: Spec, sheet: Path | None, maps: Path | None) -> None
             with TaskLine() as line:
                 reading = _gathered(spec, path, lambda phase, done, total: line.show(f"{phase} {done:,}", done, total))
                 data = stack.enter_context(reading)
-            for warning in data.warnings:
-                output.warn(warning)
+            output.warn(*data.warnings)
             if sheet:
                 write_sheet(data, sheet)
                 part = f", with the first {MAX_ROWS} classes" if len(data.form.classes) > MAX_ROWS else ""
@@ -47,13 +46,13 @@ def report(path: str, spec: Spec, sheet: Path | None, maps: Path | None) -> None
 
 
 class _BadDataError(InputError):
-    """Here the data is the command's input, and no run has failed."""
+    """Exits with 2, because here the data is the command's input and no run has failed."""
 
     code = DataError.code
 
 
 class _Builtin(Source):
-    """Labelled by number, so that the fingerprint is that of the same files read from a path."""
+    """A built-in data set, labelled by number so that its fingerprint matches the same files read from a path."""
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__("image", expected_samples=len(dataset.train.labels) + len(dataset.test.labels))
@@ -99,22 +98,12 @@ def _for_people(data: Gathered) -> list[Text]:
     samples = f"images of {shape} (channels x height x width)" if form.kind == "image" else f"rows of {shape} features"
     label = f', labelled by the column "{form.label_column}"' if form.label_column else ""
     counts = [data.per_class(split) for split in data.splits]
-    rows = [[one_line(name), *(f"{count[index]:,}" for count in counts)] for index, name in enumerate(form.classes)]
+    rows = [[str(name), *(f"{count[index]:,}" for count in counts)] for index, name in enumerate(form.classes)]
     if len(rows) > _SHOWN_CLASSES:
-        rows[_SHOWN_CLASSES:] = [[f"({len(rows) - _SHOWN_CLASSES:,} more: see --json)", *[""] * len(counts)]]
+        rows[_SHOWN_CLASSES:] = [[f"({len(rows) - _SHOWN_CLASSES:,} more: see --json)"]]
     rows.append(["(all)", *(f"{sum(count):,}" for count in counts)])
     return [
         Text(one_line(f"{sum(map(sum, counts)):,} {samples} in {len(form.classes):,} classes{label}")),
-        *_aligned([["CLASS", *map(str.upper, data.splits)], *rows]),
+        *table(["CLASS", *map(str.upper, data.splits)], rows, numeric=True),
         Text(f"fingerprint {data.fingerprint}", "dim"),
     ]
-
-
-def _aligned(rows: list[list[str]]) -> list[Text]:
-    """Names to the left and counts to the right. As `Text`, a label is never taken for markup."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines: list[Text] = []
-    for name, *counts in rows:
-        cells = (count.rjust(width + 2) for count, width in zip(counts, widths[1:], strict=True))
-        lines.append(Text(name + " " * (widths[0] - cell_len(name)) + "".join(cells), "" if lines else "bold"))
-    return lines

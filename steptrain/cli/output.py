@@ -28,11 +28,11 @@ class Output:
         self.as_json = as_json
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="backslashreplace")  # the console may not know a name's letters
+                stream.reconfigure(errors="backslashreplace")  # the console's encoding may lack a name's letters
         warnings.showwarning = lambda message, *_where, **_how: self.warn(str(message))
 
     def result(self, value: object, *for_people: RenderableType) -> None:
-        """A command's answer, in both of its forms."""
+        """Print a command's result: `value` with --json, else the lines for people."""
         if not self.as_json:
             self.print(*for_people)
         elif not self._json_printed:
@@ -40,7 +40,7 @@ class Output:
             self._write(json.dumps(value, indent=2) + "\n", stderr=False)
 
     def long_result(self, pieces: Iterable[str]) -> None:
-        """An answer that may not fit in memory, already in the form that was asked for."""
+        """Stream a result that may not fit in memory, and is already formatted."""
         self._json_printed = True
         for piece in pieces:
             self._write(piece, stderr=False)
@@ -59,18 +59,14 @@ class Output:
     def note(self, message: str) -> None:
         self.print(message, stderr=True)
 
-    def warn(self, message: str) -> None:
-        self.print(Text.assemble(("warning: ", "yellow"), printable(message)), stderr=True)
+    def warn(self, *messages: str) -> None:
+        self.print(*(Text.assemble(("warning: ", "yellow"), printable(text)) for text in messages), stderr=True)
 
     def fail(self, error: SteptrainError) -> int:
         """Report an error, and return its exit code."""
         self.print(Text.assemble(("error: ", "bold red"), printable(error.message)), stderr=True)
         self.result({"error": {"code": error.code, "message": error.message, "field": error.field}})
         return BAD_INPUT if isinstance(error, InputError | NotFoundError | ConflictError) else FAILED
-
-    def finish(self, *, interrupted: bool) -> None:
-        if interrupted:
-            self.result({"error": {"code": "interrupted", "message": "Interrupted.", "field": None}})
 
     def _write(self, text: str, *, stderr: bool) -> None:
         stream = sys.stderr if stderr else sys.stdout
@@ -81,7 +77,7 @@ class Output:
             # Point the stream at nothing, or Python's own flush at exit would fail again, with a message.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
             self.stdout_closed |= not stderr
-            # A reader that has seen enough, like `head`, is no fault. Windows reports it as EINVAL.
+            # A reader that closes the pipe early, like `head`, is not an error. Windows reports it as EINVAL.
             if not (stderr or isinstance(error, BrokenPipeError) or sys.platform == "win32"):
                 raise
 

@@ -1,7 +1,8 @@
-"""The commands that take a run's result away."""
+"""The commands that use a run's result: export, predict and track."""
 
 import contextlib
 import csv
+import itertools
 import json
 import os
 import secrets
@@ -13,18 +14,23 @@ from pathlib import Path
 from typing import Annotated, Self
 
 import typer
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from steptrain.cli.options import AsJson, Host, Key, RunId
 from steptrain.cli.output import output
 from steptrain.client import Client, results
+from steptrain.client.connection import connect
 from steptrain.client.display.progress import TaskLine
-from steptrain.client.display.text import one_line
+from steptrain.client.display.text import one_line, plural
 from steptrain.client.upload.paths import shown
 from steptrain.errors import InputError
 from steptrain.runs.ids import check_run_id
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 
+_KEYS = ("input", "label", "confidence")
+_FORMULA_MARKS = ("=", "+", "-", "@")
+
+Row = tuple[str, int | str, float]
 Checkpoint = Annotated[str, typer.Option(metavar="latest|best|ID", help="The checkpoint whose weights are used.")]
 
 
@@ -47,14 +53,14 @@ def export(
 ) -> None:
     """Write a run's model or its metrics to a file that needs no steptrain."""
     with _prints_on_stderr():
-        exported = results.export(Client(host, key)._connection, check_run_id(id), file, checkpoint, format)
+        exported = results.export(connect(host, key), check_run_id(id), file, checkpoint, format)
     what = f"checkpoint {exported['checkpoint']}" if "checkpoint" in exported else "the metrics"
     output.note(f"Exported {what} of run {id}.")
     output.result(exported, *(shown(Path(name)) for name in exported["files"]))
 
 
 def track(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
-    """Send the host's MLflow server whatever it lacks of a run."""
+    """Send a run's missing data to the host's MLflow server."""
     link = Client(host, key).get(id).track()
     output.result(link, f"Run {id} is MLflow's run {link['mlflow_run_id']}, in experiment {link['experiment_id']}.")
 
@@ -77,7 +83,7 @@ def predict(
         _check_csv_target(file, paths)
     with Predictions() as predictions:
         with _prints_on_stderr(), TaskLine() as line:
-            _, trained = results.fetch_trained(Client(host, key)._connection, check_run_id(id), checkpoint)
+            _, trained = results.fetch_trained(connect(host, key), check_run_id(id), checkpoint)
             from steptrain.training.inference.predict import predict  # loads torch
 
             for prediction in predict(trained, paths):
@@ -87,7 +93,7 @@ def predict(
             raise InputError(f"there is nothing to label in {', '.join(map(str, paths))}", field="input")
         if file is not None:
             predictions.write_csv(file)
-            output.note(f"Wrote {predictions.count:,} prediction{'s' * (predictions.count != 1)} to {file}.")
+            output.note(f"Wrote {plural(predictions.count, 'prediction')} to {file}.")
         if as_json or file is None:
             output.long_result(predictions.as_json() if as_json else predictions.as_table())
 
@@ -101,7 +107,7 @@ def _check_csv_target(file: Path, inputs: list[Path]) -> None:
 
 @contextlib.contextmanager
 def _prints_on_stderr() -> Iterator[None]:
-    """For while the run's own code may print. The descriptor moves too, for what its subprocesses write."""
+    """Send what the run's own code prints to stderr. The file descriptor is redirected too, for subprocesses."""
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)
@@ -114,13 +120,9 @@ def _prints_on_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-_KEYS = ("input", "label", "confidence")
-_FORMULA_MARKS = ("=", "+", "-", "@")
-
-Row = tuple[str, int | str, float]
-
-
 class Predictions:
+    """Predictions, spooled to disk so that memory stays flat and a failure prints none of them."""
+
     def __init__(self) -> None:
         self.count = 0
         self._widths = [len(key) for key in _KEYS[:2]]
@@ -144,13 +146,10 @@ class Predictions:
         yield "\n]\n"
 
     def as_table(self) -> Iterator[str]:
-        def line(*cells: str) -> str:
-            padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, self._widths, strict=False))
-            return "  ".join([*padded, cells[-1]]) + "\n"
-
-        yield line(*map(str.upper, _KEYS))
-        for name, label, confidence in self._rows():
-            yield line(one_line(name), one_line(label), f"{confidence:.1%}")
+        """Row by row, because a rich Table would hold every row in memory."""
+        rows = ((one_line(name), one_line(label), f"{confidence:.1%}") for name, label, confidence in self._rows())
+        for *cells, last in itertools.chain([tuple(map(str.upper, _KEYS))], rows):
+            yield "  ".join([*map(set_cell_size, cells, self._widths), last]) + "\n"
 
     def write_csv(self, file: Path) -> None:
         draft = file.with_name(f"{DRAFT_PREFIX}{secrets.token_hex(8)}")
@@ -160,7 +159,9 @@ class Predictions:
             with draft.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as sink:
                 csv.writer(sink).writerow(_KEYS)
                 # Quoted, or a spreadsheet that splits at semicolons would start a new cell inside a name.
-                csv.writer(sink, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in self._rows())
+                csv.writer(sink, quoting=csv.QUOTE_NONNUMERIC).writerows(
+                    map(_escape_for_spreadsheet, row) for row in self._rows()
+                )
             when_not_busy(lambda: draft.replace(file))
         except OSError as error:
             raise InputError(f"--output: {file} cannot be written: {error.strerror}", field="output") from None
@@ -173,8 +174,8 @@ class Predictions:
         return map(json.loads, self._spool)
 
 
-def _inert(cell: object) -> object:
-    """An apostrophe goes before text that a spreadsheet would take for a formula or a number."""
+def _escape_for_spreadsheet(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would take for a formula or a number."""
     if not isinstance(cell, str):
         return cell
     plain = unicodedata.normalize("NFKC", cell).strip()  # full-width marks start a formula too

@@ -1,4 +1,4 @@
-"""The commands that only look at runs."""
+"""The commands that inspect, stop or remove runs."""
 
 import contextlib
 from typing import Annotated
@@ -10,11 +10,13 @@ from steptrain.cli import formatting
 from steptrain.cli.options import AsJson, Host, Key, RunId
 from steptrain.cli.output import output
 from steptrain.client import Client
-from steptrain.client.connection import Call, Connection
-from steptrain.client.remote import choose_remote
+from steptrain.client.connection import ApiCall, connect
+from steptrain.client.display.text import plural
 from steptrain.control.collected import Tally
-from steptrain.embedded.launcher import Launcher, NoHomeError
+from steptrain.embedded.launcher import NoHomeError
 from steptrain.errors import InputError
+
+_GC_SECONDS = 240
 
 
 def list_runs(
@@ -38,7 +40,7 @@ def show(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False)
 
 def logs(
     id: RunId,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     host: Host = None,
     key: Key = None,
     as_json: AsJson = False,
@@ -73,7 +75,7 @@ def pause(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False
 
 
 def cancel(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
-    """End a run for good, and keep its records."""
+    """End a run permanently, and keep its records."""
     run = Client(host, key).get(id).cancel()
     output.result(run.to_json(), *formatting.summary(run))
 
@@ -83,9 +85,6 @@ def delete(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = Fals
     run = Client(host, key).get(id)
     run.delete()
     output.result({"id": run.id, "deleted": True}, f"{formatting.title(run)} is deleted.")
-
-
-_GC_SECONDS = 240
 
 
 def gc(
@@ -100,17 +99,16 @@ def gc(
     """Remove old runs, and uploads that no run needs."""
     if not 0 <= older_than <= 1e6:
         raise InputError(f"--older-than: must be 0 or more days, not {older_than:g}", field="older_than")
-    connection = Connection(choose_remote(host, key) or Launcher())
+    connection = connect(host, key)
     tally, cursor = Tally(), None
     with contextlib.suppress(NoHomeError):
         while True:
             body = {"older_than_days": older_than, "dry_run": dry_run, "cursor": cursor}
-            page = connection.send(Call("POST", "gc", ("runs", "next"), body=body, answer_seconds=_GC_SECONDS))
+            page = connection.send(ApiCall("POST", "gc", ("runs", "next"), body=body, answer_seconds=_GC_SECONDS))
             tally += Tally.model_validate(page)
             if (cursor := page["next"]) is None:
                 break
-    for warning in tally.warnings:
-        output.warn(warning)
+    output.warn(*tally.warnings)
     output.result({"dry_run": dry_run} | tally.model_dump(), *_gc_summary(tally, dry_run=dry_run))
 
 
@@ -121,7 +119,7 @@ def _gc_summary(tally: Tally, *, dry_run: bool) -> list[str]:
         "old state": tally.states,
         "leftover file": tally.leftovers,
     }
-    things = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count)
+    things = ", ".join(plural(count, noun) for noun, count in counts.items() if count)
     verb = "Would remove" if dry_run else "Removed"
     lines = [f"{verb} {things}: {decimal(tally.freed_bytes)}." if things else "There is nothing to remove."]
     lines += (f"  run {run_id}" for run_id in tally.runs)

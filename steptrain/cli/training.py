@@ -1,8 +1,8 @@
-"""The commands that set a run going and follow it."""
+"""The commands that start or continue a run and follow it, and `run --dry-run`."""
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
@@ -12,12 +12,12 @@ from rich.text import Text
 from steptrain.cli import formatting
 from steptrain.cli.options import AsJson, Assignments, Detach, Host, Key, NewId, RunId
 from steptrain.cli.output import FAILED, INTERRUPTED, output
-from steptrain.client import Client, Run
-from steptrain.client.connection import Call, Connection, Json, Watch
+from steptrain.client import Run
+from steptrain.client.connection import ApiCall, Connection, Json, Poller
 from steptrain.client.display.tables import facts
-from steptrain.client.display.text import duration
+from steptrain.client.display.text import duration, plural
 from steptrain.client.remote import Remote, choose_remote
-from steptrain.client.run import fetch_call, pause_call
+from steptrain.client.run import control_call, fetch_call, fetch_run, start_run
 from steptrain.client.source import SpecSource
 from steptrain.embedded.launcher import Launcher, Need
 from steptrain.embedded.serving import Terminated
@@ -25,6 +25,8 @@ from steptrain.errors import ConflictError, InputError, NotFoundError, Steptrain
 from steptrain.runs.ids import check_run_id, new_run_id
 from steptrain.search.forecast import doubts, forecast
 from steptrain.spec import parse_spec
+
+_MAX_ENDINGS = 30
 
 
 class _TimedOutError(SteptrainError):
@@ -49,15 +51,15 @@ def run(
     """Train a model, and follow it to the end."""
     source = SpecSource.of(spec, assignments or [])
     if dry:
-        return dry_run(source, host, key)
+        return _dry_run(source, host, key)
     id = new_run_id() if id is None else id
-    return _train(id, lambda client: client._start(source, id), host, key, detach=detach)
+    return _train(id, lambda connection: start_run(connection, source, id), host, key, detach=detach)
 
 
 def wait(
     id: RunId,
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Give up after this long. The run goes on.")
+        float | None, typer.Option(metavar="SECONDS", help="Give up after this long. The run continues.")
     ] = None,
     host: Host = None,
     key: Key = None,
@@ -66,23 +68,23 @@ def wait(
     """Follow a run until it ends or is paused."""
     if timeout is not None and not timeout >= 0:
         raise InputError(f"--timeout: must be 0 or more seconds, not {timeout:g}", field="timeout")
-    return _train(id, lambda client: client.get(id), host, key, timeout=timeout)
+    return _train(id, lambda connection: fetch_run(connection, id), host, key, timeout=timeout)
 
 
 def resume(
     id: RunId,
     assignments: Assignments = None,
     code: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Go on with the code as it now is in this project folder.")
+        str | None, typer.Option(metavar="FOLDER", help="Use the current code in this project folder.")
     ] = None,
     detach: Detach = False,
     host: Host = None,
     key: Key = None,
     as_json: AsJson = False,
 ) -> int:
-    """Carry on with a paused or failed run."""
+    """Continue a paused or failed run."""
     changes = SpecSource.of(None if code is None else {"code": code}, assignments or [])
-    return _train(id, lambda client: client.get(id).resume(changes), host, key, detach=detach)
+    return _train(id, lambda connection: fetch_run(connection, id).resume(changes), host, key, detach=detach)
 
 
 def extend(
@@ -96,7 +98,7 @@ def extend(
 ) -> int:
     """Train a run for more epochs."""
     changes = SpecSource.of(None, assignments or [])
-    return _train(id, lambda client: client.get(id).extend(epochs, changes), host, key, detach=detach)
+    return _train(id, lambda connection: fetch_run(connection, id).extend(epochs, changes), host, key, detach=detach)
 
 
 def fork(
@@ -113,56 +115,59 @@ def fork(
     changes = SpecSource.of(None, assignments or [])
     id = new_run_id() if id is None else id
 
-    def begin(client: Client) -> Run:
-        return client.get(parent).fork(changes, checkpoint=checkpoint, id=id)
+    def begin(connection: Connection) -> Run:
+        return fetch_run(connection, parent).fork(changes, checkpoint=checkpoint, id=id)
 
     return _train(id, begin, host, key, detach=detach)
 
 
 def _train(
     run_id: str,
-    begin: Callable[[Client], Run],
+    begin: Callable[[Connection], Run],
     host: str | None,
     key: str | None,
     *,
     detach: bool = False,
     timeout: float | None = None,
 ) -> int:
-    """Call `begin`, follow the run that it returns, and give the exit code."""
+    """ApiCall `begin`, follow the run that it returns, and give the exit code."""
     check_run_id(run_id)
-    target = choose_remote(host, key) or Launcher(foreground=not detach, least_need=Need.TRAINING)
-    connection = Connection(target)
-    # The commands that are suggested must reach the same host.
-    subject = run_id if host is None else f"{run_id} --host {getattr(target, 'url', host)}"
-    hand_over, run = False, None
-    try:
+    # Only a second Ctrl-C gets as far as `_connection`. Like SIGTERM, it asks for everything to end.
+    with _connection(host, key, foreground=not detach, stop_all_on=(Terminated, KeyboardInterrupt)) as connection:
+        # The commands that are suggested must reach the same host.
+        subject = run_id if host is None else f"{run_id} --host {getattr(connection.target, 'url', host)}"
+        run = None
         try:
-            run = begin(Client._over(connection))
-            if run.status in ("pending", "running") and (url := _lasting_url(target)):
+            run = begin(connection)
+            if run.status in ("pending", "running") and (url := _lasting_url(connection.target)):
                 output.note(f"Dashboard: {url}/api/dashboard#/runs/{run.id}")
-            code = _report_detached(run, subject) if detach else _follow(run, subject, timeout)
+            return _report_detached(run, subject) if detach else _follow(run, subject, timeout)
         except KeyboardInterrupt:
-            code = _interrupt(connection, run_id, subject, following=run is not None)
-        hand_over = True
-    except Exception:
-        hand_over = True  # but SIGTERM and a second Ctrl-C, which pass by here, ask for a real end
-        raise
+            return _interrupt(connection, run_id, subject, following=run is not None)
+
+
+@contextlib.contextmanager
+def _connection(
+    host: str | None, key: str | None, *, foreground: bool, stop_all_on: tuple[type[BaseException], ...]
+) -> Iterator[Connection]:
+    """Connect for training. A host in this process hands its runs to a background one, except on `stop_all_on`."""
+    target = choose_remote(host, key) or Launcher(foreground=foreground, least_need=Need.TRAINING)
+    try:
+        yield Connection(target)
     finally:
         if isinstance(target, Launcher):
-            target.close(hand_over=hand_over)
-    return code
+            target.close(hand_over=not isinstance(sys.exception(), stop_all_on))
 
 
 def _lasting_url(target: Remote | Launcher) -> str | None:
-    """None for an embedded host that ends with its work, since a link to that would soon be dead."""
+    """Return the host's URL, or None for an embedded host that ends with its work: that link would soon be dead."""
     if isinstance(target, Remote):
         return target.url
     return target.host.address.url if target.host and target.host.address.lasting else None
 
 
 def _report_detached(run: Run, subject: str) -> int:
-    for warning in run.warnings:
-        output.warn(warning)
+    output.warn(*run.warnings)
     output.note(f"{formatting.title(run)} is {run.status}. Follow it with: steptrain wait {subject}")
     output.result(run.to_json(), run.id)
     return 0
@@ -170,7 +175,7 @@ def _report_detached(run: Run, subject: str) -> int:
 
 def _follow(run: Run, subject: str, timeout: float | None) -> int:
     if run.status in ("pending", "running"):
-        output.note(f"{formatting.title(run)}: {formatting.plan(run)}")
+        output.note(f"{formatting.title(run)}: {formatting.outline(run)}")
     try:
         run.wait(timeout, progress=True)
     except TimeoutError as error:
@@ -182,17 +187,17 @@ def _follow(run: Run, subject: str, timeout: float | None) -> int:
 def _interrupt(connection: Connection, run_id: str, subject: str, *, following: bool) -> int:
     target = connection.target
     if isinstance(target, Remote):
-        words = "Stopped following. The run goes on" if following else "Stopped. If the run has started, it goes on"
+        words = "Stopped following. The run continues" if following else "Stopped. If the run has started, it continues"
         output.note(f"{words}; to end it: steptrain cancel {subject}")
     elif target.host is not None:
         if following:
             output.note("Pausing at the next batch...")
         with contextlib.suppress(NotFoundError):  # the interrupt came before the run was made
             try:
-                state = connection.send(pause_call(run_id, cause="interrupt"))
-            except ConflictError:  # it came as the run ended
-                state = connection.send(fetch_call(run_id))
-            _summarize(Run(connection, state), subject)
+                run_object = connection.send(control_call("pause", run_id, {"cause": "interrupt"}))
+            except ConflictError:  # the run ended at the same moment
+                run_object = connection.send(fetch_call(run_id))
+            _summarize(Run(connection, run_object), subject)
     return INTERRUPTED
 
 
@@ -205,35 +210,26 @@ def _summarize(run: Run, subject: str) -> None:
         output.result(run.to_json())
 
 
-_MAX_ENDINGS = 30
-
-
-def dry_run(source: SpecSource, host: str | None, key: str | None) -> int:
+def _dry_run(source: SpecSource, host: str | None, key: str | None) -> int:
+    """Have the host train a few batches, and print what the whole run would take."""
     spec = parse_spec(source.anchored)
     plan = {"plan": forecast(spec).model_dump()} if spec.search else {}
-    for note in spec.determined.notes if spec.determined else []:
-        output.warn(note)
+    if spec.determined:
+        output.warn(*spec.determined.notes)
     if spec.search:
-        for doubt in doubts(spec):
-            output.warn(doubt)
+        output.warn(*doubts(spec))
         output.print(*_describe_plan(plan["plan"]))
-    target = choose_remote(host, key) or Launcher(foreground=True, least_need=Need.TRAINING)
-    try:
-        answer = _ask(Connection(target), source)
-    finally:
-        if isinstance(target, Launcher):  # the host may have taken up other runs, which only SIGTERM should halt
-            target.close(hand_over=not isinstance(sys.exception(), Terminated))
+    with _connection(host, key, foreground=True, stop_all_on=(Terminated,)) as connection:
+        answer = _request_estimate(connection, source)
     if answer["printed"]:
         output.note(answer["printed"].rstrip())
     if error := answer["error"]:
         if error.get("traceback"):
             output.note(error["traceback"].rstrip())
         output.result({"error": error | {"field": None}} | plan)
-        output.fail(SteptrainError(f"the dry run failed: {error['message']}"))
-        return FAILED
-    for warning in answer["estimate"]["warnings"]:
-        output.warn(warning)
+        raise SteptrainError(f"the dry run failed: {error['message']}")
     estimate = answer["estimate"]
+    output.warn(*estimate["warnings"])
     if not plan:
         output.result(estimate, *_describe_estimate(estimate))
         return 0
@@ -245,31 +241,31 @@ def dry_run(source: SpecSource, host: str | None, key: str | None) -> int:
     return 0
 
 
-def _ask(connection: Connection, source: SpecSource) -> Json:
+def _request_estimate(connection: Connection, source: SpecSource) -> Json:
     document, id = source.upload(connection), new_run_id()
-    answer = connection.send(Call("POST", "estimates", ("status",), {"id": id}, document, Need.NEW_RUN))
+    answer = connection.send(ApiCall("POST", "estimates", ("status",), {"id": id}, document, Need.NEW_RUN))
     output.note("Dry run: training a few batches on the host...")
-    watch = Watch(connection)
+    poller = Poller(connection)
     try:
         while answer["status"] == "running":
-            watch.rest()
-            answer = watch.ask(Call("GET", f"estimates/{id}", ("status", "estimate", "error", "printed")))
+            poller.sleep()
+            answer = poller.send(ApiCall("GET", f"estimates/{id}", ("status", "estimate", "error", "printed")))
     except KeyboardInterrupt:
-        _forget(connection, id)
+        _delete_estimate(connection, id)
         raise
-    _forget(connection, id)
+    _delete_estimate(connection, id)
     return answer
 
 
-def _forget(connection: Connection, id: str) -> None:
-    with contextlib.suppress(SteptrainError):  # all that would stay is a few lines of history
-        connection.send_once(Call("DELETE", f"estimates/{id}", ("deleted",), answer_seconds=10))
+def _delete_estimate(connection: Connection, id: str) -> None:
+    with contextlib.suppress(SteptrainError):  # at worst, a few lines of history stay
+        connection.send_once(ApiCall("DELETE", f"estimates/{id}", ("deleted",), answer_seconds=10))
 
 
 def _describe_plan(plan: Json) -> list[Text]:
     unit, total, whole = plan["unit"], plan["total_work"], plan["work_without_stopping"]
     rows = [
-        (f"{each['trials']:,} trial{'s' * (each['trials'] != 1)}", f"ending at {each['length']:,} of the {unit}")
+        (plural(each["trials"], "trial"), f"ending at {each['length']:,} of the {unit}")
         for each in plan["endings"][-_MAX_ENDINGS:]
     ]
     saving = f", {total / whole:.0%} of the {whole:,} without stopping" if total < whole else ""

@@ -1,26 +1,27 @@
-"""Calls to a host's HTTP API, with every way that they fail turned into one of steptrain's errors."""
+"""Calls to a host's HTTP API. Every failure becomes one of steptrain's errors."""
 
 import contextlib
-import functools
 import getpass
 import io
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 import requests
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_chain, wait_fixed
 
 from steptrain import errors
-from steptrain.client.remote import Remote, with_home_key
+from steptrain.client.remote import Remote, choose_remote, with_home_key
 from steptrain.embedded.launcher import Launcher, Need
 from steptrain.errors import ForbiddenError, SteptrainError, UnavailableError
 
 Json = dict[str, Any]
-T = TypeVar("T")
+
+OUTAGE_LIMIT_SECONDS = 180
 
 _BYTES = "application/octet-stream"
 _CONNECT_SECONDS = 4
@@ -32,12 +33,12 @@ _ERRORS = {
 
 
 class NoConnectionError(UnavailableError):
-    """The connection was refused or cut, which is quick to find out and so worth another try."""
+    """The connection was refused or dropped. That fails fast, so it is cheap to retry."""
 
 
 @dataclass(frozen=True)
-class Call:
-    """A request, and the keys that show its answer to be steptrain's."""
+class ApiCall:
+    """A request. `expect` lists the keys that its response must have, which shows that steptrain sent it."""
 
     method: str
     path: str
@@ -46,6 +47,17 @@ class Call:
     body: Json | bytes | None = None
     need: Need = Need.RECORDS
     answer_seconds: float = 30  # room for a cold start on Azure
+
+
+def retrying(kind: type[Exception], delays_seconds: Sequence[float]) -> Retrying:
+    """Retry on `kind` once after each delay, and then raise it."""
+    wait, stop = wait_chain(*map(wait_fixed, delays_seconds)), stop_after_attempt(len(delays_seconds) + 1)
+    return Retrying(retry=retry_if_exception_type(kind), wait=wait, stop=stop, reraise=True)
+
+
+def connect(host: str | None, key: str | None) -> "Connection":
+    """Connect to the host that `choose_remote` picks, or else to the embedded one."""
+    return Connection(choose_remote(host, key) or Launcher())
 
 
 class Connection:
@@ -57,37 +69,43 @@ class Connection:
         with contextlib.suppress(OSError, KeyError, ImportError):  # a container's user may have no name
             self._session.headers["x-steptrain-owner"] = quote(getpass.getuser(), safe="", errors="replace")
 
-    def send(self, call: Call) -> Json:
-        """Every call is safe to repeat, since those that make a run carry its id."""
-        return self._send(call, _read_answer)
+    def send(self, call: ApiCall) -> Json:
+        """Send a call, retrying if the connection fails. That is safe: a call that creates a run carries its id."""
+        return retrying(NoConnectionError, _RETRY_DELAYS_SECONDS)(self.send_once, call)
 
-    def send_once(self, call: Call) -> Json:
-        return self._send_once(call, _read_answer)
+    def send_once(self, call: ApiCall) -> Json:
+        with self._host(call) as host:
+            response = self._exchange(host, call)
+            answer = _json_or_none(response)
+            if response.status_code < 300 and isinstance(answer, dict) and all(key in answer for key in call.expect):
+                return answer
+            raise _error_from(response, host, call)
 
-    def download(self, call: Call, media_type: str = _BYTES) -> bytes:
-        """Like `send`, for a route that answers with bytes."""
-        return self._send(call, functools.partial(_read_bytes, media_type))
+    def download(self, call: ApiCall, media_type: str = _BYTES) -> bytes:
+        """Like `send`, for a route that responds with bytes."""
+        return retrying(NoConnectionError, _RETRY_DELAYS_SECONDS)(self._download_once, call, media_type)
 
-    def _send(self, call: Call, read: Callable[[requests.Response, Remote, Call], T]) -> T:
-        for delay in _RETRY_DELAYS_SECONDS:
-            with contextlib.suppress(NoConnectionError):
-                return self._send_once(call, read)
-            time.sleep(delay)
-        return self._send_once(call, read)
+    def _download_once(self, call: ApiCall, media_type: str) -> bytes:
+        with self._host(call) as host:
+            response = self._exchange(host, call)
+            if response.status_code == 200 and response.headers.get("Content-Type", "").startswith(media_type):
+                return response.content
+            raise _error_from(response, host, call)
 
-    def _send_once(self, call: Call, read: Callable[[requests.Response, Remote, Call], T]) -> T:
+    @contextlib.contextmanager
+    def _host(self, call: ApiCall) -> Iterator[Remote]:
+        """Yield the address to call. An embedded host is started if needed, and looked up again after an outage."""
         if isinstance(self.target, Remote):
-            host = with_home_key(self.target)
-            return read(self._exchange(host, call), host, call)
+            yield with_home_key(self.target)
+            return
         live = self.target.connect(call.need)
-        host = Remote(live.address.url, live.key)
         try:
-            return read(self._exchange(host, call), host, call)
+            yield Remote(live.address.url, live.key)
         except UnavailableError:
             self.target.disconnect()
             raise
 
-    def _exchange(self, host: Remote, call: Call) -> requests.Response:
+    def _exchange(self, host: Remote, call: ApiCall) -> requests.Response:
         headers = {"x-functions-key": host.key} if host.key else {}
         data: io.BytesIO | str | None = None
         if isinstance(call.body, bytes):
@@ -131,24 +149,11 @@ def _json_or_none(response: requests.Response) -> object:
         return None
 
 
-def _read_answer(response: requests.Response, host: Remote, call: Call) -> Json:
-    answer = _json_or_none(response)
-    if response.status_code < 300 and isinstance(answer, dict) and all(key in answer for key in call.expect):
-        return answer
-    raise _refusal(response, host, call)
-
-
-def _read_bytes(media_type: str, response: requests.Response, host: Remote, call: Call) -> bytes:
-    if response.status_code == 200 and response.headers.get("Content-Type", "").startswith(media_type):
-        return response.content
-    raise _refusal(response, host, call)
-
-
-def _refusal(response: requests.Response, host: Remote, call: Call) -> SteptrainError:
+def _error_from(response: requests.Response, host: Remote, call: ApiCall) -> SteptrainError:
     status = response.status_code
     if status == 401:
         problem = "refused the key" if host.key else "needs a key"
-        own = " That of `steptrain serve` is in the file `key` in its home." if host.on_loopback else ""
+        own = " The key of `steptrain serve` is in the file `key` in its home." if host.on_loopback else ""
         return ForbiddenError(
             f"{host.url} {problem}. Give its key (on Azure a host key, under App keys) with `steptrain login`, "
             f"--key or STEPTRAIN_KEY.{own}",
@@ -169,10 +174,9 @@ def _refusal(response: requests.Response, host: Remote, call: Call) -> Steptrain
     )
 
 
-OUTAGE_LIMIT_SECONDS = 180
+class Poller:
+    """Repeats calls to a host for as long as a run takes."""
 
-
-class Watch:
     def __init__(self, connection: Connection, timeout_seconds: float | None = None) -> None:
         self._connection = connection
         self._began = time.monotonic()
@@ -184,26 +188,23 @@ class Watch:
     def expired(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def ask(self, call: Call) -> Json:
-        """Ride out outages. An embedded host that died is started again, but not one that was stopped."""
-        target = self._connection.target
-        give_up = min(self._deadline, time.monotonic() + OUTAGE_LIMIT_SECONDS)
-        while True:
-            if isinstance(target, Launcher):
-                target.check_not_stopped(self._stop_mark)
-            seconds = min(call.answer_seconds, max(2, self._deadline - time.monotonic()))
-            try:
-                return self._connection.send_once(replace(call, answer_seconds=seconds))
-            except UnavailableError:
-                if time.monotonic() >= give_up:
-                    raise
-            self.rest()
+    def send(self, call: ApiCall) -> Json:
+        """Send a call, retrying through an outage. An embedded host that died is restarted, unless it was stopped."""
+        stop = stop_after_delay(min(OUTAGE_LIMIT_SECONDS, self._deadline - time.monotonic()))
+        retry = retry_if_exception_type(UnavailableError)
+        return Retrying(retry=retry, stop=stop, sleep=lambda _: self.sleep(), reraise=True)(self._send_once, call)
 
-    def rest(self) -> None:
+    def _send_once(self, call: ApiCall) -> Json:
+        if isinstance(target := self._connection.target, Launcher):
+            target.check_not_stopped(self._stop_mark)
+        seconds = min(call.answer_seconds, max(2, self._deadline - time.monotonic()))
+        return self._connection.send_once(replace(call, answer_seconds=seconds))
+
+    def sleep(self) -> None:
         target, now = self._connection.target, time.monotonic()
         if isinstance(target, Launcher):
             target.rest()
             return
-        # On Azure each call is billed, and the longer a run has taken, the less a few seconds matter.
+        # On Azure each call is billed, so the interval grows from 2 s to 15 s.
         seconds = 0.5 if target.on_loopback else min(15, 2 + (now - self._began) / 30)
         time.sleep(max(0, min(seconds, self._deadline - now)))

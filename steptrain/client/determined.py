@@ -5,47 +5,62 @@ import contextlib
 import math
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from steptrain.client.connection import Json
-from steptrain.errors import InputError
 from steptrain.spec import Spec, merge
+from steptrain.spec.document import field_error
 from steptrain.spec.files import apply_assignments
 from steptrain.spec.monitor import MonitorSpec, stem
 from steptrain.spec.resources import ResourcesSpec
 from steptrain.spec.space import MAX_CONCURRENT_TRIALS, MAX_TRIALS, Space
 
+_DEFAULT_EPOCHS = 5
+_UNITS = ("batches", "records", "epochs")
+_DEFAULT_BATCH_SIZE = 64
+# The keys that a trial can read. The rest can hold credentials, and stays on this machine.
+_SHOWN_TO_THE_TRIAL = ("name", "data", "searcher", "resources", "optimizations", "records_per_epoch")
+_SEARCHERS = ("single", "random", "grid", "adaptive_asha", "tpe")
+_OLDER_SEARCHERS = ("async_halving", "sync_halving", "adaptive", "adaptive_simple", "asha")
+_MODES = ("aggressive", "standard", "conservative")
+_DIRECTIONS = ("min", "max")
+_SPELLINGS = {"min": "minval", "max": "maxval", "values": "vals", "value": "val"}
+_MODULE_AND_CLASS = re.compile(r"([\w./-]+?)(?:\.py)?:([\w.]+)")
 _KINDS = {int: "a whole number", str: "text", bool: "true or false", dict: "a mapping", list: "a list"}
 
 
-class Config:
+class _Config:
+    """A Determined config that records which keys were read, and which values had to be guessed."""
+
     def __init__(self, document: Json) -> None:
         self.document = document
         self.notes: list[str] = []
         self._read: set[str] = set()
 
     def take(self, key: str, kind: type | None = None, default: Any = None) -> Any:
-        """The value under a dotted key."""
+        """Return the value of a dotted key, and mark the key as read."""
         self._read.add(key)
         value: Any = self.document
         parts = key.split(".")
         for depth, part in enumerate(parts):
             if not isinstance(value, dict):
-                raise refusal(".".join(parts[:depth]), f"must be a mapping of keys to values, not {str(value)[:60]!r}")
+                raise field_error(
+                    ".".join(parts[:depth]), f"must be a mapping of keys to values, not {str(value)[:60]!r}"
+                )
             if (value := value.get(part)) is None:
                 return default
         if kind is int and isinstance(value, float) and value.is_integer():
             value = int(value)
         if kind is not None and type(value) is not kind:
-            raise refusal(key, f"must be {_KINDS[kind]}, not {str(value)[:60]!r}")
+            raise field_error(key, f"must be {_KINDS[kind]}, not {str(value)[:60]!r}")
         return value
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> Any:
         value = self.take(key, int, default)
         if value is not None and value < least:
-            raise refusal(key, f"must be {least} or more, not {value}")
+            raise field_error(key, f"must be {least} or more, not {value}")
         return value
 
     def unread(self) -> Iterator[str]:
@@ -60,38 +75,28 @@ class Config:
         return walk(self.document, "")
 
 
-def refusal(key: str, problem: str) -> InputError:
-    return InputError(f"{key}: {problem}", field=key)
-
-
-_DEFAULT_BATCH_SIZE = 64
-# What a trial may read back. The rest can hold credentials, and stays on this machine.
-_SHOWN_TO_THE_TRIAL = ("name", "data", "searcher", "resources", "optimizations", "records_per_epoch")
-
-
 def is_config(document: Json) -> bool:
     return not document.keys().isdisjoint({"entrypoint", "searcher", "hyperparameters"})
 
 
-def translate(document: Json, folder: Path, assignments: Iterable[str]) -> tuple[Json, list[str]]:
-    """The spec, and those assignments that are to its keys and not to the config's."""
-    assignments = list(assignments)
-    ours = [each for each in assignments if _is_ours(each)]
-    config = Config(apply_assignments(document, (each for each in assignments if each not in ours)))
+def translate(document: Json, folder: Path, assignments: list[str]) -> tuple[Json, list[str]]:
+    """Return the spec, and the assignments that set the spec's keys. The others are applied to the config."""
+    ours = [each for each in assignments if _sets_a_spec_key(each)]
+    config = _Config(apply_assignments(document, (each for each in assignments if each not in ours)))
     seed = config.count("reproducibility.experiment_seed", 0, least=0)
     slots = config.count("resources.slots_per_trial", 1, least=0)
-    tree = read_space(config)
-    space, search = Space(tree), read_search(config, tree, slots)
+    tree = _read_space(config)
+    space, search = Space(tree), _read_search(config, tree, slots)
     values = space.values(space.drawn(seed, 1))
     constants = {name: value for name, value in values.items() if _is_constant(space, name)}
     if search is None and (drawn := [f"{name}: {values[name]}" for name in values if name not in constants]):
         config.notes += [f"A single trial draws its values at random: {', '.join(drawn)[:800]}.", *space.doubts()]
     batch_size = _batch_size(config, values)
-    length, (metric, monitor) = training_length(config, constants, batch_size), read_ranking(config)
+    length, (metric, monitor) = _training_length(config, constants, batch_size), _read_ranking(config)
     spec: Json = {
         "name": config.take("name"),
         "tags": _tags(config),
-        "recipe": {"name": find_trial(config, folder), "args": constants if search else values},
+        "recipe": {"name": _find_trial(config, folder), "args": constants if search else values},
         length.unit: length.amount,
         "seed": seed,
         "monitor": monitor,
@@ -117,7 +122,7 @@ def translate(document: Json, folder: Path, assignments: Iterable[str]) -> tuple
     return spec, ours
 
 
-def _is_ours(assignment: str) -> bool:
+def _sets_a_spec_key(assignment: str) -> bool:
     key, _, rest = assignment.partition("=")[0].strip().partition(".")
     return rest in ResourcesSpec.model_fields if key == "resources" else key in Spec.model_fields and key != "data"
 
@@ -126,35 +131,35 @@ def _is_constant(space: Space, name: str) -> bool:
     return all(each.type == "const" for path, each in space.dimensions.items() if path[0] == name)
 
 
-def _batch_size(config: Config, values: Json) -> int:
-    """For lengths in records. A trial's own comes from its loader."""
+def _batch_size(config: _Config, values: Json) -> int:
+    """The batch size that converts lengths in records. A trial's actual one comes from its loader."""
     name = next((name for name in ("global_batch_size", "batch_size") if name in values), None)
     if name != "global_batch_size":
         instead = "the hyperparameter batch_size" if name else _DEFAULT_BATCH_SIZE
         config.notes.append(f"There is no hyperparameter global_batch_size. A trial that asks for it gets {instead}.")
     size = values[name] if name else _DEFAULT_BATCH_SIZE
     if type(size) not in (int, float) or size < 1:
-        raise refusal(f"hyperparameters.{name}", f"must be a whole number above 0, not {str(size)[:60]!r}")
+        raise field_error(f"hyperparameters.{name}", f"must be a whole number above 0, not {str(size)[:60]!r}")
     return int(size)
 
 
-def _tags(config: Config) -> Json:
+def _tags(config: _Config) -> Json:
     labels = dict.fromkeys(map(str, config.take("labels", list, [])), "")
     return labels | ({"description": str(text)[:1000]} if (text := config.take("description")) else {})
 
 
-def _periods(config: Config, batch_size: int) -> Json:
-    """Every epoch ends in a validation anyway, and every step in a checkpoint."""
+def _periods(config: _Config, batch_size: int) -> Json:
+    """Translate the validation and checkpoint periods. Each epoch is validated anyway, and each step saved."""
     changes: Json = {}
-    if (period := length_at(config, "min_validation_period", batch_size)) and period.unit == "batches":
+    if (period := _length_at(config, "min_validation_period", batch_size)) and period.unit == "batches":
         changes["monitor"] = {"every_batches": period.amount}
-    if period := length_at(config, "min_checkpoint_period", batch_size):
+    if period := _length_at(config, "min_checkpoint_period", batch_size):
         section, key = ("checkpoint", "every_batches") if period.unit == "batches" else ("step", "epochs")
         changes[section] = {key: period.amount}
     return changes
 
 
-def _retention(config: Config, *, searching: bool) -> Json:
+def _retention(config: _Config, *, searching: bool) -> Json:
     overall, best, latest = (
         config.count(f"checkpoint_storage.save_{key}", default, least=0)
         for key, default in (("experiment_best", 0), ("trial_best", 1), ("trial_latest", 1))
@@ -167,14 +172,7 @@ def _retention(config: Config, *, searching: bool) -> Json:
     return changes
 
 
-_SEARCHERS = ("single", "random", "grid", "adaptive_asha", "tpe")
-_OLDER = ("async_halving", "sync_halving", "adaptive", "adaptive_simple", "asha")
-_MODES = ("aggressive", "standard", "conservative")
-_DIRECTIONS = ("min", "max")
-_SPELLINGS = {"min": "minval", "max": "maxval", "values": "vals", "value": "val"}
-
-
-def read_space(config: Config) -> Json:
+def _read_space(config: _Config) -> Json:
     def tidied(node: Any, key: str) -> Any:
         if not isinstance(node, dict):
             return node
@@ -191,20 +189,20 @@ def read_space(config: Config) -> Json:
     tree = {
         name: tidied(node, f"hyperparameters.{name}") for name, node in config.take("hyperparameters", dict, {}).items()
     }
-    Space(tree, "hyperparameters")  # so that a fault is named by Determined's key
+    Space(tree, "hyperparameters")  # validates, with Determined's key names in any error
     return tree
 
 
-def read_ranking(config: Config) -> tuple[str, Json]:
-    """The metric's name in the config, and our `monitor`."""
+def _read_ranking(config: _Config) -> tuple[str, Json]:
+    """Return the metric's name in the config, and the spec's `monitor`."""
     if (metric := config.take("searcher.metric", str)) is None:
         config.notes.append("searcher.metric is not given, and the validation loss is taken.")
         metric = "loss"
     if not 0 < len(metric) <= 100:
-        raise refusal("searcher.metric", "must have 1 to 100 characters")
+        raise field_error("searcher.metric", "must have 1 to 100 characters")
     smaller, mode = config.take("searcher.smaller_is_better", bool), config.take("searcher.mode", str)
     if mode not in (None, *_DIRECTIONS, *_MODES):
-        raise refusal("searcher.mode", f"{mode[:60]} is unknown. Choose from {', '.join(_MODES)}")
+        raise field_error("searcher.mode", f"{mode[:60]} is unknown. Choose from {', '.join(_MODES)}")
     if smaller is None and mode in _DIRECTIONS:
         smaller = mode == "min"
         config.notes.append(f"searcher.mode: {mode} is taken as smaller_is_better: {str(smaller).lower()}.")
@@ -215,23 +213,23 @@ def read_ranking(config: Config) -> tuple[str, Json]:
     return metric, {"metric": stem(metric), "mode": "min" if smaller else "max"}
 
 
-def read_search(config: Config, space: Json, slots: int) -> Json | None:
-    """None for a single trial, which is an ordinary run."""
+def _read_search(config: _Config, space: Json, slots: int) -> Json | None:
+    """Return the spec's `search`, or None for a single trial, which is an ordinary run."""
     for key in ("source_trial_id", "source_checkpoint_uuid"):
         if config.take(f"searcher.{key}") is not None:
-            raise refusal(f"searcher.{key}", "a warm start is not supported. Use `steptrain fork` on a run")
+            raise field_error(f"searcher.{key}", "a warm start is not supported. Use `steptrain fork` on a run")
     name = _searcher_name(config)
     if name == "single":
         return None
     search: Json = {"searcher": name, "space": space}
     if name != "grid":
         if (trials := config.count("searcher.max_trials")) is None:
-            raise refusal("searcher.max_trials", f"is required for the {name} searcher")
+            raise field_error("searcher.max_trials", f"is required for the {name} searcher")
         if trials > MAX_TRIALS:
-            raise refusal("searcher.max_trials", f"a search may have at most {MAX_TRIALS:,} trials, not {trials:,}")
+            raise field_error("searcher.max_trials", f"a search may have at most {MAX_TRIALS:,} trials, not {trials:,}")
         search["max_trials"] = trials
     elif Space(space, "hyperparameters").grid_size() > MAX_TRIALS:
-        raise refusal("hyperparameters", f"a search may have at most {MAX_TRIALS:,} trials, and this grid has more")
+        raise field_error("hyperparameters", f"a search may have at most {MAX_TRIALS:,} trials, and this grid has more")
     concurrent = config.count("searcher.max_concurrent_trials", 16, least=0) or MAX_CONCURRENT_TRIALS
     if most_slots := config.count("resources.max_slots", least=0):
         concurrent = min(concurrent, max(1, most_slots // max(1, slots)))
@@ -246,40 +244,36 @@ def read_search(config: Config, space: Json, slots: int) -> Json | None:
     return search
 
 
-def _searcher_name(config: Config) -> str:
+def _searcher_name(config: _Config) -> str:
     name = config.take("searcher.name", str)
     if name in _SEARCHERS:
         return str(name)
-    if name is not None and name not in _OLDER:
-        raise refusal("searcher.name", f"{name[:60]} is not supported. Choose from {', '.join(_SEARCHERS)}")
+    if name is not None and name not in _OLDER_SEARCHERS:
+        raise field_error("searcher.name", f"{name[:60]} is not supported. Choose from {', '.join(_SEARCHERS)}")
     guess = "adaptive_asha" if name else "random" if config.take("searcher.max_trials") else "single"
     config.notes.append(f"searcher.name is {name or 'not given'}, and {guess} is taken.")
     return guess
 
 
-_DEFAULT_EPOCHS = 5
-_UNITS = ("batches", "records", "epochs")
-
-
-class Length(NamedTuple):
+class _Length(NamedTuple):
     unit: Literal["batches", "epochs"]
     amount: int
 
 
-def length_at(config: Config, key: str, batch_size: int) -> Length | None:
-    """None where the key is absent or 0."""
+def _length_at(config: _Config, key: str, batch_size: int) -> _Length | None:
+    """Read a length in batches, records or epochs. None if the key is absent or 0."""
     given = config.take(key)
     if not isinstance(given, dict):
         if amount := config.count(key, least=0):
             config.notes.append(f"{key} has no unit, and is taken as {amount} batches.")
-        return Length("batches", amount) if amount else None
+        return _Length("batches", amount) if amount else None
     if len(given) != 1 or (unit := next(iter(given))) not in _UNITS:
-        raise refusal(key, "give one of batches, records and epochs, as in {batches: 1000}")
+        raise field_error(key, "give one of batches, records and epochs, as in {batches: 1000}")
     return _converted(config, unit, config.count(f"{key}.{unit}", least=0), batch_size)
 
 
-def training_length(config: Config, hyperparameters: Json, batch_size: int) -> Length:
-    stated, most = length_at(config, "searcher.max_length", batch_size), config.count("searcher.max_time")
+def _training_length(config: _Config, hyperparameters: Json, batch_size: int) -> _Length:
+    stated, most = _length_at(config, "searcher.max_length", batch_size), config.count("searcher.max_time")
     metric = config.take("searcher.time_metric", str, "").lower()
     if stated is None and most is not None:
         unit = "epochs" if "epoch" in metric else "records" if re.search("record|sample", metric) else "batches"
@@ -288,56 +282,50 @@ def training_length(config: Config, hyperparameters: Json, batch_size: int) -> L
         stated = _converted(config, unit, most, batch_size)
     if stated is not None:
         return stated
-    if flag := re.search(r"--(epochs|batches)[ =]([1-9]\d{0,8})\b", " ".join(words_of(config))):
-        guess, origin = Length("epochs" if flag[1] == "epochs" else "batches", int(flag[2])), ", as in the entrypoint"
+    if flag := re.search(r"--(epochs|batches)[ =]([1-9]\d{0,8})\b", " ".join(_entrypoint_words(config))):
+        guess, origin = _Length("epochs" if flag[1] == "epochs" else "batches", int(flag[2])), ", as in the entrypoint"
     else:
         named = ((name, hyperparameters.get(name)) for name in ("epochs", "num_epochs", "max_epochs", "n_epochs"))
         name, epochs = next(((name, n) for name, n in named if type(n) is int and n > 0), (None, _DEFAULT_EPOCHS))
-        guess, origin = Length("epochs", epochs), f", as in the hyperparameter {name}" if name else ""
+        guess, origin = _Length("epochs", epochs), f", as in the hyperparameter {name}" if name else ""
     config.notes.append(
         f"The config gives no training length, so it is {guess.amount} {guess.unit}{origin}. Set searcher.max_length."
     )
     return guess
 
 
-def _converted(config: Config, unit: str, amount: int | None, batch_size: int) -> Length | None:
+def _converted(config: _Config, unit: str, amount: int | None, batch_size: int) -> _Length | None:
     if not amount:
         return None
     if unit == "records":
         config.notes.append(f"{amount} records are taken as {math.ceil(amount / batch_size)} batches of {batch_size}.")
-        return Length("batches", math.ceil(amount / batch_size))
-    return Length("epochs" if unit == "epochs" else "batches", amount)
+        return _Length("batches", math.ceil(amount / batch_size))
+    return _Length("epochs" if unit == "epochs" else "batches", amount)
 
 
-_LEGACY = re.compile(r"([\w./-]+?)(?:\.py)?:([\w.]+)")
-
-
-def words_of(config: Config) -> list[str]:
+def _entrypoint_words(config: _Config) -> list[str]:
     given = config.take("entrypoint", default="")
     return [*map(str, given)] if isinstance(given, list) else str(given).split()
 
 
-def find_trial(config: Config, folder: Path) -> str:
-    """As FILE.py:CLASS. A script's own `main` is not run, since steptrain has the loop."""
-    words = words_of(config)
+def _find_trial(config: _Config, folder: Path) -> str:
+    """Find the trial class, as FILE.py:CLASS. A script's own `main` is not run, since steptrain has the loop."""
+    words = _entrypoint_words(config)
     for word in words:
-        if named := _LEGACY.fullmatch(word.removeprefix("--trial=")):
+        if named := _MODULE_AND_CLASS.fullmatch(word.removeprefix("--trial=")):
             module = named[1].strip("./").replace(".", "/")
-            return (
-                f"{module}/__init__.py:{named[2]}"
-                if (folder / module / "__init__.py").is_file()
-                else f"{module}.py:{named[2]}"
-            )
+            is_package = (folder / module / "__init__.py").is_file()
+            return f"{module}/__init__.py:{named[2]}" if is_package else f"{module}.py:{named[2]}"
     scripts = [folder / word for word in words if word.endswith(".py")]
     for script in scripts:
         if not script.is_file():
-            raise refusal("entrypoint", f"there is no {script.name} beside the config")
+            raise field_error("entrypoint", f"there is no {script.name} beside the config")
     found = _trials_in(scripts, folder) or _trials_in(sorted(folder.glob("*.py")), folder)
     if len(found) != 1:
-        which = (
-            f"it could be any of {', '.join(found[:5])}" if found else "no PyTorchTrial is defined beside the config"
-        )
-        raise refusal("entrypoint", f"{which}. Name the class as MODULE:CLASS. Core API scripts are not supported")
+        which = "no PyTorchTrial is defined beside the config"
+        if found:
+            which = f"it could be any of {', '.join(found[:5])}"
+        raise field_error("entrypoint", f"{which}. Name the class as MODULE:CLASS. Core API scripts are not supported")
     given = f"a command ({' '.join(words)[:100]}), which is not run" if words else "not given"
     config.notes.append(f"The entrypoint is {given}. The trial {found[0]} is trained.")
     return found[0]

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from steptrain.embedded.home import Home
 from steptrain.errors import InputError, SettingError
+from steptrain.spec.document import field_error
 from steptrain.system.files import write_private
 
 EMBEDDED = "embedded"
@@ -46,7 +47,7 @@ def choose_remote(host: str | None, key: str | None) -> Remote | None:
 
 
 def with_home_key(remote: Remote) -> Remote:
-    """Add the key that this home's own host keeps, if that is who listens at the address and none was given."""
+    """If no key was given and the address is that of this home's embedded host, add that host's key."""
     if remote.key or not remote.on_loopback:
         return remote
     home = Home.from_environment()
@@ -71,7 +72,7 @@ def is_loopback(name: str) -> bool:
 
 
 def check_url(text: str) -> str:
-    """One spelling for each host. No message repeats `text`, which may have a key pasted into it."""
+    """Validate and normalize an address. No error quotes `text`, which may have a key pasted into it."""
     text = text.strip()
     try:
         parts = urlsplit(text if "://" in text else f"//{text}")
@@ -79,19 +80,19 @@ def check_url(text: str) -> str:
     except ValueError:
         name = None
     if not name or parts.scheme not in ("", "http", "https") or re.search(r"[\x00-\x20]", text):
-        raise InputError("host: expected an address such as https://my-app.azurewebsites.net", field="host")
+        raise field_error("host", "expected an address such as https://my-app.azurewebsites.net")
     if parts.query or parts.fragment or "@" in parts.netloc:
-        raise InputError("host: give the address alone, and the key separately", field="host")
+        raise field_error("host", "give the address alone, and the key separately")
     scheme = parts.scheme or ("http" if is_loopback(name) else "https")
     path = parts.path.rstrip("/").removesuffix("/api/runs").removesuffix("/api")
     return f"{scheme}://{parts.netloc.lower()}{path}"
 
 
 def check_key(key: str) -> str:
-    """Refuse what cannot go in a header here, because the HTTP library's own error would quote it."""
+    """Reject a key that is not valid in a header, because the HTTP library's own error would quote it."""
     key = key.strip()
     if not re.fullmatch(r"[!-~]+", key):
-        raise InputError("key: expected ASCII letters, digits and punctuation, with no spaces", field="key")
+        raise field_error("key", "expected ASCII letters, digits and punctuation, with no spaces")
     return key
 
 

@@ -1,4 +1,4 @@
-"""Fetching what a run has trained. Torch is loaded only once the bytes are here."""
+"""Downloading and exporting a run's model or metrics. Torch is imported only after the download."""
 
 import contextlib
 import os
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from rich.filesize import decimal
+from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_attempt
 
-from steptrain.client.connection import Call, Connection, Json
+from steptrain.client.connection import ApiCall, Connection, Json
 from steptrain.client.display.progress import TaskLine
 from steptrain.client.transfer import Transfer
 from steptrain.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from steptrain.runs.checkpoints import Digest
+from steptrain.spec.document import field_error
 from steptrain.system.files import make_folders, replace_file
 from steptrain.tracking.curves import check_tensorboard, event_file, points, with_result
 
@@ -23,21 +25,28 @@ if TYPE_CHECKING:
 
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".onnx": "onnx", ".csv": "csv"}
 _ATTEMPTS = 5
+_EVENTS_PREFIX = "events.out.tfevents.steptrain."
+# A search's table is gathered from all its trials.
+_TABLE_SECONDS = 200
 
 
 def export(
     connection: Connection, run_id: str, path: str | os.PathLike[str], checkpoint: str, format: str | None
 ) -> Json:
-    """Returns where the weights come from, and the `files` that were written, the model's first."""
+    """Write the model or the metrics, replacing each file whole. Returns their origin and `files`, model first."""
     file = Path(path).expanduser().absolute()
     if file.is_dir() and format != "tensorboard":
         example = file / ("metrics.csv" if format == "csv" else "model.safetensors")
         raise InputError(f"{file} is a folder. Name a file, such as {example}", field="output")
     format = _choose_format(file, format)
-    if format in FORMATS:
+    if format in ("csv", "tensorboard"):
         if checkpoint != "latest":
-            raise InputError(f"checkpoint: does not apply to {format}, which holds all metrics", field="checkpoint")
-        files = FORMATS[format](connection, run_id, file)
+            raise field_error("checkpoint", f"does not apply to {format}, which holds all metrics")
+        if format == "csv":
+            call = ApiCall("GET", f"runs/{run_id}/metrics.csv", (), answer_seconds=_TABLE_SECONDS)
+            files = [_write(file, connection.download(call, "text/csv"))]
+        else:
+            files = _write_events(connection, run_id, file)
         return {"run": run_id, "format": format, "files": [str(written) for written in files]}
     found, trained = fetch_trained(connection, run_id, checkpoint)
     from steptrain.training.inference.export import export
@@ -54,31 +63,32 @@ def fetch_trained(connection: Connection, run_id: str, checkpoint: str) -> tuple
 
 
 def download_model(connection: Connection, run_id: str, checkpoint: str) -> tuple[Json, bytes]:
-    """A checkpoint's description and its verified model file. If it is pruned meanwhile, the name is looked up anew."""
+    """Return a checkpoint's description and verified model file. If it is pruned meanwhile, look it up again."""
     if not checkpoint.strip("."):  # which would address another route
-        raise InputError("checkpoint: give latest, best or a checkpoint's id", field="checkpoint")
+        raise field_error("checkpoint", "give latest, best or a checkpoint's id")
     folder, transfer = f"runs/{run_id}/checkpoints", Transfer(connection)
-    for _ in range(_ATTEMPTS):
-        found = transfer.patiently(connection.send, Call("GET", f"{folder}/{quote(checkpoint, '')}", ("id", "model")))
-        digest = Digest.model_validate(found["model"])
-        try:
-            state = _read_pieces(connection, transfer, f"{folder}/{found['id']}/model", digest.size)
-        except NotFoundError:
-            continue
-        try:
-            return found, digest.verify(state, "its model file")
-        except DamagedError as error:
-            raise DamagedError(f"checkpoint {found['id']} is damaged ({error}). Name an earlier one") from None
-    raise UnavailableError(
-        f"run {run_id} replaces its checkpoints faster than one can be downloaded. Pause it, or wait for its end"
-    )
+    lookup = ApiCall("GET", f"{folder}/{quote(checkpoint, '')}", ("id", "model"))
+    try:
+        for attempt in Retrying(retry=retry_if_exception_type(NotFoundError), stop=stop_after_attempt(_ATTEMPTS)):
+            found = transfer.with_retries(connection.send, lookup)
+            digest = Digest.model_validate(found["model"])
+            with attempt:
+                state = _read_pieces(connection, transfer, f"{folder}/{found['id']}/model", digest.size)
+    except RetryError:
+        raise UnavailableError(
+            f"run {run_id} replaces its checkpoints faster than one can be downloaded. Pause it, or wait for its end"
+        ) from None
+    try:
+        return found, digest.verify(state, "its model file")
+    except DamagedError as error:
+        raise DamagedError(f"checkpoint {found['id']} is damaged ({error}). Name an earlier one") from None
 
 
 def _read_pieces(connection: Connection, transfer: Transfer, path: str, size_bytes: int) -> bytes:
     pieces, done = [], 0
     with TaskLine() as line:
         while done < size_bytes:
-            piece = transfer.patiently(connection.download, Call("GET", path, (), {"offset": done}))
+            piece = transfer.with_retries(connection.download, ApiCall("GET", path, (), {"offset": done}))
             if not piece:
                 break
             pieces.append(piece)
@@ -90,45 +100,31 @@ def _read_pieces(connection: Connection, transfer: Transfer, path: str, size_byt
 def _choose_format(file: Path, asked: str | None) -> str:
     implied = _SUFFIXES.get(file.suffix.lower())
     if asked is None and implied is None:
-        message = f"format: end {file.name} in .safetensors, .pt, .onnx or .csv, or name the format"
-        raise InputError(message, field="format")
-    if asked is not None and asked not in {*_SUFFIXES.values(), *FORMATS}:
-        raise InputError(f"format: choose safetensors, pt, onnx, csv or tensorboard, not {asked!r}", field="format")
+        raise field_error("format", f"end {file.name} in .safetensors, .pt, .onnx or .csv, or name the format")
+    if asked is not None and asked not in {*_SUFFIXES.values(), "tensorboard"}:
+        raise field_error("format", f"choose safetensors, pt, onnx, csv or tensorboard, not {asked!r}")
     if asked and implied and asked != implied:
-        raise InputError(f"format: {asked} was asked for, and the name {file.name} says {implied}", field="format")
+        raise field_error("format", f"{asked} was asked for, and the name {file.name} says {implied}")
     return asked or str(implied)
 
 
-_EVENTS_PREFIX = "events.out.tfevents.steptrain."
-# A search's table is gathered from all its trials.
-_TABLE_SECONDS = 200
-
-
-def write_csv(connection: Connection, run_id: str, file: Path) -> list[Path]:
-    call = Call("GET", f"runs/{run_id}/metrics.csv", (), answer_seconds=_TABLE_SECONDS)
-    return [_write(file, connection.download(call, "text/csv"))]
-
-
-def write_events(connection: Connection, run_id: str, folder: Path) -> list[Path]:
-    """To TensorBoard a folder is a run, so each trial of a search gets its own."""
+def _write_events(connection: Connection, run_id: str, folder: Path) -> list[Path]:
+    """Write TensorBoard's event files. It treats a folder as a run, so each trial of a search gets its own."""
     check_tensorboard()
-    run = _fetch(connection, run_id)
+
+    def fetch(id: str) -> Json:
+        return connection.send(ApiCall("GET", f"runs/{id}", ("id", "spec", "progress")))
+
+    run = fetch(run_id)
     if not run["spec"].get("search"):
         return [_write_run(connection, run, folder)]
     with _writing(folder):
         make_folders(folder)
     files = []
     for trial in run["trials"]:
-        with contextlib.suppress(NotFoundError):  # it has not begun
-            files.append(_write_run(connection, _fetch(connection, trial["id"]), folder / trial["id"]))
+        with contextlib.suppress(NotFoundError):  # the trial has not started
+            files.append(_write_run(connection, fetch(trial["id"]), folder / trial["id"]))
     return files
-
-
-FORMATS = {"csv": write_csv, "tensorboard": write_events}
-
-
-def _fetch(connection: Connection, run_id: str) -> Json:
-    return connection.send(Call("GET", f"runs/{run_id}", ("id", "spec", "progress")))
 
 
 def _write_run(connection: Connection, run: Json, folder: Path) -> Path:
@@ -139,7 +135,7 @@ def _write_run(connection: Connection, run: Json, folder: Path) -> Path:
             f"one. Give each a folder, such as {folder / run['id']}",
             field="output",
         )
-    rows = connection.send(Call("GET", f"runs/{run['id']}/metrics", ("metrics",)))["metrics"]
+    rows = connection.send(ApiCall("GET", f"runs/{run['id']}/metrics", ("metrics",)))["metrics"]
     rows = with_result(rows, run["result"], run["progress"]["batches_done"])
     return _write(file, event_file(points(rows), datetime.fromisoformat(run["created_at"]).timestamp()))
 

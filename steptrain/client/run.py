@@ -2,12 +2,12 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from steptrain.client import results
-from steptrain.client.connection import Call, Connection, Json, Watch
+from steptrain.client.connection import ApiCall, Connection, Json, Poller
 from steptrain.client.display.progress import ProgressLine, TrialsDisplay
 from steptrain.client.source import SpecSource
 from steptrain.embedded.launcher import Need
@@ -17,7 +17,7 @@ from steptrain.spec.document import check_document
 if TYPE_CHECKING:
     from steptrain.training.inference.trained import Module
 
-_AT_REST = ("completed", "failed", "cancelled", "paused")
+_STOPPED = ("completed", "failed", "cancelled", "paused")
 _RUN_KEYS = ("id", "status", "spec", "progress")
 # A control call may wait for a checkpoint, and on Azure for a termination too.
 _CONTROL_SECONDS = 120
@@ -26,13 +26,21 @@ T = TypeVar("T")
 Changes = Mapping[str, Any] | SpecSource | None
 
 
-def fetch_call(run_id: str) -> Call:
-    return Call("GET", f"runs/{run_id}", _RUN_KEYS)
+def start_run(connection: Connection, source: SpecSource, run_id: str) -> "Run":
+    connection.send(ApiCall("POST", "runs", ("id",), {"id": run_id}, source.upload(connection), Need.NEW_RUN))
+    return fetch_run(connection, run_id)
 
 
-def pause_call(run_id: str, cause: str | None = None) -> Call:
-    body = {"cause": cause} if cause else None
-    return Call("POST", f"runs/{run_id}/pause", _RUN_KEYS, body=body, answer_seconds=_CONTROL_SECONDS)
+def fetch_run(connection: Connection, run_id: str) -> "Run":
+    return Run(connection, connection.send(fetch_call(check_run_id(run_id))))
+
+
+def fetch_call(run_id: str) -> ApiCall:
+    return ApiCall("GET", f"runs/{run_id}", _RUN_KEYS)
+
+
+def control_call(verb: str, run_id: str, body: Json | None = None) -> ApiCall:
+    return ApiCall("POST", f"runs/{run_id}/{verb}", _RUN_KEYS, body=body, answer_seconds=_CONTROL_SECONDS)
 
 
 class _Key(Generic[T]):
@@ -42,7 +50,7 @@ class _Key(Generic[T]):
         self._name = name
 
     def __get__(self, run: "Run | None", owner: type) -> T:
-        return cast(T, self if run is None else run._state.get(self._name))
+        return cast(T, self if run is None else run._json.get(self._name))
 
 
 class Run:
@@ -63,16 +71,16 @@ class Run:
     search = _Key[str | None]()
     trials = _Key[list[Json] | None]()
 
-    def __init__(self, connection: Connection, state: Json) -> None:
+    def __init__(self, connection: Connection, run_object: Json) -> None:
         self._connection = connection
-        self._state = state
+        self._json = run_object
 
     def __repr__(self) -> str:
         return f"<steptrain.Run {self.id} {self.name!r} {self.status}>"
 
     def to_json(self) -> Json:
         """The whole run object, as the HTTP API gives it."""
-        return copy.deepcopy(self._state)
+        return copy.deepcopy(self._json)
 
     def refresh(self) -> Self:
         return self._update(fetch_call(self.id))
@@ -82,28 +90,28 @@ class Run:
 
         Raises TimeoutError after `timeout` seconds. Neither that nor an interrupt stops the run.
         """
-        watch = Watch(self._connection, timeout)
+        poller = Poller(self._connection, timeout)
         with TrialsDisplay() if self.spec.get("search") else ProgressLine() as line:
             while True:
-                self._state = watch.ask(fetch_call(self.id))
+                self._json = poller.send(fetch_call(self.id))
                 if progress:
-                    line.show(self._state)
-                if self.status in _AT_REST:
+                    line.show(self._json)
+                if self.status in _STOPPED:
                     return self
-                if watch.expired:
+                if poller.expired:
                     raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
-                watch.rest()
+                poller.sleep()
 
     def pause(self) -> Self:
         """Stop training at the next batch, and keep a checkpoint of it."""
-        return self._update(pause_call(self.id))
+        return self._update(control_call("pause", self.id))
 
     def resume(self, changes: Changes = None) -> Self:
-        """Carry on with a paused or failed run. `changes` is merged into its spec, and its paths are uploaded."""
+        """Continue a paused or failed run. `changes` is merged into its spec, and its paths are uploaded."""
         return self._update(self._training_call("resume", changes))
 
     def extend(self, epochs: int, changes: Changes = None) -> Self:
-        """Train on to `epochs` in all."""
+        """Train further, to a total of `epochs`."""
         return self._update(self._training_call("extend", changes, epochs=epochs))
 
     def fork(self, changes: Changes = None, *, checkpoint: str = "latest", id: str | None = None) -> "Run":
@@ -113,12 +121,12 @@ class Run:
         return Run(self._connection, self._connection.send(call))
 
     def cancel(self) -> Self:
-        """End the run for good. Its records stay."""
-        return self._update(Call("POST", f"runs/{self.id}/cancel", _RUN_KEYS, answer_seconds=_CONTROL_SECONDS))
+        """End the run permanently. Its records are kept."""
+        return self._update(control_call("cancel", self.id))
 
     def delete(self) -> None:
         """Remove the run with its checkpoints, metrics and logs."""
-        self._connection.send(Call("DELETE", f"runs/{self.id}", ("deleted",), answer_seconds=_CONTROL_SECONDS))
+        self._connection.send(ApiCall("DELETE", f"runs/{self.id}", ("deleted",), answer_seconds=_CONTROL_SECONDS))
 
     def metrics(self) -> list[Json]:
         return self._records("metrics")
@@ -129,29 +137,19 @@ class Run:
 
     def logs(self) -> list[Json]:
         """The log so far, as `time`, `level` and `message`."""
-        lines: list[Json] = []
-        cursor, more = None, True
-        while more:
-            page = self._connection.send(self._logs_call(cursor))
-            lines += page["logs"]
-            cursor, more = page["cursor"], page["more"]
-        return lines
+        return list(self._logs_after(None, self._connection.send))
 
     def follow_logs(self) -> Iterator[Json]:
         """The log from its start, then each new line, until `wait` would return."""
-        watch = Watch(self._connection)
+        poller = Poller(self._connection)
         cursor = None
         while True:
             # The status is read first, so that no line written before the end is missed.
-            self._state = watch.ask(fetch_call(self.id))
-            more = True
-            while more:
-                page = watch.ask(self._logs_call(cursor))
-                yield from page["logs"]
-                cursor, more = page["cursor"], page["more"]
-            if self.status in _AT_REST:
+            self._json = poller.send(fetch_call(self.id))
+            cursor = yield from self._logs_after(cursor, poller.send)
+            if self.status in _STOPPED:
                 return
-            watch.rest()
+            poller.sleep()
 
     def export(self, path: str | os.PathLike[str], *, checkpoint: str = "latest", format: str | None = None) -> Path:
         """Write the model as "safetensors", "pt" or "onnx", by default as the suffix says, and return its path.
@@ -163,27 +161,35 @@ class Run:
         return Path(path).expanduser().absolute() if format == "tensorboard" else Path(written[0])
 
     def track(self) -> Json:
-        """Have the host send MLflow whatever it lacks of this run. Returns `mlflow_run_id` and `experiment_id`."""
-        call = Call("POST", f"runs/{self.id}/track", ("mlflow_run_id",), {}, None, Need.TRAINING, _CONTROL_SECONDS)
+        """Have the host send this run's missing data to MLflow. Returns `mlflow_run_id` and `experiment_id`."""
+        call = ApiCall("POST", f"runs/{self.id}/track", ("mlflow_run_id",), {}, None, Need.TRAINING, _CONTROL_SECONDS)
         return self._connection.send(call)
 
     def load_model(self, checkpoint: str = "latest") -> "Module":
         """The model, in evaluation mode on the CPU. This imports torch, and the run's own code."""
         return results.fetch_trained(self._connection, self.id, checkpoint)[1].load_model()
 
-    def _update(self, call: Call) -> Self:
-        self._state = self._connection.send(call)
+    def _update(self, call: ApiCall) -> Self:
+        self._json = self._connection.send(call)
         return self
 
     def _records(self, kind: str) -> list[Json]:
-        return list(self._connection.send(Call("GET", f"runs/{self.id}/{kind}", (kind,)))[kind])
+        return list(self._connection.send(ApiCall("GET", f"runs/{self.id}/{kind}", (kind,)))[kind])
 
-    def _logs_call(self, cursor: str | None) -> Call:
-        return Call("GET", f"runs/{self.id}/logs", ("logs", "cursor", "more"), {"cursor": cursor})
+    def _logs_after(self, cursor: str | None, send: Callable[[ApiCall], Json]) -> Generator[Json, None, str | None]:
+        """Yield the log's lines after `cursor`, and return the cursor at their end."""
+        more = True
+        while more:
+            page = send(ApiCall("GET", f"runs/{self.id}/logs", ("logs", "cursor", "more"), {"cursor": cursor}))
+            yield from page["logs"]
+            cursor, more = page["cursor"], page["more"]
+        return cursor
 
-    def _training_call(self, verb: str, changes: Changes, new_id: str | None = None, **body: object) -> Call:
+    def _training_call(self, verb: str, changes: Changes, new_id: str | None = None, **body: object) -> ApiCall:
         check_document(body)
         source = changes if isinstance(changes, SpecSource) else SpecSource.of(changes)
         if source.given:
             body["spec"] = source.upload_as_changes(self._connection, self.spec)
-        return Call("POST", f"runs/{self.id}/{verb}", _RUN_KEYS, {"id": new_id}, body, Need.TRAINING, _CONTROL_SECONDS)
+        return ApiCall(
+            "POST", f"runs/{self.id}/{verb}", _RUN_KEYS, {"id": new_id}, body, Need.TRAINING, _CONTROL_SECONDS
+        )

@@ -1,4 +1,4 @@
-"""A spec as its author gave it, with the folder that its paths start from."""
+"""A spec as the user gave it, as a file or a dict, with the folder that its paths are relative to."""
 
 import functools
 import inspect
@@ -13,9 +13,8 @@ from typing import Any, Self
 from steptrain.client.connection import Connection, Json
 from steptrain.client.determined import is_config, translate
 from steptrain.client.upload.paths import anchor
-from steptrain.errors import InputError
-from steptrain.spec import merge, parse_spec
-from steptrain.spec.document import check_document
+from steptrain.spec import Spec, merge, parse_spec
+from steptrain.spec.document import check_document, field_error
 from steptrain.spec.files import apply_assignments, read_spec_file
 
 GivenSpec = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -36,9 +35,9 @@ class SpecSource:
             document = read_spec_file(spec)
             folder = Path(os.path.normpath(Path(spec).expanduser().absolute().parent))
         elif isinstance(spec, Mapping):
-            document = as_document(spec)
+            document = _as_document(spec)
         else:
-            parse_spec(spec)  # says what is wrong with anything but None
+            parse_spec(spec)  # raises for anything but None
             document = {}
         check_document(document)
         if is_config(document):
@@ -47,35 +46,28 @@ class SpecSource:
         return cls(apply_assignments(document, assignments), anchored, folder)
 
     def upload(self, connection: Connection) -> Json:
-        """The uploaded form. A bad spec starts no host and makes no folder."""
-        spec = parse_spec(self.anchored)
-        if not spec.local_paths():
-            return self.given
-        from steptrain.client.upload.prepare import upload  # most commands need none of what this loads
-
-        return merge(self.anchored, upload(connection, spec, self.folder))
+        """Upload what the spec names, and return it with references. An invalid spec starts no host."""
+        return self._upload(connection, self.anchored, parse_spec(self.anchored), None)
 
     def upload_as_changes(self, connection: Connection, current: Json) -> Json:
-        """The same for changes to the spec of a run, which is `current`."""
+        """Like `upload`, for changes to a run whose spec is `current`."""
         changes = self.anchored
-        if not _may_name_paths(changes):
+        if changes.keys().isdisjoint({"model", "recipe", "data", "code", "files"}):
             return self.given
         if current.get("code") and "code" not in changes:  # then an entry is a file of the run's snapshot
             changes = anchor(self.given | {"code": current["code"]}, self.folder)
-        spec = parse_spec(merge(current, changes))
+        return self._upload(connection, changes, parse_spec(merge(current, changes)), current.get("code"))
+
+    def _upload(self, connection: Connection, document: Json, spec: Spec, earlier_code: str | None) -> Json:
         if not spec.local_paths():
             return self.given
-        from steptrain.client.upload.prepare import upload
+        from steptrain.client.upload.prepare import upload  # most commands need none of what this imports
 
-        return merge(changes, upload(connection, spec, self.folder, current.get("code")))
-
-
-def _may_name_paths(changes: Json) -> bool:
-    return not changes.keys().isdisjoint({"model", "recipe", "data", "code", "files"})
+        return merge(document, upload(connection, spec, self.folder, earlier_code))
 
 
-def as_document(spec: Mapping[str, object]) -> Json:
-    """A copy with text in place of such objects. Anything else that is not JSON is left for validation."""
+def _as_document(spec: Mapping[str, object]) -> Json:
+    """Copy a spec, with text in place of paths, classes and functions. Validation rejects any other object."""
     document = {key: _paths_as_text(key, value) for key, value in spec.items()}
     for key in ("model", "recipe"):
         section = document.get(key)
@@ -87,7 +79,7 @@ def as_document(spec: Mapping[str, object]) -> Json:
 
 
 def _paths_as_text(key: str, value: object, depth: int = 0) -> object:
-    # A path in `args` would mean nothing on the machine that trains, so it is left to be refused.
+    # A path in `args` would mean nothing on the machine that trains, so validation rejects it.
     if key == "args":
         return value
     if isinstance(value, os.PathLike):
@@ -100,24 +92,22 @@ def _paths_as_text(key: str, value: object, depth: int = 0) -> object:
 
 
 def _entry_for(target: object, field: str) -> str:
-    def refusal(problem: str) -> InputError:
-        return InputError(f"{field}: {problem}", field=field)
-
+    invalid = functools.partial(field_error, field)
     if not (inspect.isclass(target) or inspect.isfunction(target)):
-        raise refusal(f"give the class itself, with its arguments under `args`, not a {type(target).__name__} object")
+        raise invalid(f"give the class itself, with its arguments under `args`, not a {type(target).__name__} object")
     name, module = target.__qualname__, sys.modules.get(target.__module__)
     file = Path(getattr(module, "__file__", None) or "").absolute()
     if file.suffix != ".py" or not file.is_file():
-        raise refusal(
-            f"{name} is defined in a notebook cell or at a prompt, so it cannot travel with the run. Put it in a "
+        raise invalid(
+            f"{name} is defined in a notebook cell or at a prompt, so it cannot be uploaded. Put it in a "
             f'file, by starting its cell with `%%writefile net.py`, and give "net.py:{target.__name__}"'
         )
     if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is None:
-        raise refusal(f"{name} cannot be imported from {file.name}. Define it at the top level of that file")
+        raise invalid(f"{name} cannot be imported from {file.name}. Define it at the top level of that file")
     if any(file.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")):
-        raise refusal(f"{name} belongs to an installed package. Give a function of your own that returns it")
+        raise invalid(f"{name} belongs to an installed package. Give a function of your own that returns it")
     if target.__module__ == "__main__" and b"__main__" not in file.read_bytes():
-        raise refusal(
+        raise invalid(
             f"training imports {file.name} to get {name}, which would start the run again. "
             'Move the calls to steptrain under `if __name__ == "__main__":`'
         )

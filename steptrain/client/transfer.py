@@ -1,11 +1,9 @@
 """Moving chunks to and from a host."""
 
-import contextlib
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from steptrain.client.connection import Call, Connection
+from steptrain.client.connection import ApiCall, Connection, retrying
 from steptrain.embedded.launcher import Need
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs.records import sha256
@@ -19,9 +17,9 @@ _RETRY_DELAYS_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
 
 
 class Transfer:
-    """Sends only what the store lacks, which is also how an upload that was cut off goes on.
+    """Uploads only the chunks that the store lacks, which also resumes an interrupted upload.
 
-    Chunks wait in memory until there are enough to ask about together, so the host is not called, or started,
+    Chunks are buffered until there are enough to ask about in one call, so the host is not called, or started,
     before there is something to send. `flush` sends the rest.
     """
 
@@ -43,29 +41,25 @@ class Transfer:
         if not waiting:
             return
         question = _call("POST", "missing", ("missing",), {"chunks": list(waiting)})
-        missing = self.patiently(self._connection.send, question)["missing"]
+        missing = self.with_retries(self._connection.send, question)["missing"]
         for digest, data in waiting.items():
             if digest in missing:
-                self.patiently(self._connection.send, _call("PUT", digest, ("hash",), data))
+                self.with_retries(self._connection.send, _call("PUT", digest, ("hash",), data))
                 self.sent_bytes += len(data)
 
     def fetch(self, digest: str) -> bytes:
-        call = Call("GET", f"uploads/{digest}", (), answer_seconds=_ANSWER_SECONDS)
-        data = self.patiently(self._connection.download, call)
+        call = ApiCall("GET", f"uploads/{digest}", (), answer_seconds=_ANSWER_SECONDS)
+        data = self.with_retries(self._connection.download, call)
         if sha256(data) != digest:
             raise DamagedError(f"the upload {digest[:12]} was damaged on its way here. Try again")
         return data
 
-    def patiently(self, send: Callable[[Call], T], call: Call) -> T:
-        """Ride out an outage, unless the host has never answered: then the address is more likely wrong."""
-        for delay in _RETRY_DELAYS_SECONDS if self._answered else ():
-            with contextlib.suppress(UnavailableError):
-                return send(call)
-            time.sleep(delay)
-        answer = send(call)
+    def with_retries(self, send: Callable[[ApiCall], T], call: ApiCall) -> T:
+        """Retry through an outage, unless the host has never responded: then the address is more likely wrong."""
+        answer = retrying(UnavailableError, _RETRY_DELAYS_SECONDS)(send, call) if self._answered else send(call)
         self._answered = True
         return answer
 
 
-def _call(method: str, path: str, expect: tuple[str, ...], body: dict[str, list[str]] | bytes) -> Call:
-    return Call(method, f"uploads/{path}", expect, body=body, need=Need.NEW_RUN, answer_seconds=_ANSWER_SECONDS)
+def _call(method: str, path: str, expect: tuple[str, ...], body: dict[str, list[str]] | bytes) -> ApiCall:
+    return ApiCall(method, f"uploads/{path}", expect, body=body, need=Need.NEW_RUN, answer_seconds=_ANSWER_SECONDS)

@@ -1,4 +1,4 @@
-"""The four files that a browser asks for, put together once in each process."""
+"""The four files that a browser requests, built once in each process."""
 
 import functools
 import gzip
@@ -14,8 +14,11 @@ from steptrain.errors import NotFoundError, SettingError
 
 _STATIC = Path(__file__).with_name("static")
 _STYLES = ("base", "forms", "widgets", "runs", "run", "charts", "records")
+_IMPORT = re.compile(r'^import \{(?:\s*\w+,)*\s*\w*\s*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
+_EXPORT = re.compile(r"^export (?=const |class |function |async function )", re.MULTILINE)
+_LEFT_OVER = re.compile(r"^(?:import|export)\b.*", re.MULTILINE)
 
-# Trusted types make the browser refuse innerHTML and its kin, so users' text cannot become markup by mistake.
+# Trusted types make the browser refuse innerHTML and similar calls, so users' text cannot become markup by mistake.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
@@ -49,7 +52,7 @@ class Asset:
 
 
 def find(name: str) -> Asset:
-    """The page for an empty name, else the asset that the page calls so. A name never becomes a path."""
+    """Return the asset of this name, or the page for an empty name. A name is never used as a path."""
     if (asset := _assets().get(name)) is None:
         raise NotFoundError("the dashboard has no such file. After an upgrade, load /api/dashboard again")
     return asset
@@ -70,7 +73,7 @@ def _assets() -> dict[str, Asset]:
 
 
 def _chart_library() -> Path:
-    """Found without importing the package, which would load NumPy and IPython for the sake of two files."""
+    """Find uPlot's files without importing their package, which needs IPython. A deployment leaves that out."""
     spec = importlib.util.find_spec("uplot")
     for package in (spec and spec.submodule_search_locations) or []:
         if (Path(package) / "static" / "uPlot.iife.js").is_file():
@@ -82,16 +85,10 @@ def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-_IMPORT = re.compile(r'^import \{(?:\s*\w+,)*\s*\w*\s*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
-_EXPORT = re.compile(r"^export (?=const |class |function |async function )", re.MULTILINE)
-_LEFT_OVER = re.compile(r"^(?:import|export)\b.*", re.MULTILINE)
-
-
 def link(entry: Path) -> str:
-    """`entry` and all that it imports, each module after those that it needs.
+    """Join `entry` and the ES modules that it imports into one script, because on Azure each request is billed.
 
-    The modules come to share one scope, so their top-level names must differ. A browser refuses a script where they
-    do not.
+    The modules then share one scope, so their top-level names must differ, or the browser refuses the script.
     """
     seen: set[Path] = set()
     parts: list[str] = []

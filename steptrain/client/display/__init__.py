@@ -1,1 +1,1 @@
-"""Progress, tables and values, as a person reads them."""
+"""Progress, tables and values, formatted for people."""

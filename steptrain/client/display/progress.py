@@ -1,4 +1,4 @@
-"""Progress: one line redrawn in a terminal or notebook, and a line now and then anywhere else."""
+"""Progress: one line that is redrawn in a terminal or notebook, and occasional plain lines anywhere else."""
 
 import contextlib
 import math
@@ -8,20 +8,22 @@ from typing import Self
 
 from rich.console import Console, Group
 from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from steptrain.client.connection import Json
-from steptrain.client.display.tables import ENDED, ending_line, trial_table
+from steptrain.client.display.tables import ENDED, as_lines, ending_line, trial_table
 from steptrain.client.display.text import duration, number, one_line, printable
 
 _LIVE = ("pending", "running")
 _BAR_CELLS = 24
+_LONGEST_TEXT_CELLS = 56  # reserved, so that the bar keeps its size as the text changes
 _PLAIN_EVERY_SECONDS = 10
 _REDRAW_EVERY_SECONDS = 0.1
 
 
 def describe(run: Json) -> str:
-    """Such as "42%  step 1  epoch 3/5  loss 0.0712  35s left"."""
+    """Describe a run's progress, such as "42%  step 1  epoch 3/5  loss 0.0712  35s left"."""
     progress, epochs = run["progress"], run["spec"]["epochs"]
     live = run["status"] in _LIVE
     if "trials_total" in progress:
@@ -53,7 +55,7 @@ def _fraction(run: Json) -> float:
 
 
 class _Line:
-    """Redraws with a bare carriage return, the one control that terminals and notebooks both obey."""
+    """Redraws with a carriage return, which terminals and notebooks both obey. rich's Live needs ipywidgets there."""
 
     def __init__(self) -> None:
         # A notebook shows stderr as an error, on red.
@@ -69,12 +71,14 @@ class _Line:
         if self._drawn:
             self._write("\n")
 
-    def _draw(self, fraction: float, words: str) -> None:
+    def _draw(self, fraction: float, text: str) -> None:
         room = self._console.width - 1
-        cells = max(0, min(_BAR_CELLS, room - 56))  # by the longest words, so that the bar keeps its size
-        done = math.floor(cells * fraction)
-        full, empty = "#-" if self._console.options.ascii_only else "━─"
-        line = Text.assemble((full * done, "cyan"), (empty * (cells - done), "dim"), " " * bool(cells), words)
+        line = Text(text)
+        if (cells := min(_BAR_CELLS, room - _LONGEST_TEXT_CELLS)) > 0:
+            bar = ProgressBar(total=1, completed=fraction, width=cells, complete_style="cyan", finished_style="cyan")
+            drawn = Text().join(as_lines(bar, self._console))
+            drawn.align("left", cells + 1)  # without colours, rich draws only the completed part
+            line = drawn + line
         line.truncate(room)  # a line that wrapped could not be drawn over
         if line.plain != self._drawn:
             stale, self._drawn = len(self._drawn) - len(line), line.plain
@@ -91,7 +95,7 @@ class _Line:
         return capture.get()
 
     def _write(self, *pieces: str) -> None:
-        with contextlib.suppress(OSError):  # training goes on when nobody reads its progress any more
+        with contextlib.suppress(OSError):  # training continues if the reader has closed the pipe
             print(*pieces, sep="", end="", file=self._console.file, flush=True)
 
 
@@ -172,7 +176,7 @@ class TrialsDisplay(ProgressLine):
 
 
 class TaskLine(_Line):
-    """Follows the work before a run, such as packing and uploading. Each task ends in one line that stays."""
+    """Follows a task such as packing or uploading. Its progress is erased, and only what `print` writes stays."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -181,18 +185,18 @@ class TaskLine(_Line):
     def __exit__(self, *_exception: object) -> None:
         self._erase()
 
-    def show(self, words: str, done: int, total: int | None) -> None:
+    def show(self, text: str, done: int, total: int | None) -> None:
         now = time.monotonic()
         if now - self._shown_at < (_REDRAW_EVERY_SECONDS if self._redraws else _PLAIN_EVERY_SECONDS):
             return
         self._shown_at = now
         fraction = min(1.0, done / total) if total else 0.0
-        words = one_line(f"{math.floor(100 * fraction):3}%  {words}" if total else words)
+        text = one_line(f"{math.floor(100 * fraction):3}%  {text}" if total else text)
         if self._redraws:
-            self._draw(fraction, words)
+            self._draw(fraction, text)
         else:
-            self._write(words.strip(), "\n")
+            self._write(text.strip(), "\n")
 
-    def say(self, message: str) -> None:
+    def print(self, message: str) -> None:
         self._erase()
         self._write(printable(message), "\n")

@@ -1,10 +1,11 @@
-"""Tables for a terminal. Users' text goes in as `Text`, and so is never markup."""
+"""Tables for a terminal, including a search's trials. Cells are `Text`, so users' text is never markup."""
 
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.table import Table
 from rich.text import Text
 
 from steptrain.client.connection import Json
@@ -13,6 +14,11 @@ from steptrain.spec.monitor import Ranking
 
 Row = Sequence[str | Text]
 
+ENDED = ("stopped", "completed", "failed", "cancelled")
+
+_MAX_COLUMNS = 8
+_MAX_CELL = 24
+_UNLIMITED_WIDTH = 10**9
 _STATUS_STYLES = {"completed": "green", "failed": "bold red", "paused": "yellow", "running": "cyan"}
 
 
@@ -21,36 +27,35 @@ def status(word: str) -> Text:
 
 
 def facts(rows: Sequence[Row]) -> list[Text]:
-    return [Text("  ") + line for line in _columns([(Text(str(label), "dim"), fact) for label, fact in rows])]
+    """Lay out pairs of label and value, indented."""
+    return [Text("  ") + line for line in _grid([(Text(str(label), "dim"), fact) for label, fact in rows])]
 
 
-def table(header: Sequence[str], rows: Sequence[Row]) -> list[Text]:
-    return _columns([[Text(one_line(word), "bold") for word in header], *rows]) if rows else []
+def table(header: Sequence[str], rows: Sequence[Row], *, numeric: bool = False) -> list[Text]:
+    """Lay out rows under a header. With `numeric`, all columns but the first are aligned to the right."""
+    return _grid([[Text(one_line(word), "bold") for word in header], *rows], numeric=numeric) if rows else []
 
 
-def _columns(rows: Sequence[Row]) -> list[Text]:
-    """Padded rather than boxed or wrapped, so that an id can always be copied whole and grep works."""
-    cells = [[Text(one_line(cell)) if isinstance(cell, str) else cell for cell in row] for row in rows]
-    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)]
-    lines = []
-    for row in cells:
-        line = Text()
-        for cell, width in zip(row, widths, strict=True):
-            line += cell
-            line += " " * (width - cell.cell_len + 2)
+def _grid(rows: Sequence[Row], *, numeric: bool = False) -> list[Text]:
+    """No borders and no wrapping, so that an id can always be copied whole and grep works."""
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    for row in rows:
+        grid.add_row(*(Text(one_line(cell)) if isinstance(cell, str) else cell for cell in row))
+    for column in grid.columns[1:]:
+        column.justify = "right" if numeric else "left"
+    lines = as_lines(grid, Console(width=_UNLIMITED_WIDTH))
+    for line in lines:
         line.rstrip()
-        lines.append(line)
     return lines
 
 
-ENDED = ("stopped", "completed", "failed", "cancelled")
-
-_MAX_COLUMNS = 8
-_MAX_CELL = 24
+def as_lines(renderable: RenderableType, console: Console) -> list[Text]:
+    lines = console.render_lines(renderable, pad=False)
+    return [Text.assemble(*((segment.text, segment.style or "") for segment in line)) for line in lines]
 
 
 def trial_table(search: Json, most_rows: int | None = None, *, live: bool = False) -> list[Text]:
-    """Best first. While `live`, the trials at work are kept in sight."""
+    """Lay out a search's trials, best first. If `live`, running trials are the last to be left out."""
     settings = search["spec"]["search"]
     sign = Ranking(metric=settings["metric"], mode=settings["mode"]).sign
 
@@ -68,11 +73,13 @@ def trial_table(search: Json, most_rows: int | None = None, *, live: bool = Fals
         return [*own, *(_cell(values.get(name)) for name in names), (trial["error"] or "")[:80]]
 
     lines = table(["TRIAL", "STATUS", "BATCHES", settings["metric"].upper(), *names, ""], [*map(row, shown)])
-    return lines + [Text(f"({len(trials) - len(shown):,} more)", "dim")] * (len(shown) < len(trials))
+    if len(shown) < len(trials):
+        lines.append(Text(f"({len(trials) - len(shown):,} more)", "dim"))
+    return lines
 
 
 def settings_of(search: Json, trial: Json) -> str:
-    """Such as "optimizer.lr 0.003, model.args.hidden 256"."""
+    """Describe a trial, such as "optimizer.lr 0.003, model.args.hidden 256"."""
     values = dict(_leaves(trial["hyperparameters"]))
     return one_line(", ".join(f"{name} {_cell(values.get(name))}" for name in _varying(search["trials"])))
 
@@ -84,9 +91,10 @@ def ending_line(search: Json, trial: Json) -> str:
 
 
 def _varying(trials: list[Json]) -> list[str]:
-    sample = [dict(_leaves(trial["hyperparameters"])) for trial in trials[:100]]
-    names = [name for name in sample[0] if any(each.get(name) != sample[0][name] for each in sample)] if sample else []
-    return (names or [name for each in sample[:1] for name in each])[:_MAX_COLUMNS]
+    """The hyperparameters that differ between trials, or all of them if none does."""
+    first, *others = [dict(_leaves(trial["hyperparameters"])) for trial in trials[:100]] or [{}]
+    names = [name for name in first if any(other.get(name) != first[name] for other in others)]
+    return (names or list(first))[:_MAX_COLUMNS]
 
 
 def _leaves(tree: Json, above: str = "") -> Iterator[tuple[str, Any]]:

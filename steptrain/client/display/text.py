@@ -1,4 +1,4 @@
-"""Values as a person reads them."""
+"""Formatting values for people."""
 
 import re
 
@@ -7,12 +7,16 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: object) -> str:
-    """Spell out whatever a terminal would obey, since names, logs and errors come from other people."""
+    """Escape terminal control characters, since names, logs and errors come from other people."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
 def one_line(text: object) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", " ")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def duration(seconds: float) -> str:

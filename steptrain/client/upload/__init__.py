@@ -1,1 +1,1 @@
-"""From a spec that names local code, data and weights to one that names uploads."""
+"""Uploading the local code, data and weights that a spec names."""

@@ -10,7 +10,7 @@ from typing import Self
 
 from pathspec import GitIgnoreSpec
 
-# Later files win, so .steptrainignore can take back what git ignores.
+# Later files win, so .steptrainignore can re-include what git ignores.
 IGNORE_FILES = (".gitignore", ".steptrainignore")
 
 _SECRETS = """
@@ -28,7 +28,7 @@ _BY_PRODUCTS = """
     *.pyc *.log nohup.out .ds_store ._* thumbs.db desktop.ini *:zone.identifier
 """
 _WEIGHTS = "*.safetensors *.pt *.pth *.pth.tar *.ckpt *.onnx *.onnx.data *.gguf pytorch_model*.bin"
-# Images are known to the packer.
+# Images are missing here, because `is_bulk` asks the packer about them.
 _BULK = """
     *.wav *.mp3 *.flac *.ogg *.opus *.m4a *.aac *.aif *.aiff *.wma *.mp4 *.m4v *.mov *.avi *.mkv *.webm *.mpg *.mpeg
     *.wmv *.zip *.tar *.tgz *.gz *.bz2 *.xz *.zst *.7z *.rar *ubyte *.npz *.npy *.csv *.tsv *.tab *.psv *.data *.dat
@@ -48,8 +48,8 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
 _SNIFF_BYTES = 4096
 
 
-def never_travels(path: Path) -> bool:
-    """Whether this file or folder stays behind whatever the ignore files say."""
+def is_always_excluded(path: Path) -> bool:
+    """True if this file or folder is left out regardless of the ignore files."""
     if _UNWANTED_NAME.match(path.name) or is_secret(path):
         return True
     with contextlib.suppress(OSError):  # what cannot be read is reported when it is packed
@@ -64,12 +64,9 @@ def is_secret(path: Path) -> bool:
 
 
 def is_bulk(file: Path) -> bool:
-    """Whether it is media or data. Images and IDX files are known by content too, as the packer knows them."""
+    """True for media and data files. Images and IDX files are also recognized by content, as in the packer."""
     from steptrain.data.idx import starts_as_idx
-    from steptrain.data.images.decoding import (
-        has_image_suffix,
-        measure,  # loads Pillow
-    )
+    from steptrain.data.images.decoding import has_image_suffix, measure  # loads Pillow
 
     if _BULK_NAME.match(file.name) or has_image_suffix(file.name):
         return True
@@ -90,10 +87,12 @@ class _Layer:
     folder: Path
     patterns: GitIgnoreSpec
     own_patterns: GitIgnoreSpec
-    """Those of .steptrainignore alone."""
+    """The patterns of .steptrainignore alone."""
 
-    def name_of(self, path: Path, is_folder: bool) -> str:
-        return path.relative_to(self.folder).as_posix() + "/" * is_folder
+
+def relative_name(path: Path, folder: Path, is_folder: bool) -> str:
+    """Spell a path as an ignore file does: relative, with a slash after a folder."""
+    return path.relative_to(folder).as_posix() + ("/" if is_folder else "")
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ class Ignores:
 
     @classmethod
     def above(cls, project: Path) -> Self:
-        """Those between the project and the root of its git repository, but none that ignores it whole."""
+        """Read the ignore files up to the git repository's root, except any that ignores the whole project."""
         folders = [project, *project.parents]
         root = next((index for index, folder in enumerate(folders) if (folder / ".git").exists()), 0)
         layers = [layer for folder in folders[1 : root + 1] for layer in cls().entering(folder).layers]
@@ -118,13 +117,17 @@ class Ignores:
         return type(self)((layer, *self.layers))
 
     def ignores(self, path: Path, *, is_folder: bool) -> bool:
-        verdicts = (layer.patterns.check_file(layer.name_of(path, is_folder)).include for layer in self.layers)
-        return next((verdict for verdict in verdicts if verdict is not None), False)
+        return _first_match([(layer.folder, layer.patterns) for layer in self.layers], path, is_folder) is True
 
-    def takes_back(self, path: Path, *, is_folder: bool) -> bool:
-        """Whether a `!` line of a .steptrainignore names it. One in .gitignore says nothing about uploads."""
-        verdicts = (layer.own_patterns.check_file(layer.name_of(path, is_folder)).include for layer in self.layers)
-        return not next((verdict for verdict in verdicts if verdict is not None), True)
+    def reincludes(self, path: Path, *, is_folder: bool) -> bool:
+        """True if a `!` line of a .steptrainignore matches. One in .gitignore says nothing about uploads."""
+        return _first_match([(layer.folder, layer.own_patterns) for layer in self.layers], path, is_folder) is False
+
+
+def _first_match(layers: list[tuple[Path, GitIgnoreSpec]], path: Path, is_folder: bool) -> bool | None:
+    """True if the nearest matching pattern ignores the path, False if it is a `!` line, and None if none matches."""
+    verdicts = (patterns.check_file(relative_name(path, folder, is_folder)).include for folder, patterns in layers)
+    return next((verdict for verdict in verdicts if verdict is not None), None)
 
 
 def _patterns(file: Path) -> list[str]:
@@ -134,7 +137,7 @@ def _patterns(file: Path) -> list[str]:
     valid = []
     # PowerShell's `>` writes UTF-16.
     for line in data.decode(json.detect_encoding(data), "replace").splitlines():
-        with contextlib.suppress(ValueError, re.error):  # git passes over a malformed pattern too
+        with contextlib.suppress(ValueError, re.error):  # git skips a malformed pattern too
             GitIgnoreSpec.from_lines([line])
             valid.append(line)
     return valid

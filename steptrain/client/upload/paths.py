@@ -1,4 +1,4 @@
-"""The local paths in a spec: what they are relative to, and what to say when one is wrong."""
+"""Resolving the local paths in a spec, and explaining those that are wrong."""
 
 import contextlib
 import difflib
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from steptrain.client.connection import Json
-from steptrain.errors import InputError
 from steptrain.spec import merge
+from steptrain.spec.document import field_error
 from steptrain.spec.materials import BUILTIN_DATA, is_reference, split_entry
 
 PRETRAINED = "pretrained"
@@ -64,7 +64,7 @@ def _anchor_weights(text: str, folder: Path) -> str:
 
 
 def hub_id(text: str, folder: Path) -> str | None:
-    """The model on Hugging Face that `model.weights` names. What could be a mistyped path is never sent there."""
+    """Return the Hugging Face model that `model.weights` names, or None if it could be a mistyped path."""
     if text.startswith("hf:"):
         return text.removeprefix("hf:")
     local = text.lower().endswith((".safetensors", *PICKLE_SUFFIXES)) or os.path.lexists(folder / text.split("/")[0])
@@ -72,7 +72,7 @@ def hub_id(text: str, folder: Path) -> str | None:
 
 
 def absolute(text: str, folder: Path) -> Path:
-    """Links stay as they are, since a file is known by the name that the user gave it."""
+    """Make a path absolute without resolving links, so that a file keeps the name that the user gave it."""
     path = Path(text)
     with contextlib.suppress(RuntimeError, ValueError):  # no such user: then the tilde is part of a name
         path = path.expanduser()
@@ -82,7 +82,7 @@ def absolute(text: str, folder: Path) -> Path:
 
 
 def shown(path: Path) -> str:
-    """As the user would type it."""
+    """Format a path relative to the working folder, if it is inside that."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
@@ -109,16 +109,17 @@ def existing(field: str, path: Path, other_names: Iterable[str] = (), *, spec_fo
             if meant.exists():
                 hint = f" Did you mean {Path(os.path.relpath(meant, spec_folder)).as_posix()}?"
         hint = f" Paths in a spec file start from its folder, {shown(spec_folder)}.{hint}"
-    raise InputError(f"{field}: there is no {shown(path)}.{hint}", field=field)
+    raise field_error(field, f"there is no {shown(path)}.{hint}")
 
 
 @contextlib.contextmanager
 def reading(field: str) -> Iterator[None]:
-    """Report a file that cannot be read as a fault in the field that names it."""
+    """Report a file that cannot be read as an error in the field that names it."""
     try:
         yield
     except OSError as error:
         if error.filename is None:
             raise
-        file = shown(Path(os.fsdecode(error.filename)))
-        raise InputError(f"{field}: {file} cannot be read: {error.strerror}", field=field) from None
+        raise field_error(
+            field, f"{shown(Path(os.fsdecode(error.filename)))} cannot be read: {error.strerror}"
+        ) from None

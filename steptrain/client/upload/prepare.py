@@ -1,4 +1,4 @@
-"""Turning a spec that names local things into one that names uploads. All is checked before anything is sent."""
+"""Uploading everything that a spec names. All of it is checked before anything is sent."""
 
 import os
 import warnings
@@ -10,16 +10,18 @@ from rich.filesize import decimal
 
 from steptrain.client.connection import Connection, Json
 from steptrain.client.display.progress import TaskLine
+from steptrain.client.display.text import plural
 from steptrain.client.transfer import Transfer
 from steptrain.client.upload import weights
 from steptrain.client.upload.exclusions import is_secret
 from steptrain.client.upload.paths import absolute, existing, reading, shown
-from steptrain.client.upload.snapshot import find_project, some_of, take_snapshot
-from steptrain.client.upload.weights import preprocessing_of
+from steptrain.client.upload.snapshot import find_project, first_few, take_snapshot
 from steptrain.data.options import PackOptions
 from steptrain.embedded.home import Home
 from steptrain.errors import DataError, InputError
 from steptrain.spec import Spec, merge
+from steptrain.spec.changes import nested
+from steptrain.spec.document import field_error
 from steptrain.spec.materials import BUILTIN_DATA
 from steptrain.uploads import bundles
 from steptrain.uploads.bundles import FILE_LIMITS, Bundle, Content
@@ -28,8 +30,8 @@ from steptrain.uploads.preprocessing import WeightsPreprocessing
 
 
 @dataclass(frozen=True)
-class _Parcel:
-    """A bundle that is checked and not yet sent."""
+class _CheckedBundle:
+    """A bundle that is ready to be sent."""
 
     files: dict[str, Content]
     single: bool = False
@@ -45,7 +47,7 @@ def upload(connection: Connection, spec: Spec, project: Path, earlier_code: str 
     local, transfer = spec.local_paths(), Transfer(connection)
     paths = _check_paths(local, project)
     changes: Json = {} if spec.name else {"name": _name(spec, paths.get("data.source"))}
-    parcels = {key: _parcel(key, path) for key, path in paths.items() if key.startswith("files.")}
+    checked = {key: _check_files(key, path) for key, path in paths.items() if key.startswith("files.")}
     if "code" in local or (spec.entries and not spec.code):
         with reading("code"):
             found = find_project(spec, project)
@@ -54,43 +56,38 @@ def upload(connection: Connection, spec: Spec, project: Path, earlier_code: str 
             if weights.FIELD in local:
                 elsewhere += filter(Path.is_dir, [absolute(local[weights.FIELD], project)])
             snapshot = take_snapshot(found.folder, found.entry_files, elsewhere)
-        parcels["code"] = _Parcel(dict(snapshot.files), left_out=snapshot.left_out, notice=snapshot.notice)
+        checked["code"] = _CheckedBundle(dict(snapshot.files), left_out=snapshot.left_out, notice=snapshot.notice)
         for key, name in found.names.items():
-            changes = _with(changes, key, name)
+            changes = merge(changes, nested(key.split(".", 1), name))
     preprocessing = weights.preprocessing_of(spec, project)
     if weights.FIELD in local:
-        parcels[weights.FIELD] = _Parcel(weights.weights_files(spec, project, preprocessing))
+        checked[weights.FIELD] = _CheckedBundle(weights.weights_files(spec, project, preprocessing))
     with TaskLine() as line:
         if "data.source" in paths:
             preprocessing = preprocessing or _uploaded_preprocessing(spec, transfer)
             changes["data"] = {key: None for key in ("validation", "test") if f"data.{key}" in paths}
             changes["data"]["source"] = _send_data(spec, paths["data.source"], preprocessing, transfer, line)
-        for key, parcel in parcels.items():
-            changes = _with(changes, key, _send_parcel(key, parcel, transfer, line))
-    if "files" in changes:  # whole, since it may stand in for a list
+        for key, bundle in checked.items():
+            changes = merge(changes, nested(key.split(".", 1), _send_bundle(key, bundle, transfer, line)))
+    if "files" in changes:  # all of them, since this may replace a list
         changes["files"] = spec.files | changes["files"]
     return changes
 
 
-def _with(changes: Json, key: str, value: str) -> Json:
-    section, _, name = key.partition(".")
-    return merge(changes, {section: {name: value} if name else value})
-
-
 def _check_paths(local: dict[str, str], folder: Path) -> dict[str, Path]:
-    """The data and the files. Every one that is missing is reported at once."""
-    paths, faults = {}, []
+    """Resolve the paths of data and files. All missing ones are reported in one error."""
+    paths, errors = {}, []
     for key, text in local.items():
         try:
             if key.startswith(("data.", "files.")):
                 other_names = BUILTIN_DATA if key == "data.source" else ()
                 paths[key] = existing(key, absolute(text, folder), other_names, spec_folder=folder)
-        except InputError as fault:
-            faults.append(fault)
-    if faults:
-        raise InputError("\n".join(fault.message for fault in faults), field=faults[0].field)
+        except InputError as error:
+            errors.append(error)
+    if errors:
+        raise InputError("\n".join(error.message for error in errors), field=errors[0].field)
     if "data.source" not in paths and (split := next((key for key in paths if key.startswith("data.")), None)):
-        raise InputError(f"{split}: the data is packed already. Give data.source as a path too", field=split)
+        raise field_error(split, "the data is packed already. Give data.source as a path too")
     return paths
 
 
@@ -100,7 +97,7 @@ def _name(spec: Spec, data: Path | None) -> str:
     return f"{spec.run_name}-{data.name if data.is_dir() else Path(data.name.removesuffix('.gz')).stem}"
 
 
-def _parcel(key: str, path: Path) -> _Parcel:
+def _check_files(key: str, path: Path) -> _CheckedBundle:
     files: dict[str, Content] = {}
     size_bytes = 0
     try:
@@ -119,7 +116,7 @@ def _parcel(key: str, path: Path) -> _Parcel:
         raise type(error)(f"{key}: {shown(path)} cannot be uploaded: {error.message}", field=key) from None
     if not single:
         _warn_of_secrets(key, path, files)
-    return _Parcel(files, single)
+    return _CheckedBundle(files, single)
 
 
 def _warn_of_secrets(key: str, folder: Path, names: Iterable[str]) -> None:
@@ -127,20 +124,20 @@ def _warn_of_secrets(key: str, folder: Path, names: Iterable[str]) -> None:
     found = {member for member in members if member.name == ".git" or is_secret(folder / member)}
     if outermost := sorted(member.as_posix() for member in found if found.isdisjoint(member.parents)):
         warnings.warn(
-            f"{key}: {shown(folder)} is uploaded whole, with what may be secret: {some_of(outermost)}. "
+            f"{key}: {shown(folder)} is uploaded whole, with what may be secret: {first_few(outermost)}. "
             "Whoever has the host's key can read it. To keep it here, move it out of the folder",
             stacklevel=1,
         )
 
 
-def _walk(folder: Path, barred: tuple[Path, ...]) -> Iterator[Path]:
-    """Links are followed, because a model in Hugging Face's cache is a folder of them."""
-    if (real := folder.resolve()) in barred:
+def _walk(folder: Path, excluded: tuple[Path, ...]) -> Iterator[Path]:
+    """Yield a folder's files. Links are followed, because a model in Hugging Face's cache consists of links."""
+    if (real := folder.resolve()) in excluded:
         return
     with os.scandir(folder) as children:
         found = [(folder / child.name, child.is_dir()) for child in children]
     for path, is_folder in found:
-        yield from _walk(path, (*barred, real)) if is_folder else [path]
+        yield from _walk(path, (*excluded, real)) if is_folder else [path]
 
 
 def _uploaded_preprocessing(spec: Spec, transfer: Transfer) -> WeightsPreprocessing | None:
@@ -156,7 +153,7 @@ def _send_data(
 ) -> str:
     from steptrain.data.packing.pack import pack  # loads numpy and Pillow
 
-    options, name, before = options_for(spec, path.parent, preprocessing), shown(path), transfer.sent_bytes
+    options, name, before = _pack_options(spec, path.parent, preprocessing), shown(path), transfer.sent_bytes
     try:
         packed = pack(
             path, options, transfer.put, lambda phase, done, total: line.show(f"{phase} {name}: {done:,}", done, total)
@@ -166,11 +163,11 @@ def _send_data(
     reference = packed.put(transfer.put)
     transfer.flush()
     counts = ", ".join(f"{sum(split.per_class):,} {kind}" for kind, split in packed.splits.items())
-    line.say(f"{name}: {counts}; {len(packed.form.classes):,} classes; {_sent(transfer, before)}.")
+    line.print(f"{name}: {counts}; {len(packed.form.classes):,} classes; {_sent(transfer, before)}.")
     return reference
 
 
-def _send_parcel(key: str, parcel: _Parcel, transfer: Transfer, line: TaskLine) -> str:
+def _send_bundle(key: str, bundle: _CheckedBundle, transfer: Transfer, line: TaskLine) -> str:
     done, before = 0, transfer.sent_bytes
 
     def advance(size_bytes: int) -> None:
@@ -179,15 +176,14 @@ def _send_parcel(key: str, parcel: _Parcel, transfer: Transfer, line: TaskLine) 
         line.show(f"Uploading {key}: {decimal(done)} of {decimal(total)}", done, total)
 
     with reading(key):
-        total = sum(map(bundles.size_of, parcel.files.values()))
+        total = sum(map(bundles.size_of, bundle.files.values()))
         reference = bundles.put_bundle(
-            parcel.files, transfer.put, single=parcel.single, left_out=parcel.left_out, on_progress=advance
+            bundle.files, transfer.put, single=bundle.single, left_out=bundle.left_out, on_progress=advance
         )
     transfer.flush()
-    count = len(parcel.files)
-    line.say(f"{key}: {count:,} file{'s' * (count != 1)}, {decimal(total)}; {_sent(transfer, before)}.")
-    if parcel.notice:
-        line.say(parcel.notice)
+    line.print(f"{key}: {plural(len(bundle.files), 'file')}, {decimal(total)}; {_sent(transfer, before)}.")
+    if bundle.notice:
+        line.print(bundle.notice)
     return reference
 
 
@@ -198,10 +194,10 @@ def _sent(transfer: Transfer, before: int) -> str:
 
 def pack_options(spec: Spec, folder: Path) -> PackOptions:
     """The options that a run of this spec packs its data with. Its paths are relative to `folder`."""
-    return options_for(spec, folder, preprocessing_of(spec, folder))
+    return _pack_options(spec, folder, weights.preprocessing_of(spec, folder))
 
 
-def options_for(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> PackOptions:
+def _pack_options(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> PackOptions:
     def split(field: str, value: float | str | None) -> float | Path | None:
         return existing(field, absolute(value, folder)) if isinstance(value, str) else value
 

@@ -1,7 +1,6 @@
-"""Choosing the files of a project that travel with a run."""
+"""Finding the project that holds a spec's own code, and choosing which of its files are uploaded."""
 
 import ast
-import dataclasses
 import difflib
 import heapq
 import os
@@ -9,16 +8,24 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.filesize import decimal
 
-from steptrain.client.upload.exclusions import IGNORE_FILES, Ignores, is_bulk, is_secret, never_travels
+from steptrain.client.upload.exclusions import (
+    IGNORE_FILES,
+    Ignores,
+    is_always_excluded,
+    is_bulk,
+    is_secret,
+    relative_name,
+)
 from steptrain.client.upload.paths import absolute, existing, reading, shown
 from steptrain.embedded.home import Home
 from steptrain.errors import InputError, TooLargeError
 from steptrain.spec import Spec
+from steptrain.spec.document import field_error
 from steptrain.spec.materials import split_entry
 from steptrain.uploads.bundles import CODE_LIMITS, is_safe_path
 
@@ -26,16 +33,68 @@ _NAMED_FILES = 5
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class LocalProject:
+    folder: Path
+    entry_files: list[Path]
+    names: dict[str, str]
+    """For each field that names own code, its name inside the snapshot."""
+
+
+def find_project(spec: Spec, default: Path) -> LocalProject:
+    """Find the project folder: `code`, else `default`, else the entry files' folder if they are outside that."""
+    named = existing("code", absolute(spec.code, default), spec_folder=default) if spec.code else None
+    if named is not None and not named.is_dir():
+        raise field_error("code", f"{shown(named)} is a file. Give the project's folder")
+    entries: dict[str, tuple[Path, str]] = {}
+    for key, name in spec.entries.items():
+        path, attribute = split_entry(name) or ("", "")
+        file = existing(key, absolute(path, named or default), spec_folder=None if named else default)
+        _check_source(key, file, attribute)
+        entries[key] = file.parent.resolve() / file.name, attribute
+    files = [file for file, _ in entries.values()]
+    folder = (named or default).resolve()
+    if outside := [key for key, (file, _) in entries.items() if not file.is_relative_to(folder)]:
+        # Never a common ancestor of two, which could be far more than the user means to upload.
+        folder = min((file.parent for file in files), key=lambda parent: len(parent.parts))
+        if named or not all(file.is_relative_to(folder) for file in files):
+            problem = f"{shown(entries[outside[0]][0])} is outside the project"
+            raise field_error(outside[0], f"{problem}. Set `code` to a folder that holds all of your code")
+    names = {key: f"{file.relative_to(folder).as_posix()}:{name}" for key, (file, name) in entries.items()}
+    return LocalProject(folder, files, names)
+
+
+def _check_source(key: str, file: Path, attribute: str) -> None:
+    with reading(key):
+        source = file.read_bytes()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source, os.fspath(file))
+    except (SyntaxError, ValueError) as error:
+        where = f" line {line}" if (line := getattr(error, "lineno", None)) else ""
+        text = f"\n    {text.strip()}" if (text := getattr(error, "text", None)) else ""
+        problem = "save it as UTF-8" if b"\0" in source else getattr(error, "msg", error)
+        raise field_error(key, f"{shown(file)}{where}: {problem}{text}") from None
+    name, code = attribute.partition(".")[0], ast.unparse(tree)
+    # The name is surely missing only if it appears nowhere, and the file cannot define names dynamically.
+    if not re.search(rf"\b{name}\b|import \*|def __getattr__|\b(?:globals|setattr|exec)\(", code):
+        defined = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
+        hint = f" It defines {', '.join(defined[:10])}." if defined else ""
+        if near := difflib.get_close_matches(name, defined, n=1, cutoff=0.5):
+            hint = f" Did you mean {near[0]}?"
+        raise field_error(key, f"{shown(file)} has no {name}.{hint}")
+
+
+@dataclass(frozen=True)
+class CodeSnapshot:
     files: dict[str, Path]
     left_out: list[str]
-    """What travels in other uploads."""
+    """The paths that are sent in other uploads."""
     notice: str | None
-    """One line about what stays behind though the user never said so."""
+    """One line about the files that were left out by default."""
 
 
-def take_snapshot(project: Path, entries: Iterable[Path], elsewhere: Iterable[Path]) -> Snapshot:
-    """List the project. `entries` must be in it, and `elsewhere` are the paths that travel in other uploads."""
+def take_snapshot(project: Path, entries: Iterable[Path], elsewhere: Iterable[Path]) -> CodeSnapshot:
+    """List the project. `entries` must be in it, and `elsewhere` are the paths that are sent in other uploads."""
     project = project.resolve()
     left_out = {path for path in map(Path.resolve, elsewhere) if path.is_relative_to(project)}
     walk = _Walk(project, frozenset(left_out), frozenset(_data_folders(project)), _own_folders())
@@ -54,11 +113,11 @@ def take_snapshot(project: Path, entries: Iterable[Path], elsewhere: Iterable[Pa
         if entry.relative_to(project).as_posix() not in files:
             raise InputError(
                 f"code: {shown(entry)} would not be uploaded. A .gitignore or .steptrainignore names it, or it lies "
-                "in a dot folder, a virtual environment or a cache. Move it, or take it back with a `!` line in "
+                "in a dot folder, a virtual environment or a cache. Move it, or include it with a `!` line in "
                 ".steptrainignore",
                 field="code",
             )
-    return Snapshot(files, [path.relative_to(project).as_posix() for path in left_out], _notice(walk))
+    return CodeSnapshot(files, [path.relative_to(project).as_posix() for path in left_out], _notice(walk))
 
 
 def _data_folders(project: Path) -> set[Path]:
@@ -75,13 +134,13 @@ def _own_folders() -> frozenset[Path]:
 class _Walk:
     project: Path
     elsewhere: frozenset[Path]
-    """Of these only Python files are taken."""
+    """Sent in other uploads, so only their Python files are included."""
     data_folders: frozenset[Path]
-    """Of these too, unless others are taken back. `data` is also a usual name for a package."""
-    barred: frozenset[Path]
-    passed_over: Counter[str] = dataclasses.field(default_factory=Counter)
-    """How many files a `!` line could take back, by their name or folder at the top of the project."""
-    secrets: list[str] = dataclasses.field(default_factory=list)
+    """By default only their Python files are included, since `data` is also a usual name for a package."""
+    excluded: frozenset[Path]
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Counts of the files that a `!` line could include, by their top-level file or folder."""
+    secrets: list[str] = field(default_factory=list)
 
     def files(self, folder: Path, ignores: Ignores, above: tuple[Path, ...]) -> Iterator[Path]:
         real_folder = folder.resolve()
@@ -97,16 +156,16 @@ class _Walk:
                 continue
             # A junction on Windows is a folder that leads elsewhere without being a link.
             real = path.resolve() if is_link or is_folder else real_folder / name
-            if real in self.barred or (not is_code and _within(real, self.elsewhere)):
+            if real in self.excluded or (not is_code and _within(real, self.elsewhere)):
                 continue
-            if never_travels(path):
+            if is_always_excluded(path):
                 if is_secret(path):
-                    self.secrets.append(path.relative_to(self.project).as_posix() + "/" * is_folder)
+                    self.secrets.append(relative_name(path, self.project, is_folder))
                 continue
-            if self._is_optional(path, real, is_code) and not ignores.takes_back(path, is_folder=is_folder):
+            if self._is_optional(path, real, is_code) and not ignores.reincludes(path, is_folder=is_folder):
                 if name not in IGNORE_FILES:
                     top, *below = path.relative_to(self.project).parts
-                    self.passed_over[top + "/" * (is_folder or bool(below))] += 1
+                    self.skipped[f"{top}/" if is_folder or below else top] += 1
                 continue
             if real != real_folder / name and not self._may_follow(path, real):
                 continue
@@ -116,7 +175,7 @@ class _Walk:
                 yield path
 
     def _is_optional(self, path: Path, real: Path, is_code: bool) -> bool:
-        """Whether it travels only if it is taken back. A link counts as what it leads to."""
+        """True if only a `!` line includes this path. A link is judged by its target."""
         names = [path.name]
         if real != path and real.is_relative_to(self.project):
             names += real.relative_to(self.project).parts
@@ -130,7 +189,7 @@ class _Walk:
                 warnings.warn(f"{shown(link)} is left out of the code: it links to outside the project", stacklevel=1)
             return False
         way = [path for path in (real, *real.parents) if self.project in path.parents]
-        return not any(path in self.barred or never_travels(path) for path in way)
+        return not any(path in self.excluded or is_always_excluded(path) for path in way)
 
 
 def _within(path: Path, places: Iterable[Path]) -> bool:
@@ -139,21 +198,21 @@ def _within(path: Path, places: Iterable[Path]) -> bool:
 
 def _notice(walk: _Walk) -> str | None:
     parts = []
-    if walk.passed_over:
+    if walk.skipped:
         names = [
             f"{count:,} in {name}" if name.endswith("/") and not name.startswith(".") else name
-            for name, count in walk.passed_over.most_common()
+            for name, count in walk.skipped.most_common()
         ]
-        parts.append(f"data, media and dot files ({some_of(names)}), which a `!` line in .steptrainignore takes back")
+        parts.append(f"data, media and dot files ({first_few(names)}), which a `!` line in .steptrainignore includes")
     if walk.secrets:
-        parts.append(f"what may be secret ({some_of(walk.secrets)})")
+        parts.append(f"what may be secret ({first_few(walk.secrets)})")
     return f"Left out of the code: {'; '.join(parts)}." if parts else None
 
 
-def some_of(names: list[str]) -> str:
-    """The first few, and how many more there are."""
-    more = len(names) - _NAMED_FILES
-    return ", ".join(names[:_NAMED_FILES]) + f" and {more:,} more" * (more > 0)
+def first_few(names: list[str]) -> str:
+    """Join the first few names, and say how many more there are."""
+    listed, more = ", ".join(names[:_NAMED_FILES]), len(names) - _NAMED_FILES
+    return f"{listed} and {more:,} more" if more > 0 else listed
 
 
 def _check_limits(project: Path, sizes: dict[str, int]) -> None:
@@ -171,57 +230,3 @@ def _check_limits(project: Path, sizes: dict[str, int]) -> None:
             "List what is not code in .steptrainignore, name it under `files`, or set `code` to a smaller folder",
             field="code",
         ) from None
-
-
-@dataclass(frozen=True)
-class Project:
-    folder: Path
-    entry_files: list[Path]
-    names: dict[str, str]
-    """For each field that names own code, its name inside the snapshot."""
-
-
-def find_project(spec: Spec, default: Path) -> Project:
-    """The folder is `code`, else `default`, else the entry files' own if they lie outside that."""
-    named = existing("code", absolute(spec.code, default), spec_folder=default) if spec.code else None
-    if named is not None and not named.is_dir():
-        raise InputError(f"code: {shown(named)} is a file. Give the project's folder", field="code")
-    entries: dict[str, tuple[Path, str]] = {}
-    for field, name in spec.entries.items():
-        path, attribute = split_entry(name) or ("", "")
-        file = existing(field, absolute(path, named or default), spec_folder=None if named else default)
-        _check_source(field, file, attribute)
-        entries[field] = file.parent.resolve() / file.name, attribute
-    files = [file for file, _ in entries.values()]
-    folder = (named or default).resolve()
-    if outside := [field for field, (file, _) in entries.items() if not file.is_relative_to(folder)]:
-        # Never a common ancestor of two, which could be far more than the user means to upload.
-        folder = min((file.parent for file in files), key=lambda parent: len(parent.parts))
-        if named or not all(file.is_relative_to(folder) for file in files):
-            raise InputError(
-                f"{outside[0]}: {shown(entries[outside[0]][0])} is outside the project. "
-                "Set `code` to a folder that holds all of your code",
-                field=outside[0],
-            )
-    names = {field: f"{file.relative_to(folder).as_posix()}:{name}" for field, (file, name) in entries.items()}
-    return Project(folder, files, names)
-
-
-def _check_source(field: str, file: Path, attribute: str) -> None:
-    with reading(field):
-        source = file.read_bytes()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source, os.fspath(file))
-    except (SyntaxError, ValueError) as error:
-        where = f" line {line}" if (line := getattr(error, "lineno", None)) else ""
-        text = f"\n    {text.strip()}" if (text := getattr(error, "text", None)) else ""
-        problem = "save it as UTF-8" if b"\0" in source else getattr(error, "msg", error)
-        raise InputError(f"{field}: {shown(file)}{where}: {problem}{text}", field=field) from None
-    name, code = attribute.partition(".")[0], ast.unparse(tree)
-    # Only a name that is nowhere in a file with no way to make one up is sure to be missing.
-    if not re.search(rf"\b{name}\b|import \*|def __getattr__|\b(?:globals|setattr|exec)\(", code):
-        defined = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-        near = difflib.get_close_matches(name, defined, n=1, cutoff=0.5)
-        hint = f" Did you mean {near[0]}?" if near else f" It defines {', '.join(defined[:10])}." * bool(defined)
-        raise InputError(f"{field}: {shown(file)} has no {name}.{hint}", field=field)

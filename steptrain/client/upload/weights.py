@@ -1,5 +1,6 @@
 """Getting the weights that `model.weights` names: from a file, from Hugging Face or from torchvision."""
 
+import functools
 import json
 import os
 import warnings
@@ -9,21 +10,23 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from steptrain.client.upload.paths import PICKLE_SUFFIXES, PRETRAINED, absolute, existing, hub_id, reading, shown
-from steptrain.errors import InputError, UnavailableError
+from steptrain.errors import UnavailableError
 from steptrain.spec import Spec
+from steptrain.spec.document import field_error
 from steptrain.spec.materials import TORCHVISION
 from steptrain.uploads.bundles import PREPROCESSING_FILE, WEIGHTS_FILE, Content
 from steptrain.uploads.preprocessing import WeightsPreprocessing
 
 FIELD = "model.weights"
 
+_weights_error = functools.partial(field_error, FIELD)
 _TIMM_CONFIG = "config.json"
 # A zip file, as torch.save writes, and a bare pickle, as it once did.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
 
 def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> dict[str, Content]:
-    """What goes into the upload."""
+    """Return the files to upload: the weights, and their preprocessing if it is known."""
     text = spec.model.weights or ""
     content: Content
     if text == PRETRAINED:
@@ -35,7 +38,7 @@ def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing 
             raise _weights_error(
                 f"{name} has no {WEIGHTS_FILE}. Weights in other formats are pickles, and are not loaded"
             )
-        content = _checked(file)
+        content = _check_safetensors(file)
     else:
         content = _local_file(text, folder)
     described = {PREPROCESSING_FILE: preprocessing.model_dump_json().encode()} if preprocessing else {}
@@ -43,7 +46,7 @@ def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing 
 
 
 def preprocessing_of(spec: Spec, folder: Path) -> WeightsPreprocessing | None:
-    """What weights that are not uploaded yet say of their inputs, without fetching the weights themselves."""
+    """Read the preprocessing that local weights expect, without fetching the weights themselves."""
     if (text := spec.local_paths().get(FIELD)) is None:
         return None
     if text == PRETRAINED:
@@ -52,12 +55,12 @@ def preprocessing_of(spec: Spec, folder: Path) -> WeightsPreprocessing | None:
 
         return pretrained.preprocessing(name)
     if hub_name := hub_id(text, folder):
-        return _described(_from_hub(hub_name, _TIMM_CONFIG))
+        return _read_preprocessing(_from_hub(hub_name, _TIMM_CONFIG))
     file = _local_file(text, folder)
     exported = f"{file.name}.json"
-    # Only under this name is a file the one that the folder's descriptions speak of.
+    # The folder's own description files apply only to the weights file of the standard name.
     names = [PREPROCESSING_FILE, exported, _TIMM_CONFIG] if file.name == WEIGHTS_FILE else [exported]
-    return _described(next(filter(Path.is_file, map(file.with_name, names)), None))
+    return _read_preprocessing(next(filter(Path.is_file, map(file.with_name, names)), None))
 
 
 def _torchvision_name(spec: Spec) -> str:
@@ -71,10 +74,10 @@ def _torchvision_name(spec: Spec) -> str:
 
 def _local_file(text: str, folder: Path) -> Path:
     path = existing(FIELD, absolute(text, folder), [PRETRAINED], spec_folder=folder)
-    return _checked(existing(FIELD, path / WEIGHTS_FILE) if path.is_dir() else path)
+    return _check_safetensors(existing(FIELD, path / WEIGHTS_FILE) if path.is_dir() else path)
 
 
-def _checked(file: Path) -> Path:
+def _check_safetensors(file: Path) -> Path:
     with reading(FIELD), file.open("rb") as opened:
         start = opened.read(4)
     try:
@@ -93,7 +96,7 @@ def _checked(file: Path) -> Path:
     )
 
 
-def _described(file: Path | None) -> WeightsPreprocessing | None:
+def _read_preprocessing(file: Path | None) -> WeightsPreprocessing | None:
     if file is None:
         return None
     try:
@@ -102,7 +105,7 @@ def _described(file: Path | None) -> WeightsPreprocessing | None:
         if file.name == PREPROCESSING_FILE:
             return WeightsPreprocessing.model_validate(found)
         if file.name != _TIMM_CONFIG:
-            return _exported(found["preprocessing"])
+            return _from_export(found["preprocessing"])
         timm = found.get("pretrained_cfg", found)  # older releases of timm wrote it at the top level
         if "input_size" not in timm or "mean" not in timm:
             return None
@@ -118,12 +121,12 @@ def _described(file: Path | None) -> WeightsPreprocessing | None:
         return None
 
 
-def _exported(steps: dict[str, Any] | None) -> WeightsPreprocessing | None:
-    """From the description that `steptrain export` writes."""
+def _from_export(steps: dict[str, Any] | None) -> WeightsPreprocessing | None:
+    """Read the description that `steptrain export` writes."""
     if steps is None or steps["kind"] != "image":
         return None
     channels, *size = steps["input_shape"]
-    # One number for each channel, since their count is what says that the weights take colour.
+    # One number for each channel, since three of them mean that the weights take colour images.
     mean, std = (steps[key] * channels if len(steps[key]) == 1 else steps[key] for key in ("mean", "std"))
     framing = {key: steps[key] for key in ("crop_share", "interpolation")}
     return WeightsPreprocessing.model_validate({"mean": mean, "std": std, "image_size": size, **framing})
@@ -149,7 +152,3 @@ def _from_hub(name: str, file: str) -> Path | None:
             f"({type(error).__name__}). Check the network, or give a .safetensors file",
             field=FIELD,
         ) from None
-
-
-def _weights_error(problem: str) -> InputError:
-    return InputError(f"{FIELD}: {problem}", field=FIELD)
