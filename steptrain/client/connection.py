@@ -203,7 +203,7 @@ class Poller:
     def sleep(self) -> None:
         target, now = self._connection.target, time.monotonic()
         if isinstance(target, Launcher):
-            target.rest()
+            target.wait_between_polls()
             return
         # On Azure each call is billed, so the interval grows from 2 s to 15 s.
         seconds = 0.5 if target.on_loopback else min(15, 2 + (now - self._began) / 30)

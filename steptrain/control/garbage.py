@@ -13,7 +13,7 @@ from steptrain.runs import catalog, checkpoints, lifecycle, retention
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder
 from steptrain.spec.materials import is_reference
-from steptrain.store import Entry, Store
+from steptrain.store import KeyInfo, Store
 from steptrain.uploads import holds
 from steptrain.uploads.chunks import Manifest, read_manifest, store_fetch
 from steptrain.uploads.holds import HOLD_SECONDS, STORE_THREADS
@@ -117,7 +117,7 @@ class Collector:
         with ThreadPoolExecutor(STORE_THREADS) as pool:
             return set().union(*pool.map(chunks, references))
 
-    def _remove(self, entries: list[Entry]) -> list[Entry]:
+    def _remove(self, entries: list[KeyInfo]) -> list[KeyInfo]:
         if self.dry_run:
             return entries
         deadline = time.monotonic() + self.removal_seconds
@@ -137,5 +137,5 @@ def _age_seconds(transition: Transition) -> float:
     return max(0, time.time() - datetime.fromisoformat(transition.at).timestamp())
 
 
-def _name(entry: Entry) -> str:
+def _name(entry: KeyInfo) -> str:
     return entry.key.rpartition("/")[2]

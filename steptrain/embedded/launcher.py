@@ -56,12 +56,13 @@ class Launcher:
     def disconnect(self) -> None:
         self.host = None
 
-    def rest(self) -> None:
+    def wait_between_polls(self) -> None:
         """Wait between two polls of a run. Each poll briefly takes a core from training."""
         if self._serving is None:
             time.sleep(0.15)
         else:
-            self._serving.rest(0.5)
+            time.sleep(0.02)
+            self._serving.stays_busy(0.48)  # returns early once the host's work is done
 
     def check_not_stopped(self, stop_mark: str) -> None:
         """Raise if the host was stopped since `stop_mark` was read."""

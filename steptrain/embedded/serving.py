@@ -23,7 +23,6 @@ _log = logging.getLogger(__name__)
 
 # Every account on this machine can reach loopback, and uploaded code runs as the host's owner.
 _KEYED_ROUTES = frozenset({"uploads"})
-_POLL_SECONDS = 0.02
 
 
 class Terminated(SystemExit):
@@ -108,19 +107,13 @@ class Serving:
                 return
             self._host.stop_requested.wait(0.2)
 
-    def rest(self, seconds: float) -> None:
-        """Wait that long, or until the host's work is done."""
-        deadline = time.monotonic() + seconds
-        time.sleep(_POLL_SECONDS)
-        self.stays_busy(deadline - time.monotonic())
-
     def stays_busy(self, seconds: float) -> bool:
         """Whether the host is busy for all of `seconds`. An orchestration outlives its run's end by a moment."""
         deadline = time.monotonic() + seconds
         while self._host.busy():
             if time.monotonic() > deadline:
                 return True
-            time.sleep(_POLL_SECONDS)
+            time.sleep(0.02)
         return False
 
     def close(self) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from steptrain.errors import SettingError
-from steptrain.store.base import Entry, Page, Store
+from steptrain.store.base import KeyInfo, Page, Store
 from steptrain.store.folder import FolderStore
 
-__all__ = ["Entry", "FolderStore", "Page", "Store", "open_store"]
+__all__ = ["FolderStore", "KeyInfo", "Page", "Store", "open_store"]
 
 
 def open_store(environ: Mapping[str, str]) -> Store:

@@ -15,7 +15,7 @@ _KEY = re.compile(rf"{_SEGMENT}(?:/{_SEGMENT}){{0,7}}")
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeyInfo:
     key: str
     size: int
     modified: float
@@ -58,7 +58,7 @@ class Store(ABC):
         """Remove the key. An absent key is no error."""
 
     @abstractmethod
-    def entries(self, prefix: str) -> list[Entry]:
+    def entries(self, prefix: str) -> list[KeyInfo]:
         """List everything under the prefix, at any depth, in key order."""
 
     @abstractmethod

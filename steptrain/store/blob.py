@@ -17,7 +17,7 @@ from requests import RequestException
 
 from steptrain.errors import UnavailableError
 from steptrain.store.base import (
-    Entry,
+    KeyInfo,
     Page,
     Store,
     check_key,
@@ -76,10 +76,10 @@ class BlobStore(Store):
         with self._translating_errors(), suppress(ResourceNotFoundError):
             self.container.delete_blob(check_key(key), delete_snapshots="include")
 
-    def entries(self, prefix: str) -> list[Entry]:
+    def entries(self, prefix: str) -> list[KeyInfo]:
         with self._translating_errors(), suppress(ResourceNotFoundError):
             return [
-                Entry(blob.name, blob.size, blob.last_modified.timestamp())
+                KeyInfo(blob.name, blob.size, blob.last_modified.timestamp())
                 for blob in self.container.list_blobs(check_prefix(prefix))
                 if is_key(blob.name)
             ]

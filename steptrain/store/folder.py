@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from steptrain.errors import InputError, UnavailableError
 from steptrain.store.base import (
-    Entry,
+    KeyInfo,
     Page,
     Store,
     check_key,
@@ -70,13 +70,13 @@ class FolderStore(Store):
                 when_not_busy(path.unlink)
                 self._prune(path.parent)
 
-    def entries(self, prefix: str) -> list[Entry]:
+    def entries(self, prefix: str) -> list[KeyInfo]:
         entries = []
         with self._translating_errors():
             for key in self._keys(check_prefix(prefix)):
                 with self._ignoring_missing():
                     status = when_not_busy(self._path(key).stat)
-                    entries.append(Entry(key, status.st_size, status.st_mtime))
+                    entries.append(KeyInfo(key, status.st_size, status.st_mtime))
         return entries
 
     def page(self, prefix: str, limit: int, cursor: str | None = None) -> Page:

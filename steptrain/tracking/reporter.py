@@ -74,7 +74,7 @@ class _Reporter:
                 _lock.notify_all()
                 expired = time.monotonic() > self._released_at + _LINGER_SECONDS
                 if (finished or expired) and not self.activities and self._requested == number:
-                    self._completed = sys.maxsize  # nobody need wait for it again
+                    self._completed = sys.maxsize  # later requests return at once
                     del _reporters[self.key]
                     return
                 _lock.wait_for(lambda: self._requested > self._completed, pause)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from steptrain.errors import UnavailableError
-from steptrain.store import Entry, Store
+from steptrain.store import KeyInfo, Store
 
 HOLD_SECONDS = 24 * 3600
 STORE_THREADS = 8
@@ -44,7 +44,7 @@ def held_since(store: Store, since: float) -> set[str]:
     return {entry.key.rpartition("/")[2].replace(".", ":") for entry in entries if entry.modified >= since}
 
 
-def lapsed(store: Store) -> list[Entry]:
+def lapsed(store: Store) -> list[KeyInfo]:
     """Holds that have run out, and the announcements of sweeps that died."""
     cutoff = time.time() - HOLD_SECONDS
     return [entry for prefix in (_HOLDS, _SWEEPS) for entry in store.entries(prefix) if entry.modified < cutoff]

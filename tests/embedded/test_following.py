@@ -49,7 +49,7 @@ def test_sigterm_keeps_a_checkpoint_and_leaves_no_host(desk):
     assert "breakpoint" in [checkpoint["kind"] for checkpoint in desk.json("checkpoints", "long")]
 
 
-def test_a_failed_run_is_resumed_on_a_host_with_the_mended_setting(desk, monkeypatch):
+def test_a_failed_run_is_resumed_on_a_host_with_the_fixed_setting(desk, monkeypatch):
     with desk.seated():
         run = steptrain.Client().start(DOOMED).wait()
         assert str(desk.folder / "data") in run.error["message"]

@@ -109,9 +109,9 @@ class Relay(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Forward)
         self.target, self.requests = target, []
         self.url = f"http://user:hunter2@127.0.0.1:{self.server_port}"
-        self.mend()
+        self.restore()
 
-    def mend(self):
+    def restore(self):
         self.meddle = lambda _path, _body, forward: forward()
 
 

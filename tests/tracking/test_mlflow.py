@@ -66,7 +66,7 @@ def test_a_sender_that_dies_before_it_hears_the_answer_doubles_nothing(folder, r
     relay.meddle = lambda path, _body, forward: (forward(), None)[path.endswith(call)]
     with pytest.raises(UnavailableError):
         MirrorGroup(rig.settings, rig.record).update()
-    relay.mend()
+    relay.restore()
     MirrorGroup(rig.settings, rig.record).update()
     assert mlflow.curves(rig.record.id) == curves_of(rig)
     # Not even sent again, since a server that keeps files would append them.
@@ -103,7 +103,7 @@ def test_an_outage_gives_one_warning_and_the_points_follow(folder, relay, mlflow
     (warning,) = rig.view().warnings
     assert reason in warning and f"steptrain track {rig.record.id}" in warning
 
-    relay.mend()
+    relay.restore()
     assert mlflow.ended(rig.record.id).info.status == "FINISHED"
     assert mlflow.curves(rig.record.id) == curves_of(rig)
     assert "hunter2" not in "".join([rig.log(), refusal.value.message, caplog.text, *capfd.readouterr()])

@@ -213,7 +213,7 @@ class ProcessExecutor:
 
 
 def _check_memory(workers: int) -> None:
-    if workers > 1 and (usable := usable_memory_bytes()) and workers * _WORKER_BYTES > usable:
+    if workers > 1 and workers * _WORKER_BYTES > (usable := usable_memory_bytes()):
         raise InputError(
             f"resources.workers, resources.gpus: {workers} workers do not fit this host's {usable / 1e9:,.1f} GB of "
             "memory. Ask for fewer, or use another executor",

@@ -13,7 +13,7 @@ from steptrain.spec import Spec
 from steptrain.store import FolderStore
 from steptrain.system.app_root import PACKAGE_FOLDER, app_root
 
-# The dependencies that a step imports.
+# The dependencies that a step imports. Keep their bounds in line with pyproject.toml.
 REQUIREMENTS = [
     "azure-identity>=1.19",
     "azure-storage-blob>=12.28",
@@ -25,7 +25,7 @@ REQUIREMENTS = [
     "psutil>=6",
     "pydantic>=2.9,<3",
     "requests>=2.32",
-    "ruamel.yaml>=0.18",
+    "ruamel.yaml>=0.19.1,<0.20",
     "safetensors>=0.5",
     "tenacity>=9",
     "torch>=2.6",
@@ -33,6 +33,7 @@ REQUIREMENTS = [
 ]
 
 _LEFT_OUT = {"_app", "__pycache__", "dashboard"}
+
 JOB = "STEPTRAIN_JOB"
 """`<nonce>/<key>`: the ticket that says what to do."""
 HOST_DATA_DIR = "STEPTRAIN_HOST_DATA_DIR"
