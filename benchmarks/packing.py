@@ -16,7 +16,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from steptrain.data.packing.pack import PackOptions, pack
+from steptrain.data.options import PackOptions
+from steptrain.data.packing.pack import pack
 
 COUNTS = (10_000, 100_000)
 CLASSES = 10

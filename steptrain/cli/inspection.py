@@ -18,7 +18,7 @@ from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packing.pack import Gathered, gather
 from steptrain.data.packing.previews import MAX_ROWS, check_free, write_maps, write_sheet
-from steptrain.data.source import Sample, Source
+from steptrain.data.source import RawSample, Source
 from steptrain.errors import DataError, InputError
 from steptrain.spec import Spec
 
@@ -58,10 +58,10 @@ class _Builtin(Source):
         super().__init__("image", expected_samples=len(dataset.train.labels) + len(dataset.test.labels))
         self._splits = {"train": dataset.train, "test": dataset.test}
 
-    def read(self) -> Iterator[Sample]:
+    def read(self) -> Iterator[RawSample]:
         for name, split in self._splits.items():
             for number, (values, label) in enumerate(zip(split.inputs, split.labels, strict=True), 1):
-                yield Sample(values, str(label), f"{name} image {number}", name)
+                yield RawSample(values, str(label), f"{name} image {number}", name)
 
 
 @contextlib.contextmanager

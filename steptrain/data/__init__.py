@@ -1,1 +1,4 @@
-"""Readers that turn files into samples and labels. No torch."""
+"""Turns users' files into samples and labels, and packs them into shards. No torch.
+
+`discovery` picks the reader for a path. A new format is a `Source` (see `source`), added there.
+"""

@@ -1,4 +1,4 @@
-"""Recognises tables and arrays, and finds each split's files in a folder."""
+"""Recognises the format of the data at a path, finds each split's files, and opens the reader for them."""
 
 import os
 import re
@@ -11,13 +11,13 @@ from steptrain.data.arrays.array_source import ArraySource, role_of
 from steptrain.data.arrays.stored import stored_arrays
 from steptrain.data.idx import starts_as_idx
 from steptrain.data.images.decoding import is_image, measure
-from steptrain.data.images.folders import image_folders, open_folders
+from steptrain.data.images.folders import ClassFolders, image_folders
 from steptrain.data.images.maps import find_maps, find_unnamed_maps, is_map, open_maps
 from steptrain.data.images.photos import Photos, children
 from steptrain.data.names import is_hidden, split_of, words_of
 from steptrain.data.options import PackOptions
 from steptrain.data.packed import SPLITS
-from steptrain.data.source import Source, Tally
+from steptrain.data.source import Shortlist, Source
 from steptrain.data.tables.table import spreadsheet_error
 from steptrain.data.tables.table_source import TableSource
 from steptrain.data.unpacking import first_bytes, reporting_damage
@@ -36,6 +36,12 @@ _IDX_NAME = re.compile(r"idx\d?([-._]ubyte)?$|ubyte$|^(train|test|t10k|val\w*)[-
 _PREFERENCE: tuple[Format, ...] = ("idx", "numpy", "table", "text", "workbook")
 _MAX_FOLDERS_SEARCHED = 50
 _ROLE_WORDS = frozenset({"images", "imgs", "x", "labels", "y", "gz"})
+_EXPECTED = (
+    "Give a folder with one subfolder of images for each class, a folder with a trainmap.txt, "
+    "a folder of IDX files, or a CSV, TSV or .npz file"
+)
+_TABLES = (".csv", ".tsv", ".npz", "ubyte", ".gz")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar")
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,67 @@ class File:
     name: str
     """Relative to the data's folder."""
     format: Format
+
+
+def recognise(path: Path, options: PackOptions) -> Photos | Source:
+    """Open the reader for whatever is at the path, or raise a DataError that lists the accepted formats."""
+    if path.is_dir():
+        found = _open_folder(path.resolve(), options)
+    elif path.is_file():
+        found = _open_file(path.parent.resolve() / path.name, options)
+    else:
+        raise DataError(f"{path} is not a file or a folder", field="data")
+    if found is not None:
+        return found
+    if path.name.lower().endswith(_ARCHIVES):
+        raise DataError(f"{path} is an archive. Unpack it, and give the folder", field="data")
+    files = [path / name for name in children(path).files] if path.is_dir() else [path]
+    lack = "has images, but no labels for them" if any(is_image(str(file)) for file in files) else "has no data"
+    raise DataError(f"{path} {lack} in a form that steptrain reads. {_EXPECTED}", field="data")
+
+
+def _open_file(file: Path, options: PackOptions) -> Photos | Source | None:
+    if measure(str(file)):
+        return None
+    if is_map(file):
+        return open_maps([file], options, whole_folder=False)
+    return open_arrays(file, options)
+
+
+def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
+    if maps := find_maps(folder):
+        return open_maps(maps, options, whole_folder=True)
+    with_images, lists = image_folders(folder), find_unnamed_maps(folder)
+    # Before tables, since a folder of photos often has a CSV file of notes. One folder of plots makes no classes.
+    if len(with_images) < 2:
+        if len(lists) == 1 and not split_of(lists[0].name):
+            return open_maps(lists, options, whole_folder=True)
+        if (arrays := open_arrays(folder, options)) is not None:
+            return arrays
+        inner = with_images or children(folder).folders
+        if len(inner) == 1 and _is_wrapping(folder, folder / inner[0]):
+            return _open_folder(folder / inner[0], options)
+    if not with_images:
+        return None
+    photos = ClassFolders(folder)
+    tables = {name for name in children(folder).files if name.lower().endswith(_TABLES)}
+    unused = sorted(tables | {file.name for file in lists})
+    if options.label_column:
+        unused.append("data.label_column")
+    if unused:
+        photos.warnings.append(f"The labels are the names of folders. Not used: {Shortlist.of(unused)}.")
+    return photos
+
+
+def _is_wrapping(outer: Path, inner: Path) -> bool:
+    """True if `inner` is the data set itself, as an unpacked archive leaves it, and not its only class or split."""
+    if outer.resolve().is_relative_to(inner.resolve()):
+        return False
+    if find_maps(inner):
+        return True
+    if split_of(inner.name) or any(is_image(str(outer / name)) for name in children(outer).files):
+        return False
+    return bool(image_folders(inner)) or not any(is_image(str(inner / name)) for name in children(inner).files)
 
 
 def open_arrays(path: Path, options: PackOptions) -> Source | None:
@@ -76,11 +143,8 @@ def find_files(path: Path) -> list[File]:
         return []
     # Text files beside data are mostly notes, and so are tables beside folders of photos.
     files = [file for file in files if file.format != "text" or _is_named_as_table(file.name)]
-    if has_photos(path, at_top=False) and not any(
-        split_of(file.name) == "train" and file.format != "text" for file in files
-    ):
-        return []
-    return files
+    has_training_file = any(split_of(file.name) == "train" and file.format != "text" for file in files)
+    return files if has_training_file or not has_photos(path, at_top=False) else []
 
 
 def _files_in(folder: Path, root: Path, depth: int) -> list[File]:
@@ -94,9 +158,8 @@ def _files_in(folder: Path, root: Path, depth: int) -> list[File]:
         folders = [child for child in children if child.is_dir()]
         for child in folders:
             # torchvision's MNIST/raw, a folder for each split, or an archive unpacked into a folder of its name.
-            if child.name.lower() == "raw" or split_of(child.name) or (len(folders) == 1 and not files):
-                inner = _files_in(child, root, depth - 1)
-                files += inner if child.name.lower() != "raw" or not files else []
+            if split_of(child.name) or (not files and (child.name.lower() == "raw" or len(folders) == 1)):
+                files += _files_in(child, root, depth - 1)
     return files
 
 
@@ -112,7 +175,7 @@ def _format_of(path: Path) -> Format | None:
     try:
         return "idx" if starts_as_idx(first_bytes(path, 4)) else _FORMAT_OF_SUFFIX.get(suffix)
     except DataError:
-        # Nothing says that this is data, so that it cannot be read is no matter.
+        # The name does not mark it as data, so an unreadable file is ignored.
         return None
 
 
@@ -121,7 +184,7 @@ def _is_named_as_table(name: str) -> bool:
 
 
 def _lists_photos(path: Path) -> bool:
-    """A map file has a photo's name on most lines. Dropping zero bytes covers UTF-16."""
+    """True if most lines name a photo, as in a map file. Dropping zero bytes covers UTF-16."""
     lines = [line for line in first_bytes(path, 2**14).replace(b"\0", b"").splitlines() if line.strip()]
     return 2 * sum(bool(_PHOTO.search(line.decode("latin-1"))) for line in lines) >= max(1, len(lines))
 
@@ -135,7 +198,7 @@ def has_photos(folder: Path, *, at_top: bool = True) -> bool:
 
 
 def _labels_beside(inputs: File) -> list[File]:
-    def rest(name: str) -> set[str]:
+    def other_words(name: str) -> set[str]:
         return {word for word in words_of(name) if not word.isdecimal()} - _ROLE_WORDS
 
     with reporting_damage(str(inputs.path.parent)):
@@ -143,7 +206,7 @@ def _labels_beside(inputs: File) -> list[File]:
     return [
         file
         for file in siblings
-        if file.format == inputs.format and file != inputs and rest(file.name) == rest(inputs.name)
+        if file.format == inputs.format and file != inputs and other_words(file.name) == other_words(inputs.name)
     ]
 
 
@@ -151,8 +214,8 @@ def _tables_by_split(files: list[File], warnings: list[str]) -> dict[str, tuple[
     names = {file.name for file in files}
     by_split: dict[str | None, list[File]] = {}
     for file in files:
-        is_packed_twin = file.name.lower().endswith(".gz") and file.name[:-3] in names
-        if len(files) > 1 and (is_packed_twin or "submission" in file.name.lower()):
+        is_gzipped_copy = file.name.lower().endswith(".gz") and file.name[:-3] in names
+        if len(files) > 1 and (is_gzipped_copy or "submission" in file.name.lower()):
             warnings.append(f"{file.name} is not used.")
         else:
             by_split.setdefault(split_of(file.path.name) or split_of(file.name), []).append(file)
@@ -169,71 +232,3 @@ def _tables_by_split(files: list[File], warnings: list[str]) -> dict[str, tuple[
                 "the data, or keep one table for each split, with the labels as one of its columns."
             )
     return {split: (file.path, file.name) for split in SPLITS for file in by_split.get(split, [])}
-
-
-_EXPECTED = (
-    "Give a folder with one subfolder of images for each class, a folder with a trainmap.txt, "
-    "a folder of IDX files, or a CSV, TSV or .npz file"
-)
-_TABLES = (".csv", ".tsv", ".npz", "ubyte", ".gz")
-_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar")
-
-
-def recognise(path: Path, options: PackOptions) -> Photos | Source:
-    if path.is_dir():
-        found = _open_folder(path.resolve(), options)
-    elif path.is_file():
-        found = _open_file(path.parent.resolve() / path.name, options)
-    else:
-        raise DataError(f"{path} is not a file or a folder", field="data")
-    if found is not None:
-        return found
-    if path.name.lower().endswith(_ARCHIVES):
-        raise DataError(f"{path} is an archive. Unpack it, and give the folder", field="data")
-    files = [path / name for name in children(path).files] if path.is_dir() else [path]
-    lack = "has images, but no labels for them" if any(is_image(str(file)) for file in files) else "has no data"
-    raise DataError(f"{path} {lack} in a form that steptrain reads. {_EXPECTED}", field="data")
-
-
-def _open_file(file: Path, options: PackOptions) -> Photos | Source | None:
-    if measure(str(file)):
-        return None
-    if is_map(file):
-        return open_maps([file], options, whole_folder=False)
-    return open_arrays(file, options)
-
-
-def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
-    if maps := find_maps(folder):
-        return open_maps(maps, options, whole_folder=True)
-    pictured, lists = image_folders(folder), find_unnamed_maps(folder)
-    # Before tables, since a folder of photos often has a CSV file of notes. One folder of plots makes no classes.
-    if len(pictured) < 2:
-        if len(lists) == 1 and not split_of(lists[0].name):
-            return open_maps(lists, options, whole_folder=True)
-        if (arrays := open_arrays(folder, options)) is not None:
-            return arrays
-        inner = pictured or children(folder).folders
-        if len(inner) == 1 and _is_wrapping(folder, folder / inner[0]):
-            return _open_folder(folder / inner[0], options)
-    if not pictured:
-        return None
-    photos = open_folders(folder)
-    tables = {name for name in children(folder).files if name.lower().endswith(_TABLES)}
-    unused = sorted(tables | {file.name for file in lists})
-    if options.label_column:
-        unused.append("data.label_column")
-    if unused:
-        photos.warnings.append(f"The labels are the names of folders. Not used: {Tally.of(unused)}.")
-    return photos
-
-
-def _is_wrapping(outer: Path, inner: Path) -> bool:
-    """Whether `inner` is the data set itself, as unpacking an archive leaves it, and not its only class or split."""
-    if outer.resolve().is_relative_to(inner.resolve()):
-        return False
-    if find_maps(inner):
-        return True
-    if split_of(inner.name) or any(is_image(str(outer / name)) for name in children(outer).files):
-        return False
-    return bool(image_folders(inner)) or not any(is_image(str(inner / name)) for name in children(inner).files)

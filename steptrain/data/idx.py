@@ -19,7 +19,7 @@ _MAX_DIMENSIONS = 32
 
 
 def unpack(content: bytes, source: str, max_bytes: int) -> bytes:
-    """Undo gzip if the content is gzipped. Names cannot tell: browsers unpack and keep the suffix."""
+    """Decompress the content if it is gzipped. The suffix is unreliable: browsers unpack a file and keep it."""
     if content.startswith(GZIP_MAGIC):
         try:
             with gzip.GzipFile(fileobj=io.BytesIO(content)) as file:

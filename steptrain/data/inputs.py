@@ -1,4 +1,4 @@
-"""Reads the files that a model is asked about, exactly as packing would have."""
+"""Reads the inputs of `predict` in the form that the model was trained on, exactly as packing would have."""
 
 import math
 import warnings
@@ -17,8 +17,8 @@ from steptrain.data.images.framing import Frame
 from steptrain.data.images.photos import Photo, Photos, holds_images, walk
 from steptrain.data.names import encodable
 from steptrain.data.packed import Form
-from steptrain.data.pixels import NOT_FINITE, Layout, flat_layout, image_layout, square_shape
-from steptrain.data.source import Problem, Problems
+from steptrain.data.pixels import NOT_FINITE, ValueLayout, flat_layout, image_layout, square_shape
+from steptrain.data.source import DataProblem, Problems
 from steptrain.data.tables.cells import PLAIN_NAMES, is_label_name, name_key, whole_number
 from steptrain.data.tables.columns import data_columns, is_blank, label_by_values, match_names
 from steptrain.data.tables.table import Table, spreadsheet_error
@@ -29,7 +29,7 @@ Named = tuple[str, NDArray[Any]]
 
 
 def read_inputs(paths: Sequence[Path], form: Form, encoding: str | None = None) -> Iterator[Named]:
-    """Each sample's name and values. Bad files are reported together, by a DataError after the good ones."""
+    """Yield each sample's name and values. A DataError after the last sample lists all bad files."""
     if missing := [str(path) for path in paths if not (path.is_file() or path.is_dir())]:
         raise DataError(f"there is no such file or folder: {', '.join(missing)}")
     problems = Problems()
@@ -65,7 +65,7 @@ def _read_images(path: Path, frame: Frame, problems: Problems) -> Iterator[Named
     prefix = "" if path == Path() else f"{path.as_posix().rstrip('/')}/"
     photos = Photos(lambda: walk(path, prefix) if path.is_dir() else [Photo(str(path), str(path), listed=True)])
     for result in photos.read(frame):
-        if isinstance(result, Problem):
+        if isinstance(result, DataProblem):
             problems.add(result)
         else:
             yield encodable(str(Path(result.origin))), result.values
@@ -76,7 +76,7 @@ def _read_images(path: Path, frame: Frame, problems: Problems) -> Iterator[Named
 def read_unlabelled(path: Path, form: Form, encoding: str | None = None) -> Iterator[Named] | None:
     """Yield (name, sample), or return None if the path is not a table, an array file or a folder of them.
 
-    Images keep their own size. Labels and row numbers are passed over, and any misfit raises DataError.
+    Images keep their own size. Labels and row numbers are ignored, and a sample that does not fit raises DataError.
     """
     files = find_files(path)
     if not files or (path.is_dir() and form.kind == "image" and has_photos(path)):
@@ -111,15 +111,15 @@ def _read_table(file: File, form: Form, encoding: str | None) -> Iterator[Named]
     for warning in table.warnings:
         warnings.warn(warning, stacklevel=1)
     features = _feature_columns(table, form)
-    layout = Layout(tuple(form.shape), form.dtype)
+    layout = ValueLayout(tuple(form.shape), form.dtype)
     if form.kind == "image":
         shape = _flat_shape(len(features), form, table.name)
         layout = flat_layout(surveyed_values(table, features), shape, form.dtype)
     reader = ValueReader(table, features, layout)
     for row in table.rows():
-        if isinstance(row, Problem):
+        if isinstance(row, DataProblem):
             raise DataError(row.message)
-        if isinstance(values := reader.read(row), Problem):
+        if isinstance(values := reader.read(row), DataProblem):
             raise DataError(values.message)
         yield f"{table.name} line {row.line}", values
 
@@ -144,8 +144,8 @@ def _feature_columns(table: Table, form: Form) -> list[int]:
         columns.remove(label)
     if not fits(len(columns)):
         raise DataError(
-            f"{table.name} does not have the {count:,} values that the model takes, beside a label that can be "
-            "told from them. Remove any label column, or name it `label` in a header."
+            f"{table.name} does not have the {count:,} values that the model takes, beside a recognisable label "
+            "column. Remove any label column, or name it `label` in a header."
         )
     return columns
 
@@ -173,7 +173,7 @@ def _read_array(array: StoredArray, form: Form) -> Iterator[Named]:
     if form.kind == "features":
         if math.prod(stored) != form.shape[0]:
             raise DataError(f"{array.name} has samples of shape {list(stored)}, but the model takes {form.shape}")
-        layout = Layout(tuple(form.shape), form.dtype)
+        layout = ValueLayout(tuple(form.shape), form.dtype)
     elif stored_dtype(array) != form.dtype and any(block.any() for block in input_blocks(array)):
         wanted = "whole numbers from 0 to 255" if form.dtype == "uint8" else "scaled values, not on 0 to 255"
         raise DataError(f"{array.name} is not scaled as the training data was: the model was trained on {wanted}")

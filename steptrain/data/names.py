@@ -1,4 +1,4 @@
-"""What the names of users' files and folders say."""
+"""Interprets and normalises the names of users' files, folders and labels."""
 
 import contextlib
 import re
@@ -33,13 +33,13 @@ _SYSTEM_NAMES = frozenset(
 
 
 def words_of(name: str) -> list[str]:
-    """Cut a name into words in lower case: `mnistTrain_2.csv` gives mnist, train, 2, csv."""
+    """Split a name into lower-case words: `mnistTrain_2.csv` gives mnist, train, 2, csv."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     return re.findall(r"t10k|[^\W\d_]+|\d+", spaced)
 
 
 def split_of(name: str) -> str | None:
-    """Return "train", "validation" or "test" if a whole word of the name says so, and no other word disagrees.
+    """Return "train", "validation" or "test" if the whole words of the name give exactly one split.
 
     So `mnist_train.csv` and `x_test` have a split, while `contest`, `trains` and `train_test.csv` have none.
     """
@@ -48,23 +48,18 @@ def split_of(name: str) -> str | None:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether an operating system, an archiver or an editor left this beside the user's files."""
+    """True for files that an operating system, an archiver or an editor leaves behind."""
     lowered = name.lower()
     return lowered.startswith((".", "~$")) or lowered.endswith(("~", ":zone.identifier")) or lowered in _SYSTEM_NAMES
 
 
-def composed(text: str) -> str:
-    """macOS writes an accent apart from its letter. Both ways look the same, so they are one name."""
-    return unicodedata.normalize("NFC", text)
-
-
 def is_missing(cell: str) -> bool:
-    # Sodium and a Korean family name are not R's NA.
+    # `Na` is sodium or a family name, not R's NA.
     return cell.lower() in _MISSING and cell != "Na"
 
 
 def normal(text: str) -> str:
-    """macOS writes accents as separate characters, and under the C locale a file's name arrives undecoded."""
+    """Return the NFC form. macOS decomposes accents, and under the C locale a file's name arrives undecoded."""
     if text.isascii():
         return text
     with contextlib.suppress(UnicodeError):
@@ -73,10 +68,10 @@ def normal(text: str) -> str:
 
 
 def normal_label(text: str) -> str:
-    """A no-break space or a doubled one does not make another class."""
+    """Normalise accents and whitespace, so that a no-break or doubled space does not make another class."""
     return encodable(" ".join(normal(text).split()))
 
 
 def encodable(text: str) -> str:
-    """Spell out the bytes of a file name that is not valid Unicode, which JSON cannot carry."""
+    """Escape the bytes of a file name that is not valid Unicode, which JSON cannot carry."""
     return text.encode(errors="backslashreplace").decode()

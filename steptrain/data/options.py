@@ -1,4 +1,4 @@
-"""What a spec and a model ask of the packer."""
+"""The packer's options, which come from the spec and the model. Importing this does not load NumPy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ Label = int | str
 
 
 class Form(Part):
-    """What a sample looks like, and how to make a new file look the same."""
+    """The shape, type and classes of the samples, and what is needed to convert a new file to match."""
 
     kind: Literal["image", "features"]
     shape: list[int]
@@ -53,7 +53,11 @@ class PackedData(Manifest):
     """Of the training split as a model sees it: one for each channel, or each feature. No std is 0."""
     fingerprint: Hash
     warnings: list[str] = []
-    """Shown with each run on this data: what was held out, resized, guessed or skipped."""
+    """Shown with each run on this data: what was held out, resized, guessed or skipped.
+
+    They are hashed into the upload's reference. Rewording one gives the same files another reference, which a run
+    with a checkpoint refuses as a change of data.
+    """
 
 
 def encode_shard(inputs: NDArray[Any], labels: NDArray[np.int64]) -> bytes:

@@ -15,7 +15,7 @@ NOT_FINITE = "a value that is NaN, infinite or too large for float32"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ValueLayout:
     shape: tuple[int, ...]
     """[C, H, W] or [F]."""
     dtype: Literal["uint8", "float32"]
@@ -54,26 +54,26 @@ def square_shape(count: int) -> tuple[int, int, int] | None:
     return None
 
 
-def flat_layout(rows: NDArray[Any], shape: tuple[int, ...], dtype: Literal["uint8", "float32"]) -> Layout:
-    """Both orders of colour values are common. In the right one, neighbouring pixels are most alike."""
+def flat_layout(rows: NDArray[Any], shape: tuple[int, ...], dtype: Literal["uint8", "float32"]) -> ValueLayout:
+    """Choose interleaved or planar colour for flat rows: the order in which neighbouring pixels differ least."""
     channels, height, width = shape
     if channels == 1 or not rows.size:
-        return Layout(shape, dtype)
+        return ValueLayout(shape, dtype)
     values = np.nan_to_num(rows[:100].astype(np.float64), posinf=0, neginf=0)
     planes = values.reshape(-1, channels, height, width)
     interleaved = values.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
-    return Layout(shape, dtype, channels_last=_roughness(interleaved) < _roughness(planes))
+    return ValueLayout(shape, dtype, channels_last=_roughness(interleaved) < _roughness(planes))
 
 
-def image_layout(stored: tuple[int, ...], dtype: Literal["uint8", "float32"], name: str) -> Layout:
-    """The layout of samples that are stored as HW, HWC or CHW."""
+def image_layout(stored: tuple[int, ...], dtype: Literal["uint8", "float32"], name: str) -> ValueLayout:
+    """Return the layout of samples that are stored as HW, HWC or CHW."""
     if len(stored) == 2:
-        return Layout((1, *stored), dtype)
+        return ValueLayout((1, *stored), dtype)
     if len(stored) == 3 and (stored[0] in (1, 3)) != (stored[2] in (1, 3)):
         last = stored[2] in (1, 3)
-        return Layout((stored[2], *stored[:2]) if last else stored, dtype, channels_last=last)
+        return ValueLayout((stored[2], *stored[:2]) if last else stored, dtype, channels_last=last)
     raise DataError(
-        f"{name} has samples of shape {list(stored)}, which is not plainly [features], [height, width], or an image "
+        f"{name} has samples of shape {list(stored)}, which is not clearly [features], [height, width], or an image "
         "with 1 or 3 channels first or last. For other shapes, write a Recipe that reads the file through `files`."
     )
 

@@ -1,4 +1,4 @@
-"""What a reader of users' files gives the packer."""
+"""What a reader gives the packer: samples, and problems, which are collected and reported together."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from steptrain.data.names import encodable
 from steptrain.errors import DataError
 
+_LISTED = 50
+_NAMED = 5
+
 
 @dataclass(frozen=True)
-class Sample:
+class RawSample:
     values: NDArray[Any]
     """uint8 or float32 [C, H, W] for an image, float32 [F] for features."""
     label: str
@@ -25,8 +28,8 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Something broken or ambiguous. Readers yield these and go on, so that all are reported at once."""
+class DataProblem:
+    """Something broken or ambiguous. Readers yield these and continue, so that all are reported at once."""
 
     message: str
     """With file and line: `trainmap.txt line 12: "cats/7.jpg" is not in photos/`."""
@@ -42,35 +45,31 @@ class Source(ABC):
     expected_samples: int | None = None
     """For the progress bar, where it is cheap to know."""
     warnings: list[str] = field(default_factory=list)
-    """Every guess that was made. It may grow while `read` runs."""
+    """One for every guess that was made. It may grow while `read` runs."""
 
     @abstractmethod
-    def read(self) -> Iterator[Sample | Problem]:
+    def read(self) -> Iterator[RawSample | DataProblem]:
         """Decode the samples one by one, without holding them all in memory."""
 
 
-_LISTED = 50
-_NAMED = 5
-
-
 @dataclass
-class Tally:
-    """A count of like things, and the first of them."""
+class Shortlist:
+    """Counts items but keeps only the first few, so that memory stays bounded."""
 
     count: int = 0
     first: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, things: Iterable[str]) -> "Tally":
-        tally = cls()
-        for thing in things:
-            tally.add(thing)
-        return tally
+    def of(cls, items: Iterable[str]) -> "Shortlist":
+        shortlist = cls()
+        for item in items:
+            shortlist.add(item)
+        return shortlist
 
-    def add(self, thing: str) -> None:
+    def add(self, item: str) -> None:
         self.count += 1
         if len(self.first) < _LISTED:
-            self.first.append(thing)
+            self.first.append(item)
 
     def __bool__(self) -> bool:
         return self.count > 0
@@ -85,34 +84,32 @@ class Tally:
 
 
 class Problems:
+    """Collects a data set's problems, to report them all at once."""
+
     def __init__(self, *, skip_bad: bool = False) -> None:
         self._skip_bad = skip_bad
-        self._fatal = Tally()
-        self._skippable = Tally()
+        self.fatal = Shortlist()
+        self._skippable = Shortlist()
 
-    def add(self, problem: Problem) -> None:
-        (self._skippable if problem.skippable else self._fatal).add(problem.message)
+    def add(self, problem: DataProblem) -> None:
+        (self._skippable if problem.skippable else self.fatal).add(problem.message)
 
     def refuse(self, message: str) -> None:
-        self._fatal.add(message)
-
-    @property
-    def has_fatal(self) -> bool:
-        return bool(self._fatal)
+        self.fatal.add(message)
 
     def check(self, subject: str, *, offer_skipping: bool = True) -> None:
-        """Raise, unless there is no problem or all may be skipped."""
-        if not self._fatal and (self._skip_bad or not self._skippable):
+        """Raise a DataError that lists the problems, unless all may be skipped."""
+        if not self.fatal and (self._skip_bad or not self._skippable):
             return
-        count = counted(self._fatal.count + self._skippable.count, "problem")
-        lines = "".join(f"\n  {line}" for line in [*self._fatal.lines(), *self._skippable.lines()])
+        count = counted(self.fatal.count + self._skippable.count, "problem")
+        lines = "".join(f"\n  {line}" for line in [*self.fatal.lines(), *self._skippable.lines()])
         advice = ""
         if offer_skipping and self._skippable and not self._skip_bad:
             advice = f"\nSet data.skip_bad to true to leave out {counted(self._skippable.count, 'bad sample')}."
         raise DataError(encodable(f"{subject} has {count}:{lines}{advice}"), field="data")
 
     def skipped(self) -> list[str]:
-        """The warning that lists what was left out, if anything was."""
+        """Return a warning that lists the skipped samples, if there are any."""
         if not self._skippable:
             return []
         return ["\n  ".join([f"Skipped {counted(self._skippable.count, 'bad sample')}:", *self._skippable.lines()])]

@@ -1,4 +1,4 @@
-"""Opens files that may be compressed, within a limit on what they unpack to."""
+"""Opens files that may be compressed, limits what they unpack to, and reports damaged downloads."""
 
 import gzip
 import io
@@ -30,7 +30,7 @@ def check_unpacked_size(size: int, packed_size: int, name: str) -> None:
 
 @contextmanager
 def reporting_damage(name: str) -> Iterator[None]:
-    """zipfile takes a damaged version number for a format that it does not implement."""
+    """Turn read errors into DataError. zipfile raises NotImplementedError for a damaged version number."""
     try:
         yield
     except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError) as error:
@@ -40,7 +40,7 @@ def reporting_damage(name: str) -> Iterator[None]:
 
 
 def is_gzipped(path: Path) -> bool:
-    """Names cannot tell: browsers unpack a download and keep its suffix."""
+    """Check the content, because browsers unpack a download and keep its suffix."""
     with reporting_damage(path.name), path.open("rb") as file:
         return file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
 
@@ -57,7 +57,7 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 
 class _LimitedGzip(io.RawIOBase):
-    """Counts as it goes, because the size that a gzip file states is only modulo 4 GiB, and may be false."""
+    """Counts the unpacked bytes, because the size that a gzip file states is modulo 4 GiB and may be false."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self._gzip = gzip.GzipFile(fileobj=file)
@@ -73,11 +73,12 @@ class _LimitedGzip(io.RawIOBase):
         return count
 
 
-def failed_download(start: bytes) -> str | None:
-    """Say what a file is that arrived in place of the data."""
+def check_download(start: bytes, name: str) -> None:
+    """Raise if a file that starts with these bytes is what a failed download leaves."""
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
-        return "is a web page (HTML or XML), not data. Download it again."
+        raise DataError(f"{name} is a web page (HTML or XML), not data. Download it again.")
     if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not data. Run `git lfs pull`."
-    return None if start else "is empty"
+        raise DataError(f"{name} is a Git LFS pointer, not data. Run `git lfs pull`.")
+    if not start:
+        raise DataError(f"{name} is empty")

@@ -6,7 +6,7 @@ import numpy as np
 
 from steptrain.data.discovery import open_arrays
 from steptrain.data.options import PackOptions
-from steptrain.data.source import Problem, Sample
+from steptrain.data.source import DataProblem, RawSample
 
 
 def digits(count=12, side=28, seed=0):
@@ -34,8 +34,8 @@ class Reading:
     def __init__(self, path, label_column=None, encoding=None):
         self.source = open_arrays(path, PackOptions(label_column=label_column, encoding=encoding))
         items = list(self.source.read())
-        self.samples = [item for item in items if isinstance(item, Sample)]
-        self.problems = [item for item in items if isinstance(item, Problem)]
+        self.samples = [item for item in items if isinstance(item, RawSample)]
+        self.problems = [item for item in items if isinstance(item, DataProblem)]
         self.warnings = "\n".join(self.source.warnings)
 
     def split(self, name="train"):

@@ -5,8 +5,9 @@ import hashlib
 import numpy as np
 from PIL import Image
 
+from steptrain.data.options import PackOptions
 from steptrain.data.packed import decode_shard
-from steptrain.data.packing.pack import PackOptions, pack
+from steptrain.data.packing.pack import pack
 
 
 def noise(seed, size=(8, 8), mode="RGB"):

@@ -1,8 +1,7 @@
-"""The samples of IDX, npz and npy files."""
+"""The samples of IDX, npz and npy files. Their names say which arrays are inputs or labels, and of which split."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
 
@@ -10,32 +9,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steptrain.data.arrays.stored import StoredArray
-from steptrain.data.names import composed, is_missing, split_of, words_of
+from steptrain.data.names import is_missing, normal, split_of, words_of
 from steptrain.data.packed import SPLITS
 from steptrain.data.pixels import (
     MIN_GUESSED_PIXELS,
     NOT_FINITE,
-    Layout,
+    ValueLayout,
     are_bytes,
     flat_layout,
     image_layout,
     square_shape,
 )
-from steptrain.data.source import Problem, Sample, Source, not_classes
+from steptrain.data.source import DataProblem, RawSample, Source, not_classes
 from steptrain.errors import DataError
 
-
-@dataclass(frozen=True)
-class Pair:
-    split: str
-    inputs: StoredArray
-    labels: StoredArray
+_InputsAndLabels = tuple[StoredArray, StoredArray]
+_LABEL_WORD = re.compile(r"y|ys|y(train|val|valid|test)|labels?|lbls?|targets?")
+_INPUT_WORD = re.compile(r"x|xs|x(train|val|valid|test)|images?|imgs?|data|features?|inputs?|pixels|samples")
+_NAMELESS = re.compile(r"(arr_\d+)?")
 
 
 class ArraySource(Source):
     def __init__(self, arrays: list[StoredArray], label_name: str | None, warnings: list[str]) -> None:
-        self._pairs = pair_up(arrays, label_name, warnings)
-        train, *others = (pair.inputs for pair in self._pairs)
+        self._pairs = _pair_up(arrays, label_name, warnings)
+        train, *others = (inputs for inputs, _ in self._pairs.values())
         self._layout = _find_layout(train, warnings)
         for other in others:
             if other.shape[1:] != train.shape[1:]:
@@ -47,26 +44,26 @@ class ArraySource(Source):
                 raise DataError(
                     f"Of {train.name} and {other.name}, only one holds whole numbers from 0 to 255. Scale both alike."
                 )
-        count = sum(pair.inputs.shape[0] for pair in self._pairs)
+        count = sum(inputs.shape[0] for inputs in (train, *others))
         super().__init__(self._layout.kind, expected_samples=count, warnings=warnings)
 
-    def read(self) -> Iterator[Sample | Problem]:
-        for pair in self._pairs:
+    def read(self) -> Iterator[RawSample | DataProblem]:
+        for split, (inputs, labels) in self._pairs.items():
             try:
-                yield from self._read_pair(pair)
+                yield from self._read_pair(split, inputs, labels)
             except DataError as error:
-                yield Problem(error.message, skippable=False)
+                yield DataProblem(error.message, skippable=False)
 
-    def _read_pair(self, pair: Pair) -> Iterator[Sample | Problem]:
-        samples = zip(chain.from_iterable(input_blocks(pair.inputs)), _labels(pair.labels), strict=True)
+    def _read_pair(self, split: str, inputs: StoredArray, labels: StoredArray) -> Iterator[RawSample | DataProblem]:
+        samples = zip(chain.from_iterable(input_blocks(inputs)), _labels(labels), strict=True)
         for index, (stored, label) in enumerate(samples):
-            origin = f"{pair.inputs.name}[{index}]"
-            if isinstance(label, Problem):
+            origin = f"{inputs.name}[{index}]"
+            if isinstance(label, DataProblem):
                 yield label
             elif (values := finite_sample(stored, self._layout)) is None:
-                yield Problem(f"{origin} has {NOT_FINITE}")
+                yield DataProblem(f"{origin} has {NOT_FINITE}")
             else:
-                yield Sample(values, label, origin, pair.split)
+                yield RawSample(values, label, origin, split)
 
 
 def input_blocks(array: StoredArray) -> Iterator[NDArray[Any]]:
@@ -76,14 +73,14 @@ def input_blocks(array: StoredArray) -> Iterator[NDArray[Any]]:
         yield block
 
 
-def finite_sample(stored: NDArray[Any], layout: Layout) -> NDArray[Any] | None:
+def finite_sample(stored: NDArray[Any], layout: ValueLayout) -> NDArray[Any] | None:
     if stored.dtype.kind == "f" and not (np.abs(stored.astype(np.float64)) <= np.finfo(np.float32).max).all():
         return None
     return layout.arrange(stored)
 
 
 def stored_dtype(array: StoredArray) -> Literal["uint8", "float32"]:
-    """Pixels from 0 to 255 are often kept in a wider type. Those from 0 to 1 are scaled already."""
+    """Return uint8 for whole values from 0 to 255 in any number type. Values from 0 to 1 are scaled already."""
     if array.dtype == np.uint8:
         return "uint8"
     largest = 0.0
@@ -95,7 +92,7 @@ def stored_dtype(array: StoredArray) -> Literal["uint8", "float32"]:
     return "uint8" if largest > 1 else "float32"
 
 
-def _find_layout(array: StoredArray, warnings: list[str]) -> Layout:
+def _find_layout(array: StoredArray, warnings: list[str]) -> ValueLayout:
     first = next(input_blocks(array))
     if len(array.shape) > 2:
         return image_layout(array.shape[1:], stored_dtype(array), array.name)
@@ -105,10 +102,10 @@ def _find_layout(array: StoredArray, warnings: list[str]) -> Layout:
         layout = flat_layout(first, shape, "uint8")
         warnings.append(f"{array.name}: rows of {count:,} values from 0 to 255 were read as {layout.describe()}.")
         return layout
-    return Layout((count,), "float32")
+    return ValueLayout((count,), "float32")
 
 
-def _labels(array: StoredArray) -> Iterator[str | Problem]:
+def _labels(array: StoredArray) -> Iterator[str | DataProblem]:
     for index, row in enumerate(chain.from_iterable(array.blocks())):
         if array.dtype.kind not in ("biuf" if np.size(row) > 1 else "biufSU") or np.ndim(row) > 1:
             raise DataError(f"{array.name} holds {array.dtype} values of shape {list(array.shape)}, not labels")
@@ -116,23 +113,22 @@ def _labels(array: StoredArray) -> Iterator[str | Problem]:
             if np.count_nonzero(row) == 1 and row.max() == 1:
                 yield str(row.argmax())
             else:
-                yield Problem(f"{array.name}[{index}] is not one-hot: a sample must have exactly one class")
+                yield DataProblem(f"{array.name}[{index}] is not one-hot: a sample must have exactly one class")
             continue
         value = row.item()
         if isinstance(value, float) and np.isfinite(value):
             if not value.is_integer():
                 raise not_classes(f"{array.name}[{index}]", f"{value:g}")
             value = int(value)
-        label = composed(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)).strip()
-        yield Problem(f"{array.name}[{index}] has no label") if isinstance(value, float) or is_missing(label) else label
+        label = normal(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)).strip()
+        yield (
+            DataProblem(f"{array.name}[{index}] has no label")
+            if isinstance(value, float) or is_missing(label)
+            else label
+        )
 
 
-_LABEL_WORD = re.compile(r"y|ys|y(train|val|valid|test)|labels?|lbls?|targets?")
-_INPUT_WORD = re.compile(r"x|xs|x(train|val|valid|test)|images?|imgs?|data|features?|inputs?|pixels|samples")
-_NAMELESS = re.compile(r"(arr_\d+)?")
-
-
-def pair_up(arrays: list[StoredArray], label_name: str | None, warnings: list[str]) -> list[Pair]:
+def _pair_up(arrays: list[StoredArray], label_name: str | None, warnings: list[str]) -> dict[str, _InputsAndLabels]:
     found: dict[tuple[str | None, str], StoredArray] = {}
     for array in arrays:
         if (role := role_of(array, label_name)) is None:
@@ -148,13 +144,17 @@ def pair_up(arrays: list[StoredArray], label_name: str | None, warnings: list[st
     splits = {split for split, _ in found}
     if {None, "train"} <= splits:
         warnings += [f"{array.name} is not used." for (split, _), array in found.items() if split is None]
-    training = "train" if "train" in splits else None if None in splits or len(splits) != 1 else splits.pop()
-    pairs = []
+    training = "train" if "train" in splits else None
+    if len(splits) == 1:  # a lone split is the training data, whatever it is called
+        (training,) = splits
+    pairs = {}
     for split in SPLITS:
         stored_as = training if split == "train" else split
         inputs, labels = found.pop((stored_as, "inputs"), None), found.pop((stored_as, "labels"), None)
         if inputs and labels:
-            pairs.append(_checked(Pair(split, inputs, labels)))
+            if (count := inputs.shape[0]) != labels.shape[0]:
+                raise DataError(f"{inputs.name} has {count:,} samples, but {labels.name} has {labels.shape[0]:,}")
+            pairs[split] = inputs, labels
         elif split == "train" or labels:
             raise DataError(
                 f"The {split} {'labels' if inputs else 'inputs'} are missing. There is only: "
@@ -186,10 +186,3 @@ def role_of(array: StoredArray, label_name: str | None = None) -> str | None:
 def _split(array: StoredArray) -> str | None:
     folder, _, file = array.file.rpartition("/")
     return split_of(array.key) or split_of(file) or split_of(folder)
-
-
-def _checked(pair: Pair) -> Pair:
-    inputs, labels = pair.inputs, pair.labels
-    if inputs.shape[0] != labels.shape[0]:
-        raise DataError(f"{inputs.name} has {inputs.shape[0]:,} samples, but {labels.name} has {labels.shape[0]:,}")
-    return pair

@@ -19,8 +19,8 @@ from steptrain.data import idx
 from steptrain.data.names import is_hidden
 from steptrain.data.unpacking import (
     Opener,
+    check_download,
     check_unpacked_size,
-    failed_download,
     first_bytes,
     is_gzipped,
     open_unpacked,
@@ -109,9 +109,8 @@ def stored_arrays(path: Path, name: str) -> list[StoredArray]:
         with open_unpacked(path) as file:
             dtype, shape = idx.read_header(file, name)
         array = StoredArray(name, "", dtype, shape, False, partial(open_unpacked, path), 4 + 4 * len(shape))
-    elif complaint := failed_download(start):
-        raise DataError(f"{name} {complaint}")
     else:
+        check_download(start, name)
         raise DataError(f"{name} is not an IDX, npz or npy file")
     if is_gzipped(path):
         check_unpacked_size(array.size_bytes, path.stat().st_size, name)

@@ -14,8 +14,6 @@ FILE_NAMES = (
 )
 # The largest of those files, unpacked, is 47,040,016 bytes.
 MAX_FILE_BYTES = 48_000_000
-
-
 CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 # The archive, which is larger than any batch in it, is 170,052,171 bytes.
 MAX_CIFAR_BYTES = 171_000_000
@@ -32,7 +30,7 @@ CIFAR_BATCH_SHA1 = {
 
 @dataclass(frozen=True)
 class Split:
-    """Both arrays are writable, because torch warns when it wraps one that is not."""
+    """The samples of one split. Both arrays are writable, because torch warns when it wraps one that is not."""
 
     inputs: NDArray[np.uint8]
     """Shaped [N, C, H, W]."""

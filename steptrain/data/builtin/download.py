@@ -1,4 +1,4 @@
-"""Fetches one file over HTTP, within limits of size and patience."""
+"""Finds a built-in data set's files on disk, or downloads them once. Only verified bytes are returned."""
 
 import hashlib
 import io
@@ -9,13 +9,13 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 import numpy as np
 import requests
 from filelock import FileLock, Timeout
+from tenacity import Retrying, retry_if_exception_type
 
 from steptrain.data.builtin.catalog import (
     CIFAR_ARCHIVE,
@@ -35,6 +35,9 @@ from steptrain.system.network import explain
 
 SILENCE_SECONDS = 5.0
 _CHUNK_BYTES = 2**15
+_LOCK_POLL_SECONDS = 0.5
+_UNPACKED_FOLDERS = {"cifar-10-batches-bin", "cifar-10-binary"}
+_PICKLED_COPIES = {"cifar-10-batches-py", "cifar-10-python.tar.gz"}
 
 
 def download(url: str, max_bytes: int, on_progress: Callable[[], None]) -> bytes:
@@ -59,15 +62,11 @@ def public_url(url: str) -> str:
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
-_LOCK_POLL_SECONDS = 0.5
-
-
 class PublishedFiles:
-    """One attempt to gather a data set's files, which remembers everything that went wrong on the way.
+    """Gets the four IDX files of MNIST or Fashion-MNIST, and keeps every failure for the error message."""
 
-    As it stands it knows the four IDX files of MNIST and its kin.
-    """
-
+    _suffix = ".gz"
+    _max_bytes = MAX_FILE_BYTES
     _remedy = "Put its four IDX files in that folder"
 
     def __init__(
@@ -85,15 +84,14 @@ class PublishedFiles:
         if content := self._find(name):
             return content
         folder = self._writable_folder(name)
-        with self._sole_downloader(folder):
-            # Whoever had the lock before may have downloaded it.
+        lock = FileLock(folder / ".download.lock")
+        until_free = Retrying(retry=retry_if_exception_type(Timeout), before_sleep=lambda _: self._on_progress())
+        try:
+            until_free(_acquire, lock)
+            # The previous holder of the lock may have downloaded it.
             return self._find(name) or self._download(name, folder)
-
-    def _max_bytes(self) -> int:
-        return MAX_FILE_BYTES
-
-    def _published_name(self, name: str) -> str:
-        return f"{name}.gz"
+        finally:
+            lock.release()
 
     def _inner_folders(self, own: list[Path]) -> list[Path]:
         return [child for folder in own for child in children_named(folder, {"raw"})]
@@ -104,7 +102,7 @@ class PublishedFiles:
                 continue
             try:
                 with path.open("rb") as file:
-                    return self._verified(name, file.read(self._max_bytes() + 1), str(path))
+                    return self._verified(name, file.read(self._max_bytes + 1), str(path))
             except OSError as error:
                 self._problems.append(f"{path} cannot be read ({error.strerror})")
             except DataError as error:
@@ -124,7 +122,7 @@ class PublishedFiles:
             yield from children_named(folder, names)
 
     def _verified(self, name: str, packed: bytes, source: str) -> bytes:
-        content = unpack(packed, source, MAX_FILE_BYTES)
+        content = unpack(packed, source, self._max_bytes)
         sha256 = hashlib.sha256(content).hexdigest()
         if sha256 == self._dataset.sha256[FILE_NAMES.index(name)]:
             return content
@@ -135,7 +133,7 @@ class PublishedFiles:
 
     def _writable_folder(self, name: str) -> Path:
         folder = self._data_dir / self._dataset.name
-        if (target := folder / self._published_name(name)) in self._rejected:
+        if (target := folder / (name + self._suffix)) in self._rejected:
             raise self._failure(f"Move {target} away, so that it can be downloaded again")
         if _can_write(folder):
             return folder
@@ -145,7 +143,7 @@ class PublishedFiles:
         raise self._failure()
 
     def _cache_folder(self, *, create: bool) -> Path | None:
-        """The temporary folder is shared, so a cache that another user has made there is not used."""
+        """Return this user's cache in the shared temporary folder, or None if another user owns that path."""
         user = 0
         if sys.platform != "win32":
             user = os.getuid()
@@ -157,32 +155,16 @@ class PublishedFiles:
         except OSError:
             return None
 
-    @contextmanager
-    def _sole_downloader(self, folder: Path) -> Iterator[None]:
-        lock = FileLock(folder / ".download.lock")
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=_LOCK_POLL_SECONDS)
-            except Timeout:
-                self._on_progress()
-            except (OSError, NotImplementedError):
-                # The lock only saves bandwidth, so a file system that has no locks goes without.
-                break
-        try:
-            yield
-        finally:
-            lock.release()
-
     def _download(self, name: str, folder: Path) -> bytes:
-        file_name = self._published_name(name)
+        file_name = name + self._suffix
         while self._mirrors:
             url = f"{self._mirrors[0]}/{file_name}"
             try:
-                packed = download(url, self._max_bytes(), self._on_progress)
+                packed = download(url, self._max_bytes, self._on_progress)
                 content = self._verified(name, packed, public_url(url))
             except DataError as error:
                 self._problems.append(error.message)
-                # It is not asked for the other files either, which would cost a timeout each.
+                # Skip this mirror for the other files too, since each would cost a timeout.
                 del self._mirrors[0]
                 continue
             try:
@@ -213,12 +195,21 @@ def children_named(folder: Path, names: set[str]) -> list[Path]:
     return [path for path in children if _plain(path.name) in wanted]
 
 
+def _acquire(lock: FileLock) -> None:
+    try:
+        lock.acquire(timeout=_LOCK_POLL_SECONDS)
+    except Timeout:  # an OSError too
+        raise
+    except (OSError, NotImplementedError):
+        pass  # the lock only saves bandwidth, so a file system that has no locks goes without
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[._]", "-", name.lower().removesuffix(".gz"))
 
 
 def _can_write(folder: Path) -> bool:
-    """Try it, because permission bits say nothing of a read-only mount, such as an app's folder on Azure."""
+    """Try a write, because permission bits do not show a read-only mount, such as an app's folder on Azure."""
     try:
         make_folders(folder)
         with tempfile.TemporaryFile(dir=folder, prefix=DRAFT_PREFIX):
@@ -227,11 +218,11 @@ def _can_write(folder: Path) -> bool:
         return False
 
 
-_UNPACKED_FOLDERS = {"cifar-10-batches-bin", "cifar-10-binary"}
-_PICKLED_COPIES = {"cifar-10-batches-py", "cifar-10-python.tar.gz"}
-
-
 class CifarFiles(PublishedFiles):
+    """Gets and reads CIFAR-10's binary version, in which a record is a label byte and then three colour planes."""
+
+    _suffix = ""
+    _max_bytes = MAX_CIFAR_BYTES
     _remedy = f"Put {CIFAR_ARCHIVE}, or the folder that it unpacks to, in that folder"
 
     def load(self) -> Dataset:
@@ -255,12 +246,6 @@ class CifarFiles(PublishedFiles):
         pixels = np.concatenate([part[:, 1:] for part in records])
         return Split(pixels.reshape(-1, *shape), np.concatenate([part[:, 0] for part in records]).astype(np.int64))
 
-    def _max_bytes(self) -> int:
-        return MAX_CIFAR_BYTES
-
-    def _published_name(self, name: str) -> str:
-        return name
-
     def _inner_folders(self, own: list[Path]) -> list[Path]:
         # Windows unpacks the archive's folder into one that is named after the archive.
         outer = [child for folder in (*own, self._data_dir) for child in children_named(folder, _UNPACKED_FOLDERS)]
@@ -277,7 +262,7 @@ class CifarFiles(PublishedFiles):
 
 
 def _batches_in(verified_archive: bytes) -> list[bytes]:
-    """Nothing is extracted to disk, and one pass spares unpacking the archive again for each batch."""
+    """Read all batches in one pass over the archive, without extracting anything to disk."""
     files = {}
     with tarfile.open(fileobj=io.BytesIO(verified_archive)) as archive:
         for member in archive:

@@ -1,4 +1,4 @@
-"""The data sets that a spec can ask for by name."""
+"""Loads the data sets that a spec can ask for by name."""
 
 import re
 from collections.abc import Callable
@@ -22,8 +22,8 @@ def load_builtin(
 ) -> Dataset:
     """Load a data set from `data_dir`, first downloading what is missing there.
 
-    `on_progress` is called as bytes arrive, and while another process downloads them. What it raises ends
-    the download. `mirror` replaces the public mirrors, and holds files at <mirror>/<name>/<file>.
+    `on_progress` is called as bytes arrive, and while another process downloads them. An exception from it
+    ends the download. `mirror` replaces the public mirrors, and holds files at <mirror>/<name>/<file>.
     """
     if name == "mnist-sample":
         return _assemble(_read_sample, DIGITS)
@@ -40,7 +40,7 @@ def load_builtin(
 
 
 def builtin_form(name: str) -> Form:
-    """What a built-in data set's samples look like, without touching any file."""
+    """Return the form of a built-in data set's samples, without reading any file."""
     dataset = _published("mnist" if name == "mnist-sample" else name)
     classes: list[Label] = [int(label) if label.isdecimal() else label for label in dataset.classes]
     return Form(kind="image", shape=list(dataset.shape), dtype="uint8", classes=classes)

@@ -20,9 +20,9 @@ from steptrain.data.images.framing import Frame, Size
 
 MAX_PIXELS = 120_000_000
 """In one image file. Above the 108 megapixels of a phone's sensor, and below where Pillow gives up."""
-# Photos that Pillow opens only with a plug-in. They are reported, not passed over like a text file.
+# Photos that Pillow opens only with a plug-in. They are reported as errors, not skipped like a text file.
 _FOREIGN_SUFFIXES = {".heic", ".heif", ".avif", ".jxl", ".svg", ".dcm", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
-# Formats that Pillow knows by name but that hold no picture which it can decode.
+# Formats that Pillow recognises but cannot decode.
 _STUB_FORMATS = {"BUFR", "GRIB", "HDF5", "MPEG"}
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -37,10 +37,12 @@ _SIDEWAYS = {5, 6, 7, 8}
 # Larger images are decoded one at a time, so that peak memory does not grow with the number of threads.
 _HUGE_PIXELS = 16_000_000
 _huge_image = threading.Lock()
+_GREY_MODES = {"1", "L", "LA", "La"}
+_PREMULTIPLIED = {"La": "LA", "RGBa": "RGBA"}
 
 
 class BadImageError(Exception):
-    """The message says what is wrong, in words that follow the file's name."""
+    """The message continues a sentence that starts with the file's name, as in "is empty"."""
 
 
 class NotAnImageError(BadImageError):
@@ -58,19 +60,19 @@ class Decoded:
 def decode(file: str, frame: Frame) -> Decoded:
     with _opened(file) as image:
         size = _upright_size(image)
-        # JPEG can decode at a half, a quarter or an eighth. Twice what is needed leaves the filter its say.
+        # JPEG can decode at 1/2, 1/4 or 1/8. Decode at twice the target size, so that resizing still antialiases.
         if (scale := 2 * frame.scale(size)) <= 0.5:
             image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         with _huge_image if image.width * image.height > _HUGE_PIXELS else contextlib.nullcontext():
             image.load()
-            shown, guess = as_shown(image)
+            shown, guess = _as_shown(image)
             if (turn := _UPRIGHT.get(_orientation(image))) is not None:
                 shown = shown.transpose(turn)
             return Decoded(frame.fit_image(shown), size, guess)
 
 
 def measure(file: str) -> Size | None:
-    """The upright size, from the header alone. None for what is no image, or a broken one."""
+    """Return the upright size from the header, or None if the file is damaged or not an image."""
     try:
         with _opened(file) as image:
             return _upright_size(image)
@@ -79,7 +81,7 @@ def measure(file: str) -> Size | None:
 
 
 def is_image(file: str) -> bool:
-    """Whether it is an image or, by its name, should be one."""
+    """True if the file's suffix or content is an image's."""
     return has_image_suffix(file) or measure(file) is not None
 
 
@@ -89,7 +91,7 @@ def has_image_suffix(name: str) -> bool:
 
 @contextlib.contextmanager
 def quiet_pillow() -> Iterator[None]:
-    """Pillow warns of odd metadata and of sizes below our own limit, and names no file. For the main thread."""
+    """Silence Pillow's warnings about metadata and size, which name no file. Call it from the main thread."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
@@ -132,19 +134,15 @@ def _upright_size(image: Image.Image) -> Size:
 
 def _orientation(image: Image.Image) -> int:
     if image.format == "PNG" and not image.info.keys() & {"exif", "xmp", "Raw profile type exif"}:
-        return 1  # asking would decode the whole file, in search of a late chunk
+        return 1  # getexif would decode the whole file to look for a late chunk
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged metadata does not stop a viewer from showing the picture
         return 1
 
 
-_GREY_MODES = {"1", "L", "LA", "La"}
-_PREMULTIPLIED = {"La": "LA", "RGBa": "RGBA"}
-
-
-def as_shown(image: Image.Image) -> tuple[Image.Image, str | None]:
-    """The image in mode L or RGB, and what had to be guessed, in words that follow "images"."""
+def _as_shown(image: Image.Image) -> tuple[Image.Image, str | None]:
+    """Convert to the 8-bit grey or sRGB that a viewer shows. Any guess is worded to follow "Some images"."""
     if image.mode == "F" or image.mode.startswith("I"):
         return _to_eight_bits(image)
     profile = image.info.get("icc_profile")
@@ -162,20 +160,15 @@ def as_shown(image: Image.Image) -> tuple[Image.Image, str | None]:
         image = image.convert(mode)
     if alpha:
         image = Image.composite(image, Image.new(mode, image.size, "white"), alpha)
-    # A palette is the only way that a GIF has to be grey.
-    if has_palette and _is_grey(image):
+    # GIF has no grey mode, so a grey GIF has a palette.
+    if has_palette and len({band.tobytes() for band in image.split()}) == 1:
         image = image.convert("L")
     return image, None
 
 
-def _is_grey(image: Image.Image) -> bool:
-    red, green, blue = (band.tobytes() for band in image.split())
-    return red == green == blue
-
-
 @functools.lru_cache(maxsize=16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where there is nothing to do. Viewers, too, pass over a profile that is damaged or of another mode."""
+    """Return the transform to sRGB, or None if the profile is sRGB already, damaged or of another mode."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         # Without its one-pixel cache, a transform can be shared between threads.
@@ -192,7 +185,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def _to_eight_bits(image: Image.Image) -> tuple[Image.Image, str | None]:
-    """Pillow's own conversion clips at 255, which turns most 16-bit images white."""
+    """Scale to 8 bits. Pillow's own conversion clips at 255, which turns most 16-bit images white."""
     values = np.asarray(image).astype(np.float32)
     if not np.isfinite(values).all():
         raise ValueError("some pixels are NaN or infinite")

@@ -6,9 +6,9 @@ from pathlib import Path
 from steptrain.data.images.decoding import is_image
 from steptrain.data.images.photos import Photo, Photos, children, holds_images, walk
 from steptrain.data.names import normal_label, split_of
-from steptrain.data.source import Problem, Tally, counted
+from steptrain.data.source import DataProblem, Shortlist, counted
 
-# What people call the one folder that they put unlabelled images in, to please a loader that wants classes.
+# Usual names of the single folder that holds unlabelled images, for loaders that require a class folder.
 _NOT_CLASSES = {"all", "data", "images", "img", "imgs", "photos", "unknown", "unlabeled", "unlabelled"}
 
 
@@ -16,17 +16,12 @@ def image_folders(folder: Path) -> list[str]:
     return [name for name in children(folder).folders if holds_images(folder / name)]
 
 
-def open_folders(root: Path) -> Photos:
-    layout = _Layout(root)
-    return Photos(layout.listing, layout.warnings)
-
-
-class _Layout:
+class ClassFolders(Photos):
     def __init__(self, root: Path) -> None:
+        super().__init__(self._walk_classes)
         self._root = root
         self._classes: list[tuple[Path, str]] = []
         self._problems: list[str] = []
-        self.warnings: list[str] = []
 
         names = image_folders(root)
         splits = {name: split for name in names if (split := split_of(name))}
@@ -43,8 +38,8 @@ class _Layout:
         else:
             self._add_classes(root, "train")
 
-    def listing(self) -> Iterator[Photo | Problem]:
-        yield from (Problem(message, skippable=False) for message in self._problems)
+    def _walk_classes(self) -> Iterator[Photo | DataProblem]:
+        yield from (DataProblem(message, skippable=False) for message in self._problems)
         for folder, split in self._classes:
             yield from walk(folder, self._shown(folder), normal_label(folder.name) or folder.name, split)
 
@@ -69,7 +64,7 @@ class _Layout:
                 self._add_classes(folder, split)
 
     def _unwrapped(self, folder: Path) -> Path:
-        """Archives often unpack as train/train/cats."""
+        """Skip wrapping folders: archives often unpack as train/train/cats."""
         while len(names := image_folders(folder)) == 1:
             name = names[0]
             is_class = any(known.name.casefold() == name.casefold() for known, _ in self._classes)
@@ -86,10 +81,10 @@ class _Layout:
 
     def _note_unused(self, folder: Path, used: list[str], where: str) -> None:
         found, prefix = children(folder), self._shown(folder)
-        if loose := Tally.of(prefix + name for name in found.files if is_image(str(folder / name))):
+        if loose := Shortlist.of(prefix + name for name in found.files if is_image(str(folder / name))):
             self.warnings.append(f"Left out {counted(loose.count, 'image')} {where}: {loose}.")
         others = sorted(set(found.folders) - set(used))
-        if unused := Tally.of(f"{prefix}{name}/" for name in others):
+        if unused := Shortlist.of(f"{prefix}{name}/" for name in others):
             reason = f"{where} or without images" if any(holds_images(folder / n) for n in others) else "without images"
             self.warnings.append(f"Left out {counted(unused.count, 'folder')} {reason}: {unused}.")
 

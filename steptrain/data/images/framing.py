@@ -31,27 +31,27 @@ class Frame:
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
     def scale(self, size: Size) -> float:
-        """By how much an image of this size is enlarged."""
+        """Return the factor by which an image of this size is scaled."""
         return max(self.size[0] / size[0], self.size[1] / size[1]) / self.crop_share
 
     def fit_image(self, image: Image.Image) -> NDArray[Any]:
-        """[C, H, W] from an image in mode L or RGB."""
+        """Return [C, H, W] from an image in mode L or RGB."""
         if self.channels == 1 and image.mode == "RGB":
             image = image.convert("L")
-        pixels = np.atleast_3d(np.asarray(self._cut(image))).transpose(2, 0, 1)
-        return self._widen(pixels)
+        pixels = np.atleast_3d(np.asarray(self._scale_and_crop(image))).transpose(2, 0, 1)
+        return self._expand_channels(pixels)
 
     def fit_array(self, values: NDArray[Any]) -> NDArray[Any]:
-        """[C, H, W] from [C, h, w], in the same dtype."""
+        """Return [C, H, W] from [C, h, w], in the same dtype."""
         if self.channels == 1 and len(values) == 3:
             if values.dtype == np.uint8:
                 return self.fit_image(Image.fromarray(values.transpose(1, 2, 0)))
             values = np.tensordot(_LUMA, values, 1)[np.newaxis]
         if values.shape[1:] != self.size or self.crop_share != 1:
-            values = np.stack([np.asarray(self._cut(Image.fromarray(plane))) for plane in values])
-        return self._widen(values)
+            values = np.stack([np.asarray(self._scale_and_crop(Image.fromarray(plane))) for plane in values])
+        return self._expand_channels(values)
 
-    def _cut(self, image: Image.Image) -> Image.Image:
+    def _scale_and_crop(self, image: Image.Image) -> Image.Image:
         """Scale to cover the frame, and keep the centre."""
         if (image.height, image.width) == self.size and self.crop_share == 1:
             return image
@@ -61,7 +61,7 @@ class Frame:
         box = (left, top, image.width - left, image.height - top)
         return image.resize(self.size[::-1], _FILTERS[self.interpolation], box)
 
-    def _widen(self, values: NDArray[Any]) -> NDArray[Any]:
+    def _expand_channels(self, values: NDArray[Any]) -> NDArray[Any]:
         if self.channels is None or self.channels == len(values):
             return np.array(values, order="C")
         if len(values) != 1:
@@ -72,7 +72,7 @@ class Frame:
 
 
 def choose_size(sizes: Counter[Size], natural: Size | None) -> Size:
-    """The size for images that come in `sizes`, when none is asked for. `natural` is the model's own."""
+    """Choose one size for images of these `sizes`, when none is asked for. `natural` is the model's own."""
     if not sizes:
         return natural or (DEFAULT_SIDE, DEFAULT_SIDE)
     commonest = max(sizes, key=lambda size: (sizes[size], size))
@@ -89,17 +89,17 @@ def choose_size(sizes: Counter[Size], natural: Size | None) -> Size:
 
 
 def describe_resizing(sizes: Counter[Size], size: Size) -> str | None:
-    """The warning for images of `sizes` that were given a `size` which nobody asked for."""
+    """Return a warning if images of these `sizes` were resized to `size`."""
     resized = sizes.total() - sizes[size]
     if not resized:
         return None
     by_area = sorted(sizes, key=lambda size: (size[0] * size[1], size))
-    found = f"mixed sizes, from {_spelt(by_area[0])} to" if len(sizes) > 1 else "the large size"
+    found = f"mixed sizes, from {_size_text(by_area[0])} to" if len(sizes) > 1 else "the large size"
     return (
-        f"The images have {found} {_spelt(by_area[-1])} (height x width). {resized:,} of {sizes.total():,} were "
-        f"resized to {_spelt(size)} and cropped at the centre. Set data.image_size to choose the size."
+        f"The images have {found} {_size_text(by_area[-1])} (height x width). {resized:,} of {sizes.total():,} were "
+        f"resized to {_size_text(size)} and cropped at the centre. Set data.image_size to choose the size."
     )
 
 
-def _spelt(size: Size) -> str:
+def _size_text(size: Size) -> str:
     return f"{size[0]}x{size[1]}"

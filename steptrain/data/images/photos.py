@@ -1,4 +1,4 @@
-"""Reads a listing of image files, whichever layout it came from, on several threads."""
+"""Lists image files, and decodes a listing on several threads."""
 
 import os
 from collections import Counter, defaultdict, deque
@@ -11,7 +11,7 @@ from pathlib import Path
 from steptrain.data.images.decoding import BadImageError, Decoded, NotAnImageError, decode, is_image, measure
 from steptrain.data.images.framing import Frame, Size
 from steptrain.data.names import is_hidden
-from steptrain.data.source import Problem, Sample, Tally, counted
+from steptrain.data.source import DataProblem, RawSample, Shortlist, counted
 from steptrain.errors import DataError
 from steptrain.system.machine import usable_cores
 
@@ -34,43 +34,43 @@ class Photo:
 
 @dataclass
 class Photos:
-    """Unlike a Source, it is told the size before it reads, since a JPEG decodes faster at a small one."""
+    """Image files to decode. Unlike a Source, `read` takes the target size, since a JPEG decodes faster when small."""
 
-    listing: Callable[[], Iterable[Photo | Problem]]
+    listing: Callable[[], Iterable[Photo | DataProblem]]
     """Called once for each pass, so that a folder's files need not be held in memory."""
     warnings: list[str] = field(default_factory=list)
     sizes: Counter[Size] = field(default_factory=Counter)
     """Of the images that have been read."""
 
     def survey(self) -> Iterator[Size | None]:
-        """Each file's size, by its header."""
+        """Yield each file's size, from its header."""
         return (measure(photo.file) if isinstance(photo, Photo) else None for photo in self.listing())
 
-    def read(self, frame: Frame) -> Iterator[Sample | Problem]:
-        others = Tally()
-        guesses: defaultdict[str, Tally] = defaultdict(Tally)
+    def read(self, frame: Frame) -> Iterator[RawSample | DataProblem]:
+        others = Shortlist()
+        guesses: defaultdict[str, Shortlist] = defaultdict(Shortlist)
         for photo, result in _decode_all(iter(self.listing()), frame):
-            if isinstance(photo, Problem):
+            if isinstance(photo, DataProblem):
                 yield photo
             elif isinstance(result, Decoded):
                 self.sizes[result.size] += 1
                 if result.guess:
                     guesses[result.guess].add(photo.origin)
-                yield Sample(result.values, photo.label, photo.origin, photo.split, photo.file)
+                yield RawSample(result.values, photo.label, photo.origin, photo.split, photo.file)
             elif isinstance(result, NotAnImageError) and not photo.listed:
                 others.add(photo.origin)
             else:
-                yield Problem(f"{photo.origin} {result}")
+                yield DataProblem(f"{photo.origin} {result}")
         if others:
             self.warnings.append(f"Passed over {counted(others.count, 'file')} with no image inside: {others}.")
         self.warnings += (f"Some images {guess}: {names}." for guess, names in guesses.items())
 
 
-_Outcome = tuple[Photo | Problem, Decoded | BadImageError | None]
+_Outcome = tuple[Photo | DataProblem, Decoded | BadImageError | None]
 
 
-def _decode_all(photos: Iterator[Photo | Problem], frame: Frame) -> Iterator[_Outcome]:
-    """In order, and only a few tasks ahead of the caller."""
+def _decode_all(photos: Iterator[Photo | DataProblem], frame: Frame) -> Iterator[_Outcome]:
+    """Yield the results in order, decoding only a few tasks ahead of the caller."""
     threads = min(_MAX_THREADS, usable_cores())
     per_task = max(1, min(_TASK_IMAGES, _TASK_PIXELS // (frame.size[0] * frame.size[1])))
     pending: deque[Future[list[_Outcome]]] = deque()
@@ -86,7 +86,7 @@ def _decode_all(photos: Iterator[Photo | Problem], frame: Frame) -> Iterator[_Ou
         pool.shutdown(cancel_futures=True)
 
 
-def _decode_one(photo: Photo | Problem, frame: Frame) -> _Outcome:
+def _decode_one(photo: Photo | DataProblem, frame: Frame) -> _Outcome:
     try:
         return photo, decode(photo.file, frame) if isinstance(photo, Photo) else None
     except BadImageError as error:
@@ -97,29 +97,29 @@ def _decode_one(photo: Photo | Problem, frame: Frame) -> _Outcome:
 class Children:
     folders: list[str]
     files: list[str]
-    """Links that lead nowhere are among them, so that they get reported."""
+    """Broken links are among them, so that they get reported."""
 
 
 def children(folder: Path) -> Children:
-    """Names, not paths: a folder may have a million."""
+    """List a folder's visible entries, sorted. Names take less memory than paths, and there may be a million."""
     try:
         return _children(folder)
     except OSError as error:
         raise DataError(f"{folder} cannot be read ({error.strerror})", field="data") from None
 
 
-def walk(folder: Path, prefix: str, label: str = "", split: str = "train") -> Iterator[Photo | Problem]:
-    """Every file below `folder`. Its origin is `prefix` and its path from there."""
+def walk(folder: Path, prefix: str, label: str = "", split: str = "train") -> Iterator[Photo | DataProblem]:
+    """Yield every file below `folder`, following links but not cycles. Its origin is `prefix` plus its path."""
     pending = [(folder, prefix, [] if folder.name in {"", ".."} else [folder.parent.resolve()])]
     while pending:
         folder, prefix, above = pending.pop()
         real = folder.resolve()
-        if any(passed.is_relative_to(real) for passed in above):
+        if any(ancestor.is_relative_to(real) for ancestor in above):
             continue  # a link back up, to files that are being listed anyway
         try:
             found = _children(folder)
         except OSError as error:
-            yield Problem(f"{prefix} cannot be read ({error.strerror})")
+            yield DataProblem(f"{prefix} cannot be read ({error.strerror})")
             continue
         for name in found.files:
             yield Photo(f"{folder}{os.sep}{name}", prefix + name, label, split)
@@ -127,8 +127,8 @@ def walk(folder: Path, prefix: str, label: str = "", split: str = "train") -> It
 
 
 def holds_images(folder: Path) -> bool:
-    """At any depth. A folder that cannot be read counts, so that reading it reports the reason."""
-    return any(isinstance(found, Problem) or is_image(found.file) for found in walk(folder, ""))
+    """True if there is an image at any depth. An unreadable folder counts, so that reading it reports why."""
+    return any(isinstance(found, DataProblem) or is_image(found.file) for found in walk(folder, ""))
 
 
 def _children(folder: Path) -> Children:
@@ -137,7 +137,7 @@ def _children(folder: Path) -> Children:
         for entry in entries:
             if is_hidden(entry.name):
                 continue
-            # A Path takes a link to itself for a missing file, where the faster entry would raise.
+            # For a link to itself, Path reports a missing file, whereas the faster DirEntry raises.
             target = Path(entry) if entry.is_symlink() else entry
             if target.is_dir():
                 folders.append(entry.name)

@@ -1,10 +1,10 @@
-"""Brings the samples of one or more sources to one form, and into the spool."""
+"""Converts the samples of one or more sources to one form, numbers their labels, and adds them to the spool."""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,22 @@ from steptrain.data.images.photos import Photos
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packed import SPLITS, Form, Label
 from steptrain.data.packing.spool import Spool
-from steptrain.data.source import Problem, Problems, Sample, Source, Tally
+from steptrain.data.source import DataProblem, Problems, RawSample, Shortlist, Source
 from steptrain.errors import DataError
 
 _REPORT_EVERY = 64
+# docs/own-data.md states the same limits.
+MAX_SAMPLE_BYTES = 16 * 2**20
+"""After resizing. A sample has to fit into one chunk of an upload."""
+MAX_UNPACKED_BYTES = 256 * 2**30
+MAX_CLASSES = 10_000
+# Not 007 or +7, which would not come back as they were written. 18 digits always fit into 64 bits.
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_ANY_INTEGER = re.compile(r"([-+]?[0-9]{1,18})(?:\.0+)?")
 
 
 class Intake:
-    """The first source decides the form, and later ones are made to fit it."""
+    """The first source decides the form, and later ones are converted to it."""
 
     def __init__(self, spool: Spool, options: PackOptions, on_progress: OnProgress) -> None:
         self.labels = Labels()
@@ -80,7 +88,7 @@ class Intake:
             label_column=self._label_column,
         )
 
-    def resizing(self) -> list[str]:
+    def resize_warnings(self) -> list[str]:
         if self._frame is None:
             unused = self._options.image_size is not None
             return ["The image size is not used, since the samples are features and not images."] if unused else []
@@ -88,7 +96,7 @@ class Intake:
             return []
         return [warning] if (warning := describe_resizing(self._sizes, self._frame.size)) else []
 
-    def _samples(self, source: Photos | Source, prefix: str) -> Iterator[Sample]:
+    def _samples(self, source: Photos | Source, prefix: str) -> Iterator[RawSample]:
         total: int | None
         if isinstance(source, Photos):
             total, frame = self._survey(source)
@@ -99,7 +107,7 @@ class Intake:
         for done, result in enumerate(results, 1):
             if done % _REPORT_EVERY == 1:
                 self._on_progress("Reading", done, total and max(total, done))
-            if isinstance(result, Problem):
+            if isinstance(result, DataProblem):
                 self.problems.add(replace(result, message=prefix + result.message))
                 continue
             if total and not is_room_checked:
@@ -113,7 +121,7 @@ class Intake:
         self.warnings += (prefix + warning for warning in source.warnings)
 
     def _survey(self, photos: Photos) -> tuple[int, Frame]:
-        """Count the files and, if the size is still open, choose it from their headers."""
+        """Count the files and, if the size is not chosen yet, choose it from their headers."""
         if self._frame or self._options.image_size:
             return sum(1 for _ in photos.listing()), self._frame_for(Counter())
         sizes: Counter[Size] = Counter()
@@ -134,9 +142,9 @@ class Intake:
             self._frame = Frame(size, options.channels, options.crop_share, options.interpolation)
         return self._frame
 
-    def _fitted(self, source: Source) -> Iterator[Sample | Problem]:
+    def _fitted(self, source: Source) -> Iterator[RawSample | DataProblem]:
         for result in source.read():
-            if isinstance(result, Sample) and result.values.ndim == 3:
+            if isinstance(result, RawSample) and result.values.ndim == 3:
                 size = result.values.shape[1], result.values.shape[2]
                 self._sizes[size] += 1
                 frame = self._frame or self._frame_for(Counter([size]))
@@ -149,11 +157,11 @@ class Intake:
         if not ours or not theirs or ours == theirs or source.kind != "features":
             return None
         if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
-            differing = Tally.of(sorted(set(ours) ^ set(theirs)))
+            differing = Shortlist.of(sorted(set(ours) ^ set(theirs)))
             raise DataError(f"{prefix}its columns are not those of the training data: {differing}", field="data")
         return [theirs.index(name) for name in ours]
 
-    def _add(self, sample: Sample, split: str) -> None:
+    def _add(self, sample: RawSample, split: str) -> None:
         values, widest = sample.values, self._widest
         if widest is not None and (values.shape != widest.shape or values.dtype != widest.dtype):
             grey_and_colour = values.ndim == widest.ndim == 3 and {len(values), len(widest)} == {1, 3}
@@ -168,12 +176,6 @@ class Intake:
 
 def _described(values: NDArray[Any]) -> str:
     return f"{len(values):,} features" if values.ndim == 1 else f"{values.dtype} pixels shaped {list(values.shape)}"
-
-
-MAX_SAMPLE_BYTES = 16 * 2**20
-"""After resizing. A sample has to fit into one chunk of an upload."""
-MAX_UNPACKED_BYTES = 256 * 2**30
-MAX_CLASSES = 10_000
 
 
 def check_size(sample_bytes: int, samples: int) -> None:
@@ -191,18 +193,6 @@ def check_size(sample_bytes: int, samples: int) -> None:
         )
 
 
-# Not 007 or +7, which would not come back as they were written. 18 digits always fit into 64 bits.
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_ANY_INTEGER = re.compile(r"([-+]?[0-9]{1,18})(?:\.0+)?")
-
-
-@dataclass(frozen=True)
-class ClassMap:
-    classes: list[Label]
-    index_of: list[int]
-    """For each number that `Labels.number` gave out."""
-
-
 class Labels:
     """Numbers labels as they come, since the classes are known only when all have been seen."""
 
@@ -210,7 +200,7 @@ class Labels:
         self._numbers: dict[str, int] = {}
         self._first_seen: dict[str, dict[str, str]] = defaultdict(dict)
 
-    def number(self, sample: Sample, split: str) -> int:
+    def number(self, sample: RawSample, split: str) -> int:
         self._first_seen[split].setdefault(sample.label, sample.origin)
         number = self._numbers.setdefault(sample.label, len(self._numbers))
         if number >= MAX_CLASSES:
@@ -221,7 +211,8 @@ class Labels:
             )
         return number
 
-    def class_map(self, problems: Problems, warnings: list[str]) -> ClassMap:
+    def class_map(self, problems: Problems, warnings: list[str]) -> tuple[list[Label], list[int]]:
+        """Return the training classes, and the class index of each number that `number` gave out."""
         trained = sorted(self._first_seen["train"])
         are_integers = all(_PLAIN_INTEGER.fullmatch(label) for label in trained)
         if are_integers:
@@ -231,17 +222,18 @@ class Labels:
 
         spellings = defaultdict(list)
         for label in trained:
-            spellings[_essence(label)].append(label)
-        if twins := Tally.of(" and ".join(map(_quoted, alike)) for alike in spellings.values() if len(alike) > 1):
-            warnings.append(f"Some labels differ only in spelling, and are separate classes: {twins}.")
+            spellings[_spelling_key(label)].append(label)
+        groups = (" and ".join(f'"{label}"' for label in alike) for alike in spellings.values() if len(alike) > 1)
+        if similar := Shortlist.of(groups):
+            warnings.append(f"Some labels differ only in spelling, and are separate classes: {similar}.")
 
         indices = {label: index for index, label in enumerate(trained)}
-        respelt = Tally()
+        respelt = Shortlist()
         for split, origins in self._first_seen.items():
             for label, origin in origins.items():
                 if label in indices:
                     continue
-                if len(alike := spellings.get(_essence(label), [])) == 1:
+                if len(alike := spellings.get(_spelling_key(label), [])) == 1:
                     indices[label] = indices[alike[0]]
                     respelt.add(f'"{label}" as "{alike[0]}"')
                 elif trained:
@@ -251,14 +243,10 @@ class Labels:
         if respelt:
             warnings.append(f"Some labels were read as the training data spells them: {respelt}.")
         classes: list[Label] = [int(label) if are_integers else label for label in trained]
-        return ClassMap(classes, [indices.get(label, -1) for label in self._numbers])
+        return classes, [indices.get(label, -1) for label in self._numbers]
 
 
-def _essence(label: str) -> str:
+def _spelling_key(label: str) -> str:
     if match := _ANY_INTEGER.fullmatch(label):
         return str(int(match[1]))
     return " ".join(label.casefold().replace("_", " ").split())
-
-
-def _quoted(label: str) -> str:
-    return f'"{label}"'

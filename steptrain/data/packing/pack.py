@@ -18,22 +18,23 @@ from steptrain.data.names import encodable
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packed import SPLITS, Form, PackedData, PackedSplit, Shard, encode_shard
 from steptrain.data.packing.intake import Intake
-from steptrain.data.packing.spool import Rows, Spool, by_content, describe_twins, hold_out
+from steptrain.data.packing.spool import Rows, Spool, by_content, describe_duplicates, hold_out
 from steptrain.data.source import Source, counted
 from steptrain.errors import DataError
 from steptrain.uploads.chunks import CHUNK_BYTES, Put
 
-__all__ = ["PackOptions", "pack"]
-
 _LABEL_BYTES = 8
 _BLOCK_VALUES = 2**18
+DEFAULT_VALIDATION = 0.1
 
 
 @dataclass(frozen=True)
 class Gathered:
+    """Checked, ordered and split samples: what packing and `data inspect` both start from."""
+
     form: Form
     splits: dict[str, Rows]
-    """Those that have samples, each ordered by content. A row's label is its class index."""
+    """The splits that have samples, each ordered by content. A row's label is its class index."""
     fingerprint: str
     warnings: list[str]
     spool: Spool
@@ -48,7 +49,7 @@ class Gathered:
 def pack(path: Path, options: PackOptions, put: Put, on_progress: OnProgress = lambda *_: None) -> PackedData:
     """Put the shards, and return their manifest without putting it. Nothing is put if the data has problems.
 
-    The same content and options give the same shards, wherever the files lie and whatever they are called.
+    The same content and options give the same shards, wherever the files are and whatever they are called.
     """
     with gather(path, options, on_progress) as data:
         moments = _Moments(data.form.shape[0])
@@ -93,7 +94,7 @@ class _Moments:
     def add(self, inputs: NDArray[Any]) -> None:
         inputs = inputs.reshape(len(inputs), len(self._sum), -1)
         if not self._count:
-            # Measured from a value of the data, so that a column of timestamps keeps its small spread.
+            # Subtract a value of the data first, so that a column of timestamps keeps its small variance.
             self._origin = inputs[0, :, 0].astype(np.float64)
         step = max(1, _BLOCK_VALUES // inputs[0].size)
         for start in range(0, len(inputs), step):
@@ -105,42 +106,40 @@ class _Moments:
     def mean_and_std(self, divisor: int) -> tuple[list[float], list[float]]:
         offset = self._sum / self._count
         spread = np.sqrt(np.maximum(self._squares / self._count - offset**2, 0))
-        # As float32, which is what a model computes in, and which hides a last bit that summing may vary in.
+        # Round to float32, as a model does. That also hides last-bit differences between machines' sums.
         mean, std = ((values / divisor).astype(np.float32) for values in (self._origin + offset, spread))
         return [*map(float, mean)], [float(value) or 1.0 for value in std]
-
-
-DEFAULT_VALIDATION = 0.1
 
 
 @contextlib.contextmanager
 def gather(data: Path | Source, options: PackOptions, on_progress: OnProgress) -> Iterator[Gathered]:
     """Read everything, or raise a DataError that lists all that is wrong."""
+    subject = str(data) if isinstance(data, Path) else "The data"
     with contextlib.closing(Spool()) as spool:
         intake = Intake(spool, options, on_progress)
         with quiet_pillow():
-            _read(data, options, intake)
-        warnings = [*intake.warnings, *intake.resizing(), *intake.problems.skipped()]
-        class_map = intake.labels.class_map(intake.problems, warnings)
-        if not intake.splits["train"] and not intake.problems.has_fatal:
+            _read(data, options, intake, subject)
+        warnings = [*intake.warnings, *intake.resize_warnings(), *intake.problems.skipped()]
+        classes, class_indices = intake.labels.class_map(intake.problems, warnings)
+        if not intake.splits["train"] and not intake.problems.fatal:
             found = " and ".join(split for split in SPLITS if intake.splits[split])
             lack = f"there is {found} data, but no training data." if found else "there is no usable sample."
             intake.problems.refuse(" ".join([lack, *intake.warnings]))
-        intake.problems.check(_subject(data))
+        intake.problems.check(subject)
 
-        form = intake.form(class_map.classes)
+        form = intake.form(classes)
         rows = spool.rows()
-        rows["label"] = np.array(class_map.index_of)[rows["label"]]
+        rows["label"] = np.array(class_indices)[rows["label"]]
         rows = by_content(rows)
         warnings += _complete_splits(rows, options, are_images=form.kind == "image")
         if form.kind == "image":
-            warnings += describe_twins(rows, spool)
+            warnings += describe_duplicates(rows, spool)
         splits = {split: part for index, split in enumerate(SPLITS) if len(part := rows[rows["split"] == index])}
         yield Gathered(form, splits, _fingerprint(form, splits), [*map(encodable, warnings)], spool)
 
 
-def _read(data: Path | Source, options: PackOptions, intake: Intake) -> None:
-    # All are opened before any is read, so that a mistyped path is told at once.
+def _read(data: Path | Source, options: PackOptions, intake: Intake, subject: str) -> None:
+    # All are opened before any is read, so that a mistyped path is reported at once.
     main = recognise(data, options) if isinstance(data, Path) else data
     others = {
         split: recognise(path, options) for split, path in options.extra_splits().items() if isinstance(path, Path)
@@ -150,17 +149,13 @@ def _read(data: Path | Source, options: PackOptions, intake: Intake) -> None:
         for split, source in others.items():
             intake.take_as(split, source)
     except DataError as error:
-        # What was found before reading had to stop is still worth telling.
+        # Also report the problems that were found before this one.
         intake.problems.refuse(error.message)
-        intake.problems.check(_subject(data))
-
-
-def _subject(data: Path | Source) -> str:
-    return str(data) if isinstance(data, Path) else "The data"
+        intake.problems.check(subject)
 
 
 def _complete_splits(rows: Rows, options: PackOptions, *, are_images: bool) -> list[str]:
-    """Hold out what is asked for or missing, and say so."""
+    """Hold out the splits that are asked for or missing, and return a warning for each."""
 
     def size(split: str) -> int:
         return int(np.count_nonzero(rows["split"] == SPLITS.index(split)))
@@ -173,7 +168,7 @@ def _complete_splits(rows: Rows, options: PackOptions, *, are_images: bool) -> l
     before, reason = size("train"), ""
     if before == len(rows) and not asked:
         shares, reason = {"validation": DEFAULT_VALIDATION}, "The data has no validation or test split. "
-    hold_out(rows, shares, keep_twins_together=are_images)
+    hold_out(rows, shares, keep_duplicates_together=are_images)
     for split in shares:
         if size(split):
             held = f"{size(split):,} of {counted(before, 'training sample')}"

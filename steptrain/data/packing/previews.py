@@ -1,4 +1,4 @@
-"""Draws a sheet of training images, as a model gets them: one row for each class."""
+"""What `data inspect` can write: a sheet of training images, and each split as a map file."""
 
 import csv
 import io
@@ -18,15 +18,17 @@ _COLUMNS = 10
 _CELL = 96
 _CAPTION = 22
 _GAP = 4
+_MAP_NAMES = {"train": "trainmap.txt", "validation": "valmap.txt", "test": "testmap.txt"}
 
 
 def write_sheet(data: Gathered, file: Path) -> None:
+    """Draw training images as a model gets them, one row for each class."""
     if data.form.kind != "image":
         raise DataError("--sheet needs images, and these samples are features", field="sheet")
     classes, counts, train = data.form.classes[:MAX_ROWS], data.per_class("train"), data.splits["train"]
     scale = _CELL / max(data.form.shape[1:])
     height, width = (max(1, round(side * scale)) for side in data.form.shape[1:])
-    # Small images keep their hard pixels, which is what there is to see.
+    # Enlarge small images without smoothing, so that their pixels stay visible.
     resample = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
     row_height = _CAPTION + height + _GAP
     sheet = Image.new("RGB", (_COLUMNS * (_CELL + _GAP) + _GAP, len(classes) * row_height), "gainsboro")
@@ -48,15 +50,12 @@ def _pictures(data: Gathered, rows: Rows) -> list[Image.Image]:
 
 
 def _drawable(label: str) -> str:
-    """Pillow's own font has little but ASCII, and code points tell classes apart where empty boxes would not."""
+    """Escape non-ASCII characters, which Pillow's own font would draw as identical empty boxes."""
     return ascii(label[:100])[1:-1]
 
 
-_NAMES = {"train": "trainmap.txt", "validation": "valmap.txt", "test": "testmap.txt"}
-
-
 def check_free(folder: Path) -> None:
-    """Any map that is there would be read along with the new ones, so it is as much in the way as a namesake."""
+    """Refuse a folder that has a map of any name, since it would be read along with the new ones."""
     if folder.exists() and not folder.is_dir():
         raise DataError(f"--write-maps: {folder} is not a folder", field="write-maps")
     if folder.is_dir() and (maps := find_maps(folder)):
@@ -64,8 +63,9 @@ def check_free(folder: Path) -> None:
 
 
 def write_maps(data: Gathered, folder: Path) -> list[Path]:
+    """Write map files that read back to the same samples, labels and splits."""
     check_free(folder)
-    texts = {folder / _NAMES[split]: _text(data, split, folder.resolve()) for split in data.splits}
+    texts = {folder / _MAP_NAMES[split]: _map_text(data, split, folder.resolve()) for split in data.splits}
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in texts.items():
         with file.open("x", encoding="utf-8") as stream:
@@ -73,7 +73,7 @@ def write_maps(data: Gathered, folder: Path) -> list[Path]:
     return list(texts)
 
 
-def _text(data: Gathered, split: str, folder: Path) -> str:
+def _map_text(data: Gathered, split: str, folder: Path) -> str:
     lines = []
     for row in data.splits[split]:
         origin, file = data.spool.names(row)

@@ -1,4 +1,7 @@
-"""Keeps decoded samples in a temporary file until their order is known. Memory holds 40 bytes for each."""
+"""Keeps decoded samples in a temporary file, orders them by content, and holds some out.
+
+Memory holds 40 bytes for each sample. Neither order nor splits depend on file names or on the order of reading.
+"""
 
 import contextlib
 import hashlib
@@ -12,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steptrain.data.packed import SPLITS
-from steptrain.data.source import Sample, counted
+from steptrain.data.source import RawSample, counted
 from steptrain.errors import DataError
 
 ROW = np.dtype(
@@ -29,6 +32,7 @@ _AFTER_DIGEST = struct.Struct("<iiqii")
 
 Rows = NDArray[np.void]
 """An array of ROW."""
+_TRAIN = SPLITS.index("train")
 
 
 class Spool:
@@ -48,7 +52,7 @@ class Spool:
         if needed_bytes > (free := shutil.disk_usage(tempfile.gettempdir()).free):
             raise _no_room(f"{needed_bytes:,} bytes are needed and {free:,} are free")
 
-    def add(self, sample: Sample, label: int, split: int) -> None:
+    def add(self, sample: RawSample, label: int, split: int) -> None:
         values = sample.values
         # A grey image is kept as one channel, so that its hash is the same however its file stored it.
         if values.ndim == 3 and len(values) == 3 and values[0].tobytes() == values[1].tobytes() == values[2].tobytes():
@@ -64,11 +68,11 @@ class Spool:
         self._end += len(content) + len(names)
 
     def rows(self) -> Rows:
-        """Ends the writing."""
+        """Return the index of all samples. None can be added afterwards."""
         return np.frombuffer(self._rows, ROW)
 
     def values(self, rows: Rows, shape: list[int], dtype: str) -> NDArray[Any]:
-        """The rows' samples, as one array."""
+        """Return the rows' samples as one array."""
         samples = np.empty((len(rows), shape[0], math.prod(shape[1:])), dtype)
         for sample, offset, size in zip(samples, rows["offset"], rows["value_bytes"], strict=True):
             self._file.seek(offset)
@@ -76,7 +80,7 @@ class Spool:
         return samples.reshape(len(rows), *shape)
 
     def names(self, row: np.void) -> tuple[str, str | None]:
-        """The sample's origin and file."""
+        """Return the sample's origin and file."""
         self._file.seek(row["offset"] + row["value_bytes"])
         origin, _, file = self._file.read(row["name_bytes"]).decode(errors="surrogatepass").rpartition("\0")
         return origin, file or None
@@ -90,22 +94,19 @@ def _no_room(reason: str) -> DataError:
     )
 
 
-_TRAIN = SPLITS.index("train")
-
-
 def by_content(rows: Rows) -> Rows:
     return rows[np.lexsort((rows["label"], rows["digest"][:, 1], rows["digest"][:, 0]))]
 
 
-def hold_out(rows: Rows, shares: dict[str, float], *, keep_twins_together: bool) -> None:
+def hold_out(rows: Rows, shares: dict[str, float], *, keep_duplicates_together: bool) -> None:
     """Move a share of each class from `train` to each split in `shares`. `rows` are ordered by content.
 
-    Every class keeps a sample to train on, and gives one if it can. An image's copy in another split would
-    flatter the model, whereas equal rows in a table are just how often that case occurs.
+    Every class keeps a sample to train on, and gives one if it can. Identical images stay together, because
+    a copy in another split would inflate the score. Equal rows of a table only show how often that case occurs.
     """
     train = np.flatnonzero(rows["split"] == _TRAIN)
     labels = rows["label"][train]
-    starts = _group_starts(rows[train]) if keep_twins_together else np.arange(len(train))
+    starts = _group_starts(rows[train]) if keep_duplicates_together else np.arange(len(train))
     sizes = np.diff(starts, append=len(train))
     splits = np.full(len(starts), _TRAIN)
     # Copies that disagree on their label belong to no one class, and stay.
@@ -116,15 +117,15 @@ def hold_out(rows: Rows, shares: dict[str, float], *, keep_twins_together: bool)
         for split, share in shares.items():
             wanted = min(max(1, int(total * share + 0.5)), len(groups) - 1)
             if wanted > 0:
-                # Hashes are as good as a shuffle. Even steps through them also spread over a table's equal rows.
+                # The order of hashes is random. Even steps through it also spread the choice over equal rows.
                 chosen = (2 * np.arange(wanted) + 1) * len(groups) // (2 * wanted)
                 splits[groups[chosen]] = SPLITS.index(split)
                 groups = np.delete(groups, chosen)
     rows["split"][train] = np.repeat(splits, sizes)
 
 
-def describe_twins(rows: Rows, spool: Spool) -> list[str]:
-    """Warnings about identical images that do harm. `rows` are ordered by content."""
+def describe_duplicates(rows: Rows, spool: Spool) -> list[str]:
+    """Warn of identical images with different labels or splits. `rows` are ordered by content."""
     is_copy = _is_copy(rows)
     warnings = []
     for column, harm in [("label", "with another label"), ("split", "in another split, which flatters the model")]:

@@ -1,11 +1,11 @@
-"""Reads numbers as people and spreadsheets write them, and never guesses what 1,234 means."""
+"""Interprets a single cell as a number, a label or a column's name. It never guesses what 1,234 means."""
 
 import re
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import lru_cache
 
-from steptrain.data.names import composed, words_of
+from steptrain.data.names import normal, words_of
 
 # Spaces of three widths, and the Swiss apostrophe in two.
 _GROUPERS = " \u00a0\u202f'\u2019"
@@ -66,7 +66,7 @@ def _marks_shown(cells: Iterable[str]) -> set[str]:
 
 
 def _points_are_decimal(cells: set[str], delimiter: str) -> bool:
-    """With nothing else to go by: 1.234 beside 987 may be thousands, unless commas separate the cells."""
+    """Decide when no cell shows the mark: 1.234 beside 987 may be thousands, unless commas separate the cells."""
     doubtful = [cell for cell in cells if is_ambiguous(cell)]
     if any("," in cell for cell in doubtful):
         return False
@@ -74,7 +74,7 @@ def _points_are_decimal(cells: set[str], delimiter: str) -> bool:
 
 
 PLAIN_NAMES = frozenset({"label", "labels", "target", "class", "classlabel", "classname", "labelname", "targets"})
-# These name a feature often enough that taking one is a guess.
+# These often name a feature, so choosing one as the label is a guess.
 LIKELY_NAMES = frozenset(
     {"y", "category", "classes", "classid", "labelid", "digit", "species", "variety", "outcome", "diagnosis"}
 )
@@ -82,8 +82,8 @@ _CODE = re.compile(r"(\+[0-9]+|-?0[0-9]+)(?:[.,]0+)?")
 
 
 def name_key(name: str) -> str:
-    """What stays of a column's name when case and padding change."""
-    return " ".join(composed(name).casefold().split())
+    """Normalise a column's name for comparison, ignoring case and padding."""
+    return " ".join(normal(name).casefold().split())
 
 
 def is_label_name(name: str, usual: frozenset[str] = PLAIN_NAMES | LIKELY_NAMES) -> bool:
@@ -99,6 +99,6 @@ def whole_number(cell: str, mark: str | None) -> int | None:
 
 
 def number_label(cell: str, number: int) -> str:
-    """3.0 is only how a program wrote 3, but 007 and +7 are spellings, which stay as in every other format."""
+    """Return the label of a whole number: 3.0 becomes 3, but 007 and +7 stay as written, as in every format."""
     code = _CODE.fullmatch(cell)
     return code[1] if code and int(code[1]) == number else str(number)

@@ -23,13 +23,13 @@ class Columns:
 
 
 def choose_columns(table: Table, wanted: str | None, others: list[Table]) -> Columns:
-    """For the training table. Its guesses go to the table's warnings."""
+    """Choose the training table's label and features. Guesses are added to the table's warnings."""
     label = _stated_label(table, wanted) if wanted is not None else _only_named(table, PLAIN_NAMES)
     columns = data_columns(table, keep=label)
     reason = None
     if label is None:
         label, reason = _guess_label(table, columns, others)
-    elif wanted is None and (doubt := _doubt(table, columns, label)):
+    elif wanted is None and (doubt := _label_doubt(table, columns, label)):
         reason = f"of its name, though {doubt}"
     if reason:
         table.warnings.append(
@@ -42,12 +42,12 @@ def choose_columns(table: Table, wanted: str | None, others: list[Table]) -> Col
     for column in features:
         if table.names and not table.names[column]:
             raise DataError(f"{table.name}: column {column + 1} has values but no name in the header")
-    _positions(table, [table.names[column] for column in features] if table.names else [])
+    _positions(table, table.names_of(features))  # refuses duplicate names
     return Columns(features, label)
 
 
 def data_columns(table: Table, keep: int | None = None) -> list[int]:
-    """All columns but blank ones, row numbers and remarks."""
+    """Return all columns but blank ones, row numbers and remarks."""
     columns = [
         column
         for column in range(table.width)
@@ -72,7 +72,9 @@ def match_names(table: Table, features: list[str], label: str | None) -> Columns
     """Find the training table's columns in another table that has a header."""
     positions = _positions(table, features)
     if missing := [name for name in features if name_key(name) not in positions]:
-        raise DataError(f"{table.name} lacks columns that training has: {_some([quoted(name) for name in missing])}")
+        raise DataError(
+            f"{table.name} lacks columns that training has: {_abridged([quoted(name) for name in missing])}"
+        )
     used = [positions[name_key(name)] for name in features]
     names = table.names or []
     spare = sorted(set(range(table.width)) - set(used))
@@ -80,14 +82,14 @@ def match_names(table: Table, features: list[str], label: str | None) -> Columns
     labels = labels or [column for column in spare if is_label_name(names[column], PLAIN_NAMES)]
     found = labels[0] if len(labels) == 1 else None
     if unused := [table.title(column) for column in spare if column != found and not is_blank(table, column)]:
-        table.warnings.append(f"{table.name}: not used: {_some(unused)}.")
+        table.warnings.append(f"{table.name}: not used: {_abridged(unused)}.")
     return Columns(used, found)
 
 
 def label_by_values(table: Table, columns: list[int]) -> tuple[int, str] | None:
     """Return the one column that looks like labels, and why it does."""
     first, last = columns[0], columns[-1]
-    may_be_pixels = len(columns) > MIN_GUESSED_PIXELS and square_shape(len(columns) - 1) is not None
+    may_be_pixels = _may_be_pixels_and_label(columns)
     if texts := [column for column in columns if table.is_text(column)]:
         # Text before a last column of classes may be a feature.
         rival = (
@@ -127,11 +129,11 @@ def _only_named(table: Table, usual: frozenset[str]) -> int | None:
     return named[0] if named else None
 
 
-def _doubt(table: Table, columns: list[int], label: int) -> str | None:
-    """Why a column with a label's usual name may be a feature, as a passenger's class is."""
+def _label_doubt(table: Table, columns: list[int], label: int) -> str | None:
+    """Return why a column with a usual label name may be a feature, such as a passenger's class."""
     names = table.names or []
     # A pixel near the border has few values too.
-    may_be_pixels = len(columns) > MIN_GUESSED_PIXELS and square_shape(len(columns) - 1) is not None
+    may_be_pixels = _may_be_pixels_and_label(columns)
     for column in columns:
         if column != label and (not may_be_pixels or is_label_name(names[column])):
             values = table.values(column)
@@ -154,10 +156,14 @@ def _guess_label(table: Table, columns: list[int], others: list[Table]) -> tuple
     if columns and (guess := label_by_values(table, columns)):
         return guess
     raise DataError(
-        f"{table.name}: no column is plainly the label. {_choices(table)} To predict a quantity instead of a class, "
+        f"{table.name}: no column is clearly the label. {_choices(table)} To predict a quantity instead of a class, "
         "write a Recipe that reads the file through `files`.",
         field="data.label_column",
     )
+
+
+def _may_be_pixels_and_label(columns: list[int]) -> bool:
+    return len(columns) > MIN_GUESSED_PIXELS and square_shape(len(columns) - 1) is not None
 
 
 def _holds_classes(table: Table, column: int) -> bool:
@@ -191,7 +197,7 @@ def _identifies_rows(table: Table, column: int, is_first: bool) -> bool:
 
 
 def _holds_remarks(table: Table, column: int) -> bool:
-    """Text that most rows leave empty, or that never varies, can be neither label nor feature."""
+    """True for text that most rows leave empty, or that never varies. It can be neither label nor feature."""
     if not table.names or is_label_name(table.names[column]) or not table.is_text(column):
         return False
     values = table.values(column)
@@ -212,9 +218,9 @@ def _positions(table: Table, needed: list[str]) -> dict[str, int]:
 
 def _choices(table: Table) -> str:
     if table.names:
-        return f"Set data.label_column to one of {_some([quoted(name) for name in table.names if name])}."
+        return f"Set data.label_column to one of {_abridged([quoted(name) for name in table.names if name])}."
     return f"It has no header, so set data.label_column to first, last, or a number from 1 to {table.width}."
 
 
-def _some(items: list[str]) -> str:
+def _abridged(items: list[str]) -> str:
     return ", ".join(items if len(items) <= 12 else [*items[:6], f"{len(items) - 8:,} more", *items[-2:]])

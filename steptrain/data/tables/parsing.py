@@ -1,4 +1,4 @@
-"""Finds where a table starts: past any title, with or without a row of names."""
+"""Finds a table's structure: its delimiter, its records, and its header below any title."""
 
 import csv
 import re
@@ -13,8 +13,13 @@ from steptrain.data.tables.cells import PLAIN_NAMES, is_label_name, is_number, n
 from steptrain.data.text import split_cells
 
 _COMMENT = re.compile(r"(#+|//|%)(\s|$)")
-# pandas numbers the columns that have no names. So many values in sequence are no sample.
+# pandas numbers the columns that have no names. This many consecutive numbers are not a sample.
 _SURELY_NUMBERED = 10
+# On a tie the comma comes late, because it is also a decimal mark.
+_DELIMITERS = ("\t", ";", "|", ",")
+_MAX_RECORD_LINES = 20
+_PADDING = " \t\n\u00a0\u3000\u200b\ufeff\x1a"
+_SEPARATOR_LINE = re.compile(r'\s*"?sep=(.)"?[\s,;]*', re.I)
 
 
 @dataclass(frozen=True)
@@ -31,26 +36,26 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Start:
+class TableStart:
     titles: list[Row]
     header: Row | None
     width: int
-    doubt: str | None = None
+    warning: str | None = None
 
 
 def is_comment(cells: list[str]) -> bool:
-    """A row such as `#N/A,1,2` or `#,1,2` is data."""
+    """True for a comment line. A row such as `#N/A,1,2` or `#,1,2` is data."""
     first = cells[0] if cells else ""
     if not first.startswith(("#", "//", "%")) or is_missing(first):
         return False
     return len(cells) == 1 or (bool(_COMMENT.match(first)) and not any(map(is_number, cells[1:])))
 
 
-def find_start(head: list[Row], known_names: set[str]) -> Start:
-    """`head` is the first rows of the file. `known_names` are the keys of names that a header may hold."""
+def find_start(head: list[Row], known_names: set[str]) -> TableStart:
+    """Find the titles and header in the file's first rows. `known_names` are name keys that a header may hold."""
     rows = [row for row in head if not is_comment(row.cells)] or head
     body = _Body(rows, known_names)
-    first = body.first_sound_row()
+    first = body.first_valid_row()
     above = [row for row in head if row.line < first.line]
     # A title fills a cell or two. A header, or a broken sample, fills most.
     needed = min(first.filled, max(2, first.filled // 2 + 1))
@@ -64,13 +69,13 @@ def find_start(head: list[Row], known_names: set[str]) -> Start:
     header = max(
         candidates, key=lambda row: (row in rows, body.has_known_name(row), row.filled, row.line), default=None
     )
-    doubt = None
+    warning = None
     if header is None:
-        header, doubt = body.judge_numbers(first)
+        header, warning = body.numeric_header(first)
     if header:
-        return Start([row for row in above if row.line < header.line], header, body.width, doubt)
+        return TableStart([row for row in above if row.line < header.line], header, body.width, warning)
     broken = [row.line for row in above if row in rows and (row.filled >= needed or all(map(is_number, row.cells)))]
-    return Start([row for row in above if row.line < min(broken, default=first.line)], None, body.width, doubt)
+    return TableStart([row for row in above if row.line < min(broken, default=first.line)], None, body.width, warning)
 
 
 class _Body:
@@ -85,12 +90,12 @@ class _Body:
         columns = zip(*(row.cells for row in self._rows), strict=True)
         self.numeric = [column for column, cells in enumerate(columns) if 2 * sum(map(is_number, cells)) >= len(cells)]
 
-    def first_sound_row(self) -> Row:
-        sound = (row for row in self._rows if all(is_number(row.cells[column]) for column in self.numeric))
-        return next(sound, self._rows[0])
+    def first_valid_row(self) -> Row:
+        valid = (row for row in self._rows if all(is_number(row.cells[column]) for column in self.numeric))
+        return next(valid, self._rows[0])
 
     def has_known_name(self, row: Row) -> bool:
-        """A sample's label may be `y` too, but then it comes again further down."""
+        """True if the row holds a known column name. A name such as `y` counts only if no other row repeats it."""
         return any(
             is_label_name(cell, PLAIN_NAMES)
             or ((name_key(cell) in self._known_names or is_label_name(cell)) and self._is_alone(row, column))
@@ -98,8 +103,8 @@ class _Body:
             if not is_number(cell)
         )
 
-    def judge_numbers(self, row: Row) -> tuple[Row | None, str | None]:
-        """Return the row if it is a header although it has numbers wherever samples do, and any doubt."""
+    def numeric_header(self, row: Row) -> tuple[Row | None, str | None]:
+        """For a first row that has numbers where samples do: return it if it is the header, and any warning."""
         if self.has_known_name(row) or not self.numeric:
             return row, None
         words = [column for column, cell in enumerate(row.cells) if cell and not is_number(cell)]
@@ -123,7 +128,7 @@ class _Body:
 
 
 def _uncommented(row: Row) -> Row:
-    """numpy.savetxt writes its header as a comment."""
+    """Strip the comment mark, because numpy.savetxt writes its header as a comment."""
     if is_comment(row.cells) and (rest := _COMMENT.sub("", row.cells[0], count=1).strip()):
         return Row(row.line, [rest, *row.cells[1:]])
     return row
@@ -135,19 +140,12 @@ def _is_words(row: Row, numeric: list[int]) -> bool:
 
 
 def _is_numbered(row: Row) -> bool:
-    """As in `,0,1,2` and `kind,1,2,3`."""
+    """True if the row only numbers the columns, as in `,0,1,2` and `kind,1,2,3`."""
     numbers = [cell for cell in row.cells if is_number(cell)]
     if len(numbers) < max(2, len(row.cells) - 2) or not all(cell.isdecimal() and len(cell) < 9 for cell in numbers):
         return False
     counts = all(int(after) == int(before) + 1 for before, after in pairwise(numbers))
     return counts and (numbers[0] == "0" or (numbers[0] == "1" and len(numbers) >= _SURELY_NUMBERED))
-
-
-# On a tie the comma comes late, because it is also a decimal mark.
-_DELIMITERS = ("\t", ";", "|", ",")
-_MAX_RECORD_LINES = 20
-_PADDING = " \t\n\u00a0\u3000\u200b\ufeff\x1a"
-SEPARATOR_LINE = re.compile(r'\s*"?sep=(.)"?[\s,;]*', re.I)
 
 
 def records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, str]]:
@@ -165,7 +163,7 @@ def records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, str]]:
                 next(reader)
             if (text + "".join(following[: reader.line_num - 1])).count('"') % 2 == 0:
                 text += "".join(ahead.popleft()[1] for _ in range(reader.line_num - 1))
-        if text.strip(f'{_PADDING}"{delimiter}') and not SEPARATOR_LINE.fullmatch(text):
+        if text.strip(f'{_PADDING}"{delimiter}') and not _SEPARATOR_LINE.fullmatch(text):
             yield number, text
 
 
@@ -185,11 +183,11 @@ def split(text: str, delimiter: str) -> list[str]:
 
 
 def find_delimiter(lines: list[str]) -> str:
-    """The right delimiter is the one that leaves numbers in the cells."""
+    """Return the delimiter of a `sep=` line, or else the one that leaves the most numbers in the cells."""
     for line in lines:
-        if stated := SEPARATOR_LINE.fullmatch(line):
+        if stated := _SEPARATOR_LINE.fullmatch(line):
             return stated[1]
-    # The start of a line tells as much as the whole of it.
+    # The start of each line is enough evidence.
     starts = [line[:400] for line in lines]
     scores = {delimiter: _score(starts, delimiter) for delimiter in (*_DELIMITERS, " ")}
     best = max(_DELIMITERS, key=scores.__getitem__)

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from steptrain.data.names import is_missing
-from steptrain.data.source import Problem
+from steptrain.data.source import DataProblem
 from steptrain.data.tables.cells import decimal_marks, is_number, name_key
 from steptrain.data.tables.parsing import Row, find_delimiter, find_start, has_open_quote, is_comment, records, split
 from steptrain.data.text import candidate_encodings, read_lines
-from steptrain.data.unpacking import failed_download, first_bytes, open_unpacked
+from steptrain.data.unpacking import check_download, first_bytes, open_unpacked
 from steptrain.errors import DataError
 
 MAX_COLUMNS = 200_000
@@ -31,14 +31,13 @@ def quoted(cell: str) -> str:
 
 
 class Table:
-    """Opening it passes over the file, so that the survey is not misled by rows that are sorted by class."""
+    """The constructor scans the whole file, so that rows sorted by class do not bias the survey."""
 
     def __init__(self, path: Path, name: str, known_names: Iterable[str], encoding: str | None) -> None:
         start = first_bytes(path, 512)
         if start.startswith(_SPREADSHEET_STARTS):
             raise spreadsheet_error(name)
-        if complaint := failed_download(start):
-            raise DataError(f"{name} {complaint}")
+        check_download(start, name)
         self.name = name
         opener = partial(open_unpacked, path)
         encoding, guess = next(candidate_encodings(opener, name, encoding))
@@ -50,7 +49,7 @@ class Table:
         self._find_start({name_key(known) for known in known_names})
         self._survey()
 
-    def rows(self) -> Iterator[Row | Problem]:
+    def rows(self) -> Iterator[Row | DataProblem]:
         """Yield each sample's row, which has a cell for every column."""
         for line, text in self._records():
             if row := self._row(line, text):
@@ -60,8 +59,12 @@ class Table:
         name = self.names[column] if self.names else ""
         return f"column {quoted(name)}" if name else f"column {column + 1}"
 
+    def names_of(self, columns: list[int]) -> list[str]:
+        """Return the columns' names, or an empty list if the table has no header."""
+        return [self.names[column] for column in columns] if self.names else []
+
     def values(self, column: int) -> list[str]:
-        """The surveyed cells of a column that are not missing."""
+        """Return the surveyed cells of a column that are not missing."""
         return [cell for row in self.survey.values() if not is_missing(cell := row.cells[column])]
 
     def is_text(self, column: int) -> bool:
@@ -82,8 +85,8 @@ class Table:
         if titles := [row for row in start.titles if not is_comment(row.cells)]:
             lines = ", ".join(f"line {row.line} ({quoted(' '.join(row.cells))})" for row in titles)
             self.warnings.append(f"{self.name}: skipped as a title above the table: {lines}.")
-        if start.doubt:
-            self.warnings.append(f"{self.name}: {start.doubt}.")
+        if start.warning:
+            self.warnings.append(f"{self.name}: {start.warning}.")
         if start.header:
             self._header = start.header.cells
             self.names = self._align(start.header, [row for row in head if row.line > start.header.line])
@@ -121,31 +124,31 @@ class Table:
         self.survey = {index: row for index, row in rows.items() if isinstance(row, Row)}
         """Rows from all over the file, by their position among the samples."""
         if not self.survey:
-            problems = (row.message for row in rows.values() if isinstance(row, Problem))
+            problems = (row.message for row in rows.values() if isinstance(row, DataProblem))
             raise DataError(next(problems, f"{self.name} has no rows of numbers"))
         columns = [set(cells) for cells in zip(*(row.cells for row in self.survey.values()), strict=True)]
         self.marks = decimal_marks(columns, self._delimiter)
         self.empty = {column for column, cells in enumerate(columns) if all(map(is_missing, cells))}
 
     def _is_totals(self, last: tuple[int, str], others: list[tuple[int, str]]) -> bool:
-        """A class may be called `average` too, but then it is not only on the last line."""
+        """True if the last row has a word such as `total` or `average` that no other row has as its class."""
         word = next(filter(_TOTALS.fullmatch, split(last[1], self._delimiter)), None)
         return word is not None and not any(word in text for line, text in others if line != last[0])
 
     def _records(self) -> Iterator[tuple[int, str]]:
         return (record for record in records(self._lines(), self._delimiter) if record[0] > self._last_line_above)
 
-    def _row(self, line: int, text: str) -> Row | Problem | None:
+    def _row(self, line: int, text: str) -> Row | DataProblem | None:
         cells = split(text, self._delimiter)
         # Files that were joined repeat their header.
         if not cells or is_comment(cells) or (cells == self._header and not all(map(is_number, cells))):
             return None
         if line == self._totals_line:
-            return Problem(f"{self.name} line {line}: this looks like a row of totals, not a sample")
+            return DataProblem(f"{self.name} line {line}: this looks like a row of totals, not a sample")
         if has_open_quote(text, self._delimiter):
-            return Problem(f"{self.name} line {line}: a quotation mark is never closed")
+            return DataProblem(f"{self.name} line {line}: a quotation mark is never closed")
         if len(cells) > self.width or (len(cells) < self.width and text.count(self._delimiter) < self.width - 1):
-            return Problem(
+            return DataProblem(
                 f"{self.name} line {line}: the table has {self.width:,} columns, but this row {len(cells):,}"
             )
         return Row(line, cells + [""] * (self.width - len(cells)))

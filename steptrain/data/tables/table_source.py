@@ -1,4 +1,4 @@
-"""The samples of CSV and TSV files."""
+"""Turns the rows of CSV and TSV files into samples, or into problems that name the cell."""
 
 import re
 from collections import Counter
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steptrain.data.names import composed, is_missing
+from steptrain.data.names import is_missing, normal
 from steptrain.data.options import PackOptions
-from steptrain.data.pixels import MIN_GUESSED_PIXELS, Layout, are_bytes, flat_layout, square_shape
-from steptrain.data.source import Problem, Sample, Source, not_classes
+from steptrain.data.pixels import MIN_GUESSED_PIXELS, ValueLayout, are_bytes, flat_layout, square_shape
+from steptrain.data.source import DataProblem, RawSample, Source, not_classes
 from steptrain.data.tables.cells import (
     PLAIN_NAMES,
     is_ambiguous,
@@ -32,6 +32,7 @@ from steptrain.errors import DataError
 _PIXEL_NAME = re.compile(r"(pixels?|pix|px)[\W_]*\d+([\W_]+\d+)*|\d+x\d+", re.I)
 # A few bad cells are reported as such. They do not turn pictures into features.
 _MIN_PIXEL_ROW_SHARE = 0.5
+_BYTES = {text: value for value in range(256) for text in (str(value), f"{value}.0")}
 
 
 class TableSource(Source):
@@ -52,37 +53,37 @@ class TableSource(Source):
                 self._parts.append((split, table, matched.features, LabelReader(table, matched.label)))
         super().__init__(
             self._layout.kind,
-            columns=[train.names[column] for column in columns.features] if train.names else None,
+            columns=train.names_of(columns.features) or None,
             label_column=(train.names[columns.label] if train.names else "") or str(columns.label + 1),
             expected_samples=sum(table.count for _, table, _, _ in self._parts),
             warnings=[*warnings, *(warning for table in (train, *others.values()) for warning in table.warnings)],
         )
 
-    def read(self) -> Iterator[Sample | Problem]:
+    def read(self) -> Iterator[RawSample | DataProblem]:
         for split, table, features, labels in self._parts:
             if unusable := list(_unusable_columns(table, features)):
                 yield from unusable
                 continue
             reader = ValueReader(table, features, self._layout)
             for row in table.rows():
-                if isinstance(row, Problem):
+                if isinstance(row, DataProblem):
                     yield row
-                elif isinstance(values := reader.read(row), Problem):
+                elif isinstance(values := reader.read(row), DataProblem):
                     yield values
-                elif isinstance(label := labels.read(row), Problem):
+                elif isinstance(label := labels.read(row), DataProblem):
                     yield label
                 else:
-                    yield Sample(values, label, f"{table.name} line {row.line}", split)
+                    yield RawSample(values, label, f"{table.name} line {row.line}", split)
 
 
 def surveyed_values(table: Table, features: list[int]) -> NDArray[np.float32]:
-    reader = ValueReader(table, features, Layout((len(features),), "float32"))
-    rows = [values for row in table.survey.values() if not isinstance(values := reader.read(row), Problem)]
+    reader = ValueReader(table, features, ValueLayout((len(features),), "float32"))
+    rows = [values for row in table.survey.values() if not isinstance(values := reader.read(row), DataProblem)]
     return np.array(rows, np.float32).reshape(-1, len(features))
 
 
 def _in_pixel_order(table: Table, columns: Columns) -> Columns:
-    """Sorting by name puts pixel10 before pixel2, which would scramble the picture."""
+    """Order pixel columns by their numbers. A file sorted by name has pixel10 before pixel2."""
     names = table.names
     if not names or not all(_PIXEL_NAME.fullmatch(names[column]) for column in columns.features):
         return columns
@@ -92,11 +93,11 @@ def _in_pixel_order(table: Table, columns: Columns) -> Columns:
     return Columns(sorted(numbers, key=numbers.__getitem__), columns.label)
 
 
-def _find_layout(table: Table, features: list[int]) -> Layout:
-    as_features = Layout((len(features),), "float32")
+def _find_layout(table: Table, features: list[int]) -> ValueLayout:
+    as_features = ValueLayout((len(features),), "float32")
     if (shape := square_shape(len(features))) is None:
         return as_features
-    names = [table.names[column] for column in features] if table.names else []
+    names = table.names_of(features)
     called_pixels = bool(names) and all(map(_PIXEL_NAME.fullmatch, names))
     only_numbered = len({re.sub(r"\d+", "", name) for name in names}) <= 1
     if not called_pixels and not (only_numbered and len(features) >= MIN_GUESSED_PIXELS):
@@ -114,7 +115,7 @@ def _find_layout(table: Table, features: list[int]) -> Layout:
 def _match(table: Table, train: Table, columns: Columns) -> Columns:
     assert columns.label is not None
     if table.names and train.names:
-        return match_names(table, [train.names[column] for column in columns.features], train.names[columns.label])
+        return match_names(table, train.names_of(columns.features), train.names[columns.label])
     if table.names or train.names:
         table.warnings.append(f"Only one of {train.name} and {table.name} has a header, so columns match by position.")
     own, count = data_columns(table), len(columns.features)
@@ -129,14 +130,16 @@ def _match(table: Table, train: Table, columns: Columns) -> Columns:
     raise DataError(f"{table.name} has {table.width:,} columns, but {train.name} has {train.width:,}")
 
 
-def _unusable_columns(table: Table, features: list[int]) -> Iterator[Problem]:
-    """Said once, and not for each row."""
+def _unusable_columns(table: Table, features: list[int]) -> Iterator[DataProblem]:
+    """Report an empty or text column once, instead of once for each row."""
     for column in features:
         if column in table.empty:
-            yield Problem(f"{table.name}: {table.title(column)} has no values. Fill it or remove it.", skippable=False)
+            yield DataProblem(
+                f"{table.name}: {table.title(column)} has no values. Fill it or remove it.", skippable=False
+            )
         elif table.is_text(column):
             row = next(row for row in table.survey.values() if row.cells[column] and not is_number(row.cells[column]))
-            yield Problem(
+            yield DataProblem(
                 f"{table.name} line {row.line}, {table.title(column)}: {quoted(row.cells[column])} is not a number, "
                 "nor is most of that column. Encode it as numbers or remove it; if it is the label, set "
                 "data.label_column.",
@@ -144,18 +147,15 @@ def _unusable_columns(table: Table, features: list[int]) -> Iterator[Problem]:
             )
 
 
-_BYTES = {text: value for value in range(256) for text in (str(value), f"{value}.0")}
-
-
 class ValueReader:
-    def __init__(self, table: Table, features: list[int], layout: Layout) -> None:
+    def __init__(self, table: Table, features: list[int], layout: ValueLayout) -> None:
         self._table, self._features, self._layout = table, features, layout
         marks = {table.marks[column] for column in features}
         self._mark = marks.pop() if len(marks) == 1 else None
         names = table.names or [""] * table.width
         self._gaps = [column for column in table.empty if not names[column] and is_blank(table, column)]
 
-    def read(self, row: Row) -> NDArray[Any] | Problem:
+    def read(self, row: Row) -> NDArray[Any] | DataProblem:
         for column in self._gaps:
             if row.cells[column]:
                 return _problem(self._table, row, column, "is in a column that is otherwise empty")
@@ -164,15 +164,15 @@ class ValueReader:
             with suppress(KeyError):
                 return self._layout.arrange(np.frombuffer(bytes(map(_BYTES.__getitem__, cells)), np.uint8))
         numbers = self._plain_numbers(cells)
-        if numbers is None or not self._fit(numbers).all():
+        if numbers is None or not self._in_range(numbers).all():
             texts = [plain_number(row.cells[column], self._table.marks[column]) for column in self._features]
             numbers = np.array([float(text or "nan") for text in texts])
-            if len(bad := np.flatnonzero(~self._fit(numbers))):
+            if len(bad := np.flatnonzero(~self._in_range(numbers))):
                 return self._explain(row, self._features[bad[0]], len(bad) - 1)
         return self._layout.arrange(numbers)
 
     def _plain_numbers(self, cells: list[str]) -> NDArray[np.float64] | None:
-        """The fast path. Python's float also takes 1_000, and would take a point that groups thousands."""
+        """Parse with `float`, which is fast. Return None where it would misread: 1_000, or a point for thousands."""
         text = "".join(cells)
         if "_" in text or (self._mark != "." and "." in text):
             return None
@@ -183,10 +183,10 @@ class ValueReader:
         except ValueError:
             return None
 
-    def _fit(self, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
+    def _in_range(self, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
         return are_bytes(numbers) if self._layout.dtype == "uint8" else np.abs(numbers) <= np.finfo(np.float32).max
 
-    def _explain(self, row: Row, column: int, more: int) -> Problem:
+    def _explain(self, row: Row, column: int, more: int) -> DataProblem:
         cell = row.cells[column]
         if is_ambiguous(cell) and self._table.marks[column] is None:
             return _ambiguity(self._table, row, column)
@@ -204,13 +204,13 @@ class LabelReader:
         self._table, self._column, self._mark = table, column, table.marks[column]
         self._counts = Counter(table.values(column))
         self._numeric = not table.is_text(column)
-        # Not so for a small table of digits and letters, in which each may occur only once.
+        # False for a small table whose labels are digits and letters, each of which may occur only once.
         self._mostly_numbers = self._numeric and sum(not is_number(cell) for cell in self._counts) <= 2
         fractions = [cell for cell in self._counts if self._is_fraction(cell)]
         if self._numeric and len(fractions) > 1:
             raise not_classes(f"{table.name}: {table.title(column)}", fractions[0])
 
-    def read(self, row: Row) -> str | Problem:
+    def read(self, row: Row) -> str | DataProblem:
         cell = row.cells[self._column]
         if self._numeric and (number := whole_number(cell, self._mark)) is not None:
             return number_label(cell, number)
@@ -225,18 +225,18 @@ class LabelReader:
         elif "\n" in cell:
             reason = "runs over several lines"
         else:
-            return composed(cell)
+            return normal(cell)
         return _problem(self._table, row, self._column, reason)
 
     def _is_fraction(self, cell: str) -> bool:
         return not cell.isalpha() and bool(plain_number(cell, self._mark)) and whole_number(cell, self._mark) is None
 
 
-def _ambiguity(table: Table, row: Row, column: int) -> Problem:
+def _ambiguity(table: Table, row: Row, column: int) -> DataProblem:
     choices = " or ".join(readings(row.cells[column]).values())
     return _problem(table, row, column, f"may mean {choices}. Save it with decimal points and no thousands separators")
 
 
-def _problem(table: Table, row: Row, column: int, reason: str) -> Problem:
+def _problem(table: Table, row: Row, column: int, reason: str) -> DataProblem:
     subject = quoted(row.cells[column]) if row.cells[column] else "the cell"
-    return Problem(f"{table.name} line {row.line}, {table.title(column)}: {subject} {reason}")
+    return DataProblem(f"{table.name} line {row.line}, {table.title(column)}: {subject} {reason}")

@@ -170,7 +170,7 @@ def test_bad_samples_are_named_and_the_rest_are_float32(tmp_path):
         ({"x": IMAGES, "y": LABELS.astype(object)}, "holds Python objects"),
         ({"x": IMAGES, "y": LABELS / 4}, "Recipe that reads the file through `files`"),
         ({"x": IMAGES.astype(str), "y": LABELS}, "not plain numbers"),
-        ({"x": np.zeros((12, 3, 5, 3)), "y": LABELS}, "not plainly"),
+        ({"x": np.zeros((12, 3, 5, 3)), "y": LABELS}, "not clearly"),
         ({"x": IMAGES[:0], "y": LABELS[:0]}, "holds no samples"),
         ({"x": IMAGES, "y": LABELS, "x_test": IMAGES / 255, "y_test": LABELS}, "Scale both alike"),
         ({"a": [[1]], "b": [1]}, "There is only: a.npz a, a.npz b"),

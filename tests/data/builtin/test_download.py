@@ -124,7 +124,7 @@ def test_a_damaged_file_is_named_and_never_overwritten(mirror, data_dir):
     ids=["missing", "portal", "truncated", "endless", "bomb"],
 )
 def test_a_bad_download_is_named_and_not_kept(mirror, data_dir, monkeypatch, body, problem):
-    monkeypatch.setattr(download, "MAX_FILE_BYTES", 5000)
+    monkeypatch.setattr(download.PublishedFiles, "_max_bytes", 5000)
     mirror.files[FIRST_FILE] = body
     with pytest.raises(DataError, match=f"{mirror.url}/{FIRST_FILE} .*{problem}"):
         load_builtin("mnist", data_dir, mirror=mirror.url)
