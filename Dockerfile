@@ -10,6 +10,10 @@ WORKDIR /home/site/wwwroot
 # More packages, separated by spaces. On Linux plain `torch` is the CUDA build, which brings its own libraries.
 ARG REQUIREMENTS=""
 COPY requirements.txt ./
-RUN python -m pip install --no-cache-dir --requirement requirements.txt $REQUIREMENTS
+# The dashboard serves two static files from uplot-python, and needs none of its dependencies.
+RUN grep -v '^uplot-python' requirements.txt > /tmp/app.txt \
+    && grep '^uplot-python' requirements.txt > /tmp/files-only.txt \
+    && python -m pip install --no-cache-dir --requirement /tmp/app.txt $REQUIREMENTS \
+    && python -m pip install --no-cache-dir --no-deps --requirement /tmp/files-only.txt
 
 COPY . ./

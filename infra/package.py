@@ -33,6 +33,8 @@ PLATFORM = "x86_64-manylinux_2_28"
 EXTRAS = ("azureml", "mlflow")
 # Each is compiled against one build of torch, so all come from one index.
 TORCH_FAMILY = ("torch", "torchvision", "torchaudio")
+# The dashboard serves two static files from this package, and needs none of its dependencies, such as IPython.
+FILES_ONLY = "uplot-python"
 # Scripts, C++ headers and test programs. torch/bin must stay, since importing torch looks for a file in it.
 UNUSED = ("bin", "torch/bin/protoc*", "torch/bin/test_*", "torch/include", "torch/share", "torch/test")
 
@@ -58,7 +60,7 @@ def main() -> None:
 
 
 def is_true(text: str) -> bool:
-    """As azd reads it."""
+    """Parse a boolean as azd does."""
     return text.lower() in {"1", "t", "true"}
 
 
@@ -86,7 +88,10 @@ def build(wanted: list[str], torch_index: str, folder: Path, limit_mb: float, *,
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         app, zipped = Path(scratch, "app"), Path(scratch, "app.zip")
         copy_app(app)
-        install(wanted, torch_index, app / SITE_PACKAGES, Path(scratch))
+        files_only = [line for line in wanted if line.startswith(FILES_ONLY)]
+        install([line for line in wanted if line not in files_only], torch_index, app / SITE_PACKAGES, Path(scratch))
+        if files_only:
+            install(files_only, torch_index, app / SITE_PACKAGES, Path(scratch), "--no-deps")
         versions = {each.name.lower(): each.version for each in distributions(path=[str(app / SITE_PACKAGES)])}
         check_cpu_build(versions)
         (app / "requirements.txt").write_text("".join(f"{name}=={versions[name]}\n" for name in sorted(versions)))
@@ -108,7 +113,7 @@ def build(wanted: list[str], torch_index: str, folder: Path, limit_mb: float, *,
 
 
 def copy_app(app: Path) -> None:
-    """The same files as a wheel has, and so no settings, data or tests."""
+    """Copy the files that a wheel has, which leaves out settings, data and tests."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     app.mkdir()
@@ -124,8 +129,8 @@ def copy_app(app: Path) -> None:
     metadata.write_text(f"Metadata-Version: 2.1\nName: steptrain\nVersion: {version}\n")
 
 
-def install(wanted: list[str], torch_index: str, target: Path, scratch: Path) -> None:
-    """With uv, because pip evaluates environment markers for the machine that it runs on, whatever the platform."""
+def install(wanted: list[str], torch_index: str, target: Path, scratch: Path, *options: str) -> None:
+    """Install with uv, because pip evaluates environment markers for this machine and not for the target."""
     uv = [sys.executable, "-m", "uv"] if importlib.util.find_spec("uv") else [shutil.which("uv") or ""]
     if not uv[0]:
         raise PackageError('uv is missing. In this folder, run: python -m pip install -e ".[deploy]"')
@@ -138,7 +143,7 @@ def install(wanted: list[str], torch_index: str, target: Path, scratch: Path) ->
     command = [*uv, "pip", "install", "--requirements", str(scratch / "pyproject.toml"), "--target", str(target)]
     command += ["--python", sys.executable, "--python-version", RUNTIME["python"], "--python-platform", PLATFORM]
     # A package built from source would be for this machine.
-    command += ["--only-binary", ":all:", "--link-mode", "copy"]
+    command += ["--only-binary", ":all:", "--link-mode", "copy", *options]
     if subprocess.run(command).returncode:
         raise PackageError(
             f"the requirements could not be installed, for the reason above. Each needs a wheel for Linux and "
@@ -164,7 +169,7 @@ def prune(site_packages: Path) -> None:
 
 
 def compile_bytecode(app: Path) -> None:
-    """The app's folder is read-only on Azure, so without this every step process compiles torch again."""
+    """Precompile the app. Its folder is read-only on Azure, so each step process would compile torch again."""
     if f"{sys.version_info.major}.{sys.version_info.minor}" != RUNTIME["python"]:
         raise PackageError(f"bytecode is for one version of Python, so run this with Python {RUNTIME['python']}.")
     # By hash, since a zip file does not keep exact times. Some packages ship files that are not meant to compile.

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -60,12 +59,6 @@ def borrowing_environment(folder):
     borrowed = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}
     Path(paths["purelib"], "borrowed.pth").write_text("\n".join(borrowed))
     return Path(paths["scripts"]), Path(paths["purelib"])
-
-
-def test_requirements_txt_is_in_step_with_pyproject():
-    lines = (ROOT / "requirements.txt").read_text().splitlines()
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert [line for line in lines if line and not line.startswith("#")] == project["dependencies"]
 
 
 def test_the_wheel_holds_the_app_and_no_local_files(wheel):

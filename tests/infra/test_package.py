@@ -129,6 +129,18 @@ def test_azds_variables_add_extras_and_requirements(project):
     assert {"aml==1", "tracker==1", "one==1", "two==1"} <= set(project.installed())
 
 
+def test_the_chart_library_comes_without_its_dependencies_unless_they_are_asked_for(project):
+    publish(project.general, "uplot_python", requires=["ipython"])
+    (project.general / "uplot_python").rename(project.general / "uplot-python")
+    publish(project.general, "ipython")
+    with (project.root / "requirements.txt").open("a") as file:
+        file.write("uplot-python>=1,<2\n")
+    project.build()
+    assert "uplot_python==1" in project.installed() and "ipython==1" not in project.installed()
+    project.build("--require", "ipython")
+    assert "ipython==1" in project.installed()
+
+
 def test_a_package_over_the_limit_names_its_largest_part_and_leaves_nothing_to_deploy(project):
     publish(project.general, "heavy", files={"heavy/weights": os.urandom(300_000)})
     project.build("--limit-mb", "0.2")

@@ -25,11 +25,10 @@ REQUIREMENTS = [
     "psutil>=6",
     "pydantic>=2.9,<3",
     "requests>=2.32",
-    "ruamel.yaml>=0.19.1,<0.20",
     "safetensors>=0.5",
     "tenacity>=9",
-    "torch>=2.6",
-    "torchvision>=0.21",
+    "torch>=2.6,<2.15",
+    "torchvision>=0.21,<0.30",
 ]
 
 _LEFT_OUT = {"_app", "__pycache__", "dashboard"}
