@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import filterfalse, islice
 
-from charset_normalizer import CharsetMatch, from_bytes
+from charset_normalizer import from_bytes
 
 from steptrain.data.unpacking import Opener
 from steptrain.errors import DataError
@@ -89,17 +89,14 @@ def _sample_words(opener: Opener, name: str) -> bytes:
 
 def _best_encoding(sample: bytes, allowed: list[str]) -> str | None:
     """Choose among the library's matches. Its own order breaks ties by name, and a few short words mostly tie."""
-
-    def rank(match: CharsetMatch) -> int:
-        return min(map(allowed.index, match.could_be_from_charset))
-
-    def cost(match: CharsetMatch) -> tuple[bool, bool, float]:
-        encoding = allowed[rank(match)]
+    ranked = []
+    for match in from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False):
+        encoding, text = min(match.could_be_from_charset, key=allowed.index), str(match)
         # A wrong code page makes two characters of one, and a wrong byte order makes CJK characters of digits.
-        non_ascii = sum(not character.isascii() for character in str(match)) / len(sample)
-        score = non_ascii if encoding in _WIDE else match.chaos + non_ascii / 5 + rank(match) / 100
-        return encoding != "utf_8", encoding in _RARE, score
-
-    matches = from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    best = min((match for match in matches if "\0" not in str(match)), key=cost, default=None)
-    return None if best is None else allowed[rank(best)]
+        non_ascii = sum(not character.isascii() for character in text)
+        if encoding not in _WIDE:
+            cost = match.chaos + non_ascii / len(sample) / 5 + allowed.index(encoding) / 100
+            ranked.append((encoding != "utf_8", encoding in _RARE, cost, encoding))
+        elif "\0" not in text and (match.bom or non_ascii < len(text) * 7 / 8):
+            ranked.append((False, False, non_ascii, encoding))
+    return min(ranked)[-1] if ranked else None

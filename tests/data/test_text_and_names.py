@@ -43,7 +43,11 @@ def test_a_legacy_encoding_is_guessed_and_named(tmp_path, content, encoding):
     assert "a.txt is not UTF-8" in warning
 
 
-@pytest.mark.parametrize("content", [bytes(100), b"\xef\xbb\xbfcaf\xe9"], ids=["binary", "false-mark"])
+@pytest.mark.parametrize(
+    "content",
+    [bytes(100), b"\xef\xbb\xbfcaf\xe9", b"1,cat\n2,d\0g\n" + b"3,cat\n" * 4],
+    ids=["binary", "false-mark", "zero"],
+)
 def test_what_is_not_text_is_refused_by_name(tmp_path, content):
     with pytest.raises(DataError, match=r"^a\.txt"):
         read_text(write(tmp_path / "a.txt", content))
@@ -65,8 +69,8 @@ def test_a_failure_names_the_key(tmp_path, content, stated):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("content", ["1,2\n3,4\n", "7" + "🐈" * 20_000 + "\n", "1,é~§¤¦\r" * 9000], ids=range(3))
 def test_unicode_is_recognised_however_odd_or_long(tmp_path, encoding, content):
-    path = write(tmp_path / "a.txt", ("0,1\n" * 100 + content).encode(encoding))
-    assert read_text(path) == ("0,1\n" * 100 + content.replace("\r", "\n"), None)
+    path = write(tmp_path / "a.txt", ("0,1\n" * 2000 + content).encode(encoding))
+    assert read_text(path) == ("0,1\n" * 2000 + content.replace("\r", "\n"), None)
 
 
 @pytest.mark.parametrize("name", ["klingon", "hex", "", "a\0"])

@@ -191,3 +191,9 @@ def test_prediction_names_every_bad_input(tmp_path):
         list(read_inputs([tmp_path / "a", tmp_path / "nothing"], form))
     with pytest.raises(DataError, match="no such file"):
         next(read_inputs([tmp_path / "b", tmp_path / "gone.png"], form))
+
+
+def test_the_same_file_keeps_the_reference_that_the_first_release_gave_it(tmp_path):
+    (tmp_path / "a.csv").write_text("x,label\n1,café\n2,café\n3,dog\n4,dog\n", "cp1252")
+    packed = Packed(tmp_path / "a.csv")
+    assert packed.manifest.put(packed._put) == "sha256:24c3f68757f87ae70ece652e8a3321396d659f8c5e8744ca5d7616b829428b2b"
