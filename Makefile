@@ -1,30 +1,37 @@
-# make demo    set up .venv and train on the built-in sample of MNIST
-# make test    set up, then run the tests; ARGS="-k store" goes to pytest
-# make bench   time it beside hand-written loops, for about an hour; ARGS=mnist picks a part
-# make lint    check style, types and the import rules
+# make demo      set up .venv and train on the built-in sample of MNIST
+# make test      set up .venv, then run the fast tier of tests, in under 4 minutes; ARGS="-k store" goes to pytest
+# make test-all  add the slow tier, in under 30 minutes: real hosts, Azurite, Ray, MLflow, Chromium and Bicep
+# make bench     time it beside hand-written loops, for about an hour; ARGS=mnist picks a part
+# make lint      check style, types and the import rules
 
 PYTHON ?= python3
 # More requirements for pip, such as PINS="torch==2.14.1".
 PINS ?=
 # Microsoft's indexer and Durable 2 need Python 3.13. Asking for its path passes over a pyenv shim that is not active.
 PYTHON313 ?= $(shell python3.13 -c 'import sys; print(sys.executable)' 2>/dev/null)
+# The tiers that test-all runs. After `make test`, TIER=slow runs only the rest.
+TIER := all
 
 BIN := .venv/bin
 INDEXER := .venv-indexer
 DURABLE2 := .venv-durable2
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test bench lint
+.PHONY: demo test test-all bench lint
 
 demo: .venv/.installed
 	$(BIN)/steptrain run --set data=mnist-sample
 
-test: .venv/.installed-dev tests/node_modules/.installed $(INDEXER)/.installed $(DURABLE2)/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: .venv/.installed-dev
+	$(PYTEST) --tier=fast $(ARGS)
+
+test-all: .venv/.installed-dev-all tests/node_modules/.installed $(INDEXER)/.installed $(DURABLE2)/.installed
+	$(PYTEST) --tier=$(TIER) $(ARGS)
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
@@ -46,6 +53,11 @@ $(BIN)/pip:
 	$(BIN)/python -m pip install --upgrade pip
 	$(BIN)/python -m pip install --editable '.[dev]' $(PINS)
 	@touch $@ .venv/.installed
+
+.venv/.installed-dev-all: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --upgrade pip
+	$(BIN)/python -m pip install --editable '.[dev-all]' $(PINS)
+	@touch $@ .venv/.installed-dev .venv/.installed
 
 .venv/.installed-bench: .venv/.installed
 	$(BIN)/python -m pip install --editable '.[bench]' $(PINS)

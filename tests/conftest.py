@@ -11,7 +11,7 @@ import pytest
 from steptrain.store import FolderStore, open_store
 from tests.support.azurite import Azurite, missing_requirement
 
-pytest_plugins = ["tests.support.no_skips"]
+pytest_plugins = ["tests.support.no_skips", "tests.support.tiers"]
 
 # Carries the user's data folder to xdist's workers, which start after STEPTRAIN_DATA_DIR has been cleared.
 FULL_DATA_DIR = "PYTEST_STEPTRAIN_DATA_DIR"
@@ -59,7 +59,7 @@ def blob_settings(azurite):
     return {"STEPTRAIN_STORE": f"blob:t{uuid.uuid4().hex}", "AzureWebJobsStorage": azurite.connection_string}
 
 
-@pytest.fixture(params=["folder", "blob"])
+@pytest.fixture(params=["folder", pytest.param("blob", marks=pytest.mark.slow)])
 def store_settings(request, tmp_path):
     """The environment variables that name an empty store, once of each kind."""
     if request.param == "blob":

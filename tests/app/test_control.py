@@ -11,6 +11,8 @@ from steptrain.store import FolderStore
 from tests.support.desk import until
 from tests.support.server import MANAGEMENT, SMALL
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = SMALL | {"epochs": 100_000, "step": {"epochs": None}}
 
 

@@ -13,6 +13,8 @@ import steptrain
 from steptrain.spec.files import read_spec_file
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 RESNET = "timm/resnet18.a1_in1k"

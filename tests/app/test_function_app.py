@@ -39,7 +39,7 @@ def app():
 def index():
     python = ROOT / ".venv-indexer" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        pytest.skip("needs Microsoft's indexer: install Python 3.13, then run `make test`")
+        pytest.skip("needs Microsoft's indexer: install Python 3.13, then run `make test-all`")
     command = [python, ROOT / "tests/support/programs/index_app.py"]
     return lambda folder: subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
@@ -85,6 +85,7 @@ def test_local_settings_hold_no_secret_and_allow_no_code():
     assert values.get("PYTHON_THREADPOOL_THREAD_COUNT") != "1"
 
 
+@pytest.mark.slow
 def test_microsofts_indexer_accepts_every_function(app, index):
     indexed = index(ROOT)
     assert indexed.returncode == 0, indexed.stderr
@@ -92,6 +93,7 @@ def test_microsofts_indexer_accepts_every_function(app, index):
     assert {"TrainActivity", "EvaluateActivity"} <= app["bindings"].keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parameters", "accepted"),
     [("payload: dict", True), ("payload: dict | None", False), ("payload, extra=1", False), ("other", False)],

@@ -19,6 +19,7 @@ def run_ids(server):
     return [run["id"] for run in server.json("GET", "/api/runs?limit=200")["runs"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "field", "words"),
     [
@@ -56,16 +57,19 @@ def test_a_bad_spec_is_refused_by_field_and_creates_no_run(server, body, status,
     assert server.call("GET", "/api/runs/refused").status_code == 404
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run_id", ["", "-a", "a%20b", "a%2Fb", "..", "a" * 101, "a%0A"])
 def test_a_bad_id_is_refused(server, run_id):
     assert server.json("POST", f"/api/runs?id={run_id}", {}, 400)["error"]["field"] == "id"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("query", ["limit=0", "limit=201", "limit=x", "cursor=nonsense"])
 def test_a_bad_query_is_refused(server, query):
     assert server.json("GET", f"/api/runs?{query}", status=400)["error"]["field"] == query.partition("=")[0]
 
 
+@pytest.mark.slow
 def test_a_body_of_another_type_is_refused(server):
     assert server.call("POST", "/api/runs", data=b"{}", headers={"Content-Type": "text/plain"}).status_code == 415
 
@@ -79,6 +83,7 @@ def test_the_triggers_themselves_refuse_a_foreign_origin(origin):
     assert (response.status_code, json.loads(response.get_body())["error"]["code"]) == (403, "forbidden")
 
 
+@pytest.mark.slow
 def test_posting_an_id_again_returns_that_run_or_a_conflict(server):
     first = server.await_end(server.submit(QUICK, "Twice"))
     server.submit(QUICK | {"seed": 0}, "Twice")
@@ -87,6 +92,7 @@ def test_posting_an_id_again_returns_that_run_or_a_conflict(server):
     assert server.await_end(server.submit(QUICK | {"seed": 1}, "twice"))["result"] != first["result"]
 
 
+@pytest.mark.slow
 def test_runs_are_listed_newest_first_in_pages(server):
     started = [server.submit(QUICK | {"name": "<b>猫</b>"}) for _ in range(3)]
     first = server.json("GET", "/api/runs?limit=2")
@@ -95,6 +101,7 @@ def test_runs_are_listed_newest_first_in_pages(server):
     assert [server.await_end(run_id)["name"] for run_id in started] == ["<b>猫</b>"] * 3
 
 
+@pytest.mark.slow
 def test_logs_can_be_followed_with_a_cursor(server):
     run_id = server.await_end(server.submit(QUICK))["id"]
     page = server.json("GET", f"/api/runs/{run_id}/logs")
@@ -102,6 +109,7 @@ def test_logs_can_be_followed_with_a_cursor(server):
     assert server.json("GET", f"/api/runs/{run_id}/logs?cursor={page['cursor']}")["logs"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", ["runs/*/transitions/*.json", "ids/*.json"])
 def test_a_run_with_a_damaged_record_hides_no_other_and_can_be_deleted(server, record):
     whole = server.await_end(server.submit(QUICK))["id"]

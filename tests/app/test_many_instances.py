@@ -4,10 +4,14 @@ import contextlib
 import json
 import shutil
 
+import pytest
+
 import steptrain
 from steptrain.system.app_root import app_root
 from tests.support.programs import scattered_host
 from tests.support.server import SMALL, Server
+
+pytestmark = pytest.mark.slow
 
 RECIPE = """
 import json, os, pathlib, tempfile

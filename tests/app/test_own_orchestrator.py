@@ -7,6 +7,8 @@ import pytest
 from steptrain.system.app_root import app_root
 from tests.support.server import MANAGEMENT, SMALL, Server
 
+pytestmark = pytest.mark.slow
+
 ORCHESTRATORS = """
 
 @app.orchestration_trigger(context_name="context")

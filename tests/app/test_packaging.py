@@ -61,6 +61,7 @@ def borrowing_environment(folder):
     return Path(paths["scripts"]), Path(paths["purelib"])
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_app_and_no_local_files(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
@@ -72,6 +73,7 @@ def test_the_wheel_holds_the_app_and_no_local_files(wheel):
     assert "steptrain/_app/models/__init__.py" not in names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "repository"])
 def test_an_installed_copy_trains_in_an_empty_folder(source, request, tmp_path):
     path = request.getfixturevalue(source)

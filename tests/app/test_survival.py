@@ -8,7 +8,7 @@ from tests.support import chaos
 from tests.support.desk import is_gone, posix_only, until
 from tests.support.server import SMALL, Server
 
-pytestmark = posix_only
+pytestmark = [pytest.mark.slow, posix_only]
 
 ENDLESS = SMALL | {"epochs": 100_000, "step": {"epochs": None}, "checkpoint": {"keep_last": 9}}
 
@@ -27,8 +27,8 @@ def await_breakpoint(server, run_id, cause):
 
 def test_random_kills_change_nothing(tmp_path, store_settings):
     with Server(tmp_path, store_settings) as server:
-        report = chaos.wreak(server, kills=3, seed=1 + ("AzureWebJobsStorage" in store_settings))
-    assert report.kills == {"step": 1, "host": 1, "both": 1}
+        report = chaos.wreak(server, kills=6, seed=1 + ("AzureWebJobsStorage" in store_settings))
+    assert report.kills == {"step": 2, "host": 2, "both": 2}
     assert (report.lost, report.differing) == ([], [])
 
 

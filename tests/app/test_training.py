@@ -9,6 +9,8 @@ import requests
 from tests.support.desk import Desk, until
 from tests.support.server import SMALL, Server
 
+pytestmark = pytest.mark.slow
+
 CNN = {
     "data": "mnist-sample",
     "model": {"name": "cnn", "args": {"channels": [2, 4], "hidden": 8}},

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.desk import DOOMED, ENDLESS, QUICK, Desk, posix_only
 
+pytestmark = pytest.mark.slow
+
 ODD_NAME = "[red]猫\x1b[2J"
 
 

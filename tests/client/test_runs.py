@@ -8,6 +8,8 @@ import pytest
 import steptrain
 from tests.support.desk import DOOMED, ENDLESS, QUICK, Desk, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):

@@ -11,6 +11,8 @@ import pytest
 from tests.compatibility.project import ASHA, CPU, DETERMINED, PHOTOS, POINTS, TABLE, write_project
 from tests.compatibility.release import ROOT, Version, as_then
 
+pytestmark = pytest.mark.slow
+
 # 6,000 samples, so the last batch of an epoch is short.
 MLP = CPU | {
     "model": {"name": "mlp", "args": {"hidden": 16, "dropout": 0.2}},

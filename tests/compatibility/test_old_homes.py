@@ -12,6 +12,8 @@ import pytest
 from tests.compatibility.ray_stand_in import RayStandIn
 from tests.compatibility.release import ROOT, Version, as_then
 
+pytestmark = pytest.mark.slow
+
 HOMES = ROOT / "tests" / "fixtures" / "homes"
 # The runs whose orchestrations were live when the host was killed.
 KILLED = {

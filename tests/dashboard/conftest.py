@@ -1,14 +1,17 @@
 """Each lasts for a module: Playwright keeps an event loop running in the main thread, which other tests need."""
 
 import pytest
-from playwright.sync_api import expect
 
-from tests.support import browser as browsers
 from tests.support.server import Server
 
 
 @pytest.fixture(scope="module")
 def browser():
+    # Imported here, because the fast tier loads this file and runs without Playwright.
+    from playwright.sync_api import expect
+
+    from tests.support import browser as browsers
+
     if reason := browsers.missing_requirement():
         pytest.skip(reason)
     expect.set_options(timeout=browsers.PATIENCE_MS)
@@ -27,7 +30,9 @@ def server(tmp_path_factory):
 @pytest.fixture
 def tab(browser, server):
     """A test that causes errors in the console takes them out of `errors`."""
-    opened = browsers.Tab(browser, server.url)
+    from tests.support.browser import Tab
+
+    opened = Tab(browser, server.url)
     yield opened
     opened.close()
     for run in server.json("GET", "/api/summaries?status=running")["runs"]:

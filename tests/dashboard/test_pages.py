@@ -18,6 +18,8 @@ from tests.support.browser import Tab
 from tests.support.desk import until
 from tests.support.server import SMALL, Server
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = SMALL | {"epochs": 100_000, "step": {"epochs": None}, "checkpoint": {"every_seconds": 3600}}
 MARKUP = "<img src=x onerror=alert(1)><b class='injected'>&amp;\""
 NOISY_MODEL = f"""

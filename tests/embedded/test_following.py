@@ -4,9 +4,12 @@ import json
 import signal
 
 import psutil
+import pytest
 
 import steptrain
 from tests.support.desk import DOOMED, ENDLESS, QUICK, is_gone, posix_only, until
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_ignores_the_users_files_and_leaves_no_host(desk):

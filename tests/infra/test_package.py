@@ -93,11 +93,13 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.mark.slow
 def test_only_torch_comes_from_its_index_in_the_release_that_torchvision_needs(project):
     assert "torch 2.1+cpu" in project.build()
     assert project.installed() == ["numpy==2", "torch==2.1+cpu", "torchvision==0.1+cpu"]
 
 
+@pytest.mark.slow
 def test_the_zip_file_holds_what_runs_and_nothing_else(project):
     project.build(DEPLOY_BYTECODE="true")
     with zipfile.ZipFile(project.archive) as archive:
@@ -109,6 +111,7 @@ def test_the_zip_file_holds_what_runs_and_nothing_else(project):
     assert all((project.app / name).exists() for name in names)
 
 
+@pytest.mark.slow
 def test_wheels_and_markers_are_chosen_for_azure_and_not_for_this_machine(project):
     project.target("3.9")  # which cannot be the Python that runs this test
     requires = ["old; python_version < '3.10'", "new; python_version >= '3.10'", "absent; sys_platform != 'linux'"]
@@ -122,6 +125,7 @@ def test_wheels_and_markers_are_chosen_for_azure_and_not_for_this_machine(projec
     assert "manylinux_2_17" in (project.app / SITE / "native/__init__.py").read_text()
 
 
+@pytest.mark.slow
 def test_azds_variables_add_extras_and_requirements(project):
     for name in ("aml", "tracker", "one", "two"):
         publish(project.general, name)
@@ -129,6 +133,7 @@ def test_azds_variables_add_extras_and_requirements(project):
     assert {"aml==1", "tracker==1", "one==1", "two==1"} <= set(project.installed())
 
 
+@pytest.mark.slow
 def test_the_chart_library_comes_without_its_dependencies_unless_they_are_asked_for(project):
     publish(project.general, "uplot_python", requires=["ipython"])
     (project.general / "uplot_python").rename(project.general / "uplot-python")
@@ -141,6 +146,7 @@ def test_the_chart_library_comes_without_its_dependencies_unless_they_are_asked_
     assert "ipython==1" in project.installed()
 
 
+@pytest.mark.slow
 def test_a_package_over_the_limit_names_its_largest_part_and_leaves_nothing_to_deploy(project):
     publish(project.general, "heavy", files={"heavy/weights": os.urandom(300_000)})
     project.build("--limit-mb", "0.2")
@@ -148,10 +154,12 @@ def test_a_package_over_the_limit_names_its_largest_part_and_leaves_nothing_to_d
     assert list(project.app.parent.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_another_build_of_torch_is_refused(project):
     assert "torch 3 is not PyTorch's CPU build" in project.build("--torch-index", project.general.as_uri(), code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -26,6 +26,8 @@ from steptrain.steps.payloads import (
     TrainResult,
 )
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 MANY = training.CALLS_PER_EXECUTION + 3
 RESULT = {"accuracy": 0.5}
@@ -102,7 +104,7 @@ def seen():
     """What became of each instance. They all run side by side, so their timers overlap."""
     python = ROOT / ".venv-durable2" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        pytest.skip("needs Microsoft's durabletask: install Python 3.13, then run `make test`")
+        pytest.skip("needs Microsoft's durabletask: install Python 3.13, then run `make test-all`")
     command = [python, ROOT / "tests/support/programs/other_engine.py"]
     with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as engine:
         try:

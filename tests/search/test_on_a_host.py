@@ -15,6 +15,8 @@ from steptrain.training import codec
 from tests.support.desk import Desk, posix_only, until
 from tests.support.server import MANAGEMENT, SMALL, Server
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RATE = {"optimizer.lr": {"type": "log", "minval": -4, "maxval": -1}}
 SEARCH = SMALL | {"batches": 90, "search": {"searcher": "adaptive_asha", "max_trials": 6, "space": RATE}}

@@ -86,6 +86,7 @@ def test_an_answer_that_is_cut_short_is_not_taken_for_the_blob(port):
         open_store({"AzureWebJobsStorage": connection_string(port.getsockname()[1])}).read("a")
 
 
+@pytest.mark.slow
 def test_a_wrong_key_is_not_taken_for_an_empty_store(blob_settings):
     blob_settings["AzureWebJobsStorage"] = blob_settings["AzureWebJobsStorage"].replace(KEY, "d3Jvbmc=")
     for call in ("read", "create", "entries"):
@@ -129,6 +130,7 @@ def test_blobs_that_are_not_keys_are_not_listed(store):
     assert [entry.key for entry in store.entries("a/")] == store.page("a/", 1).keys == ["a/b"]
 
 
+@pytest.mark.slow
 def test_a_store_works_again_when_its_account_comes_back(own_azurite):
     store = open_store({"AzureWebJobsStorage": own_azurite.connection_string})
     store.write("a", b"kept")

@@ -31,6 +31,7 @@ def points_sent(relay):
     return [(point["key"], point["step"]) for body in bodies for point in body.get("metrics", [])]
 
 
+@pytest.mark.slow
 def test_kills_a_pause_and_an_extension_make_one_run_with_each_point_once(folder, relay, mlflow, monkeypatch):
     monkeypatch.setenv("MLFLOW_RUN_ID", "0" * 32)  # as in a job, of which a run may take many
     recipe = troubled({8: raising(Killed()), 30: lambda *_: rig.pause(), 60: raising(Killed())})
@@ -59,6 +60,7 @@ def test_kills_a_pause_and_an_extension_make_one_run_with_each_point_once(folder
     assert result == Rig(folder, {"epochs": 13}).finish()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["runs/create", "runs/log-batch"])
 def test_a_sender_that_dies_before_it_hears_the_answer_doubles_nothing(folder, relay, mlflow, call):
     rig = Rig(folder, tracking_uri=relay.url)
@@ -73,6 +75,7 @@ def test_a_sender_that_dies_before_it_hears_the_answer_doubles_nothing(folder, r
     assert len(points_sent(relay)) == len(set(points_sent(relay)))
 
 
+@pytest.mark.slow
 def test_two_senders_in_step_with_each_other_double_nothing(folder, relay, mlflow):
     rig = Rig(folder, tracking_uri=relay.url)
     rig.finish()
@@ -90,6 +93,7 @@ def test_two_senders_in_step_with_each_other_double_nothing(folder, relay, mlflo
     assert mlflow.curves(rig.record.id) == curves_of(rig)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [(None, "cannot be reached"), ((503, b"down"), "answered HTTP 503"), ((401, b"no"), "refused the host's cred")],
@@ -109,6 +113,7 @@ def test_an_outage_gives_one_warning_and_the_points_follow(folder, relay, mlflow
     assert "hunter2" not in "".join([rig.log(), refusal.value.message, caplog.text, *capfd.readouterr()])
 
 
+@pytest.mark.slow
 def test_training_ends_while_the_server_still_hangs(folder, relay, mlflow, monkeypatch):
     monkeypatch.setattr(reporter, "LAST_POINTS_SECONDS", 0.1)
     released = threading.Event()
@@ -121,6 +126,7 @@ def test_training_ends_while_the_server_still_hangs(folder, relay, mlflow, monke
     assert mlflow.curves(rig.record.id) == curves_of(rig)
 
 
+@pytest.mark.slow
 def test_a_failure_is_reported_until_the_run_is_resumed(folder, mlflow_url, mlflow):
     trouble = dict.fromkeys(range(8, 100), raising(ValueError("no good")))
     rig = TrackedRig(folder, TRACKED, troubled(trouble), tracking_uri=mlflow_url)
@@ -134,6 +140,7 @@ def test_a_failure_is_reported_until_the_run_is_resumed(folder, mlflow_url, mlfl
     assert (run.info.status, run.data.tags["steptrain.error"]) == ("FINISHED", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deleted", [False, True])
 def test_an_end_between_two_steps_is_reported(folder, mlflow_url, mlflow, monkeypatch, deleted):
     monkeypatch.setattr(reporter, "LAST_POINTS_SECONDS", 0)
@@ -146,6 +153,7 @@ def test_an_end_between_two_steps_is_reported(folder, mlflow_url, mlflow, monkey
     assert bool(folder.entries(prefix)) != deleted
 
 
+@pytest.mark.slow
 def test_names_that_mlflow_refuses_lose_nothing(folder, relay, mlflow):
     names = ["top@5", "top#5", "../up", "a//b", "猫"]
 
@@ -172,6 +180,7 @@ def test_names_that_mlflow_refuses_lose_nothing(folder, relay, mlflow):
     assert rig.view().warnings == ["MLflow refused these parameters or tags: banned."]
 
 
+@pytest.mark.slow
 def test_trials_are_nested_under_their_search(folder, mlflow_url, mlflow, monkeypatch):
     monkeypatch.setattr(reporter, "LAST_POINTS_SECONDS", 0)
     rates = {"type": "categorical", "vals": [0.1, 0.01, 0.001]}
@@ -189,6 +198,7 @@ def test_trials_are_nested_under_their_search(folder, mlflow_url, mlflow, monkey
         assert ("test/accuracy" in run.data.metrics) == (trial.id == rig.now.result.best_trial)
 
 
+@pytest.mark.slow
 def test_a_run_without_tracking_is_reported_only_when_asked(folder, relay, mlflow):
     rig = TrackedRig(folder, tracking_uri=relay.url, experiment_name="The host's")
     rig.finish()
@@ -214,6 +224,7 @@ def test_a_host_that_cannot_report_says_why_and_trains(folder, monkeypatch, uri,
         reporter.catch_up(rig.settings, rig.record)
 
 
+@pytest.mark.slow
 def test_tracking_can_be_switched_on_by_a_resume(folder, mlflow_url, mlflow):
     rig = TrackedRig(folder, recipe=troubled({8: lambda *_: rig.pause()}))
     rig.drive()

@@ -18,6 +18,8 @@ from tests.support.rig import Rig, Tiny
 from tests.support.server import SMALL, Server
 from tests.support.tracked import expected_curves
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, mlflow_url):

@@ -70,6 +70,7 @@ def assert_agree(one, other):
         assert row["validation"] == pytest.approx(other_row["validation"], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_resume_is_exact_with_three_workers_and_a_built_in_model(team):
     model = {"name": "mlp", "args": {"hidden": 64, "dropout": 0.2}}
     spec = SHORT | {"model": model, "data": {"source": "mnist-sample", "validation": 0.1}, "batch_size": 500}
@@ -79,6 +80,7 @@ def test_resume_is_exact_with_three_workers_and_a_built_in_model(team):
     assert len(cut.view().steps) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "spec"),
     [("Noisy", {}), ("Noisy", {"precision": "fp16", "clip_norm": 1}), ("Pieces", {}), ("Remembering", {})],
@@ -89,6 +91,7 @@ def test_resume_is_exact_with_three_workers(team, recipe, spec):
     assert cut.view().warnings == []
 
 
+@pytest.mark.slow
 def test_scoring_is_shared_can_be_cut_and_counts_each_sample_once(team, folder):
     spec = {"batch_size": 4, "optimizer": {"name": "sgd", "lr": 1e-30}}  # so that all score the same weights
     cut, one = team(3, "Pictures", SHREDDED | spec), alone(folder, "Pictures", {"epochs": 1} | spec)
@@ -102,17 +105,20 @@ def test_scoring_is_shared_can_be_cut_and_counts_each_sample_once(team, folder):
     assert ours.images
 
 
+@pytest.mark.slow
 def test_validation_scores_the_leaders_buffers_wherever_it_is_cut(team):
     spec = {"epochs": 1, "batch_size": 4}
     assert team(3, "Noisy", SHREDDED | spec).finish() == team(3, "Noisy", spec).finish()
 
 
+@pytest.mark.slow
 def test_all_workers_give_up_channels_last_if_one_must(team):
     rig = team(3, "Picky", CUT)
     assert rig.finish() == team(3, "Picky", SHORT).finish()
     assert (codec.decode(rig.newest().model)["layout"], rig.waits) == ("plain", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "where", "kept"),
     [(2, "forward", 7), (0, "forward", 7), (1, "backward", 7), (0, "backward", 7), (1, "update", 8), (1, "scoring", 5)],
@@ -125,6 +131,7 @@ def test_an_exception_on_any_worker_gives_a_breakpoint_and_an_exact_retry(team, 
     assert rig.finish() == team(3, "Noisy", SHORT).finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "at", "tries"), [("forward", {"batch": 3}, 2), ("set-up", {}, 1)])
 def test_another_workers_exception_and_prints_reach_the_run(team, where, at, tries):
     rig = team(3, "Noisy", SHORT, rank=2, where=where, what="raise", **at)
@@ -136,6 +143,7 @@ def test_another_workers_exception_and_prints_reach_the_run(team, where, at, tri
     assert f"[worker 2] trouble in {where}" in rig.log()
 
 
+@pytest.mark.slow
 def test_every_worker_returns_the_same_result(team, executor, monkeypatch):
     team(3, "Smooth", {"epochs": 1}).finish()
     (process,) = executor._idle
@@ -155,12 +163,14 @@ def test_every_worker_returns_the_same_result(team, executor, monkeypatch):
         assert results == [result] * 3
 
 
+@pytest.mark.slow
 def test_weights_that_drift_apart_are_reported(team):
     rig = team(3, "Drifting", SHORT)
     rig.finish()
     assert "drifted apart" in rig.view().warnings[0]
 
 
+@pytest.mark.slow
 def test_local_workers_listen_on_loopback_alone(team, executor):
     team(3, "Smooth", {"epochs": 1}).finish()
     sockets = [each for child in children(executor) for each in psutil.Process(child.pid).net_connections()]
@@ -177,12 +187,14 @@ def while_training(rig, act):
         return step.result()
 
 
+@pytest.mark.slow
 def test_a_pause_gives_a_breakpoint(team):
     rig = team(3, "Noisy", ENDLESS)
     assert while_training(rig, lambda: verbs.pause(rig.settings, rig.record, "pause"))["status"] == "stopped"
     assert rig.newest().manifest.cause == "pause"
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_signal_to_one_worker_gives_a_breakpoint_and_fewer_workers_can_go_on(team, folder, executor):
     team(3, "Smooth", {"epochs": 1}).finish()
@@ -198,6 +210,7 @@ def test_a_signal_to_one_worker_gives_a_breakpoint_and_fewer_workers_can_go_on(t
     assert "workers from 3 to 2" in " ".join(rig.view().warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "spec"),
     [
@@ -213,6 +226,7 @@ def test_one_and_two_workers_agree_within_rounding(team, folder, recipe, spec):
     assert_agree(two, alone(folder, recipe, SHORT | spec))
 
 
+@pytest.mark.slow
 def test_a_searchs_trials_may_have_workers(team, folder):
     space = {"optimizer.lr": {"type": "log", "minval": -3, "maxval": -1}}
     spec = {"epochs": 2, "search": {"searcher": "adaptive_asha", "max_trials": 2, "divisor": 2, "space": space}}
@@ -222,6 +236,7 @@ def test_a_searchs_trials_may_have_workers(team, folder):
     assert two.trial(1).newest().manifest.conditions["workers"] == 2
 
 
+@pytest.mark.slow
 def test_two_workers_go_on_correctly_from_one(team, folder):
     rig = team(2, "Smooth", {"epochs": 1})
     one = Rig(rig.settings.store, {"epochs": 1}, team_recipes.Smooth)
@@ -233,6 +248,7 @@ def test_two_workers_go_on_correctly_from_one(team, folder):
     assert "workers from 1 to 2" in " ".join(rig.view().warnings)
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(("what", "told"), [("SIGKILL", "worker 1 was killed by SIGKILL"), ("hang", "no progress")])
 def test_a_worker_that_dies_or_hangs_costs_a_retry_and_leaves_no_process(team, executor, tmp_path, what, told):
@@ -248,6 +264,7 @@ def test_a_worker_that_dies_or_hangs_costs_a_retry_and_leaves_no_process(team, e
         assert rig.finish() == expected
 
 
+@pytest.mark.slow
 def test_workers_whose_parent_is_gone_commit_a_breakpoint_and_exit(team, executor):
     rig, orphans = team(2, "Noisy", ENDLESS), []
 
@@ -261,6 +278,7 @@ def test_workers_whose_parent_is_gone_commit_a_breakpoint_and_exit(team, executo
     until(lambda: all(is_gone(child.pid) for child in orphans))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

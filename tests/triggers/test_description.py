@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jsonschema_rs
 import pytest
-import schemathesis
 from ruamel.yaml import YAML
 
 import function_app  # noqa: F401  (importing it registers the routes)
@@ -43,7 +42,10 @@ def specs(document, operations):
     return jsonschema_rs.Draft202012Validator(schema | {"components": document["components"]})
 
 
+@pytest.mark.slow
 def test_it_is_valid_openapi(document):
+    import schemathesis
+
     schemathesis.openapi.from_dict(json.loads(json.dumps(document, allow_nan=False))).validate()
     for schema in document["components"]["schemas"].values():
         jsonschema_rs.meta.validate(schema)

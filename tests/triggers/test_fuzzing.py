@@ -31,6 +31,8 @@ from tests.support.search_rig import SearchRig
 from tests.support.server import Server
 from triggers.operations import BYTES, OPERATIONS
 
+pytestmark = pytest.mark.slow
+
 LONG_PASS = int(os.environ.get("PYTEST_FUZZ_EXAMPLES", 0))
 SETTINGS = settings(
     max_examples=LONG_PASS or 15,

@@ -11,6 +11,8 @@ from tests.support.desk import Desk
 from tests.support.server import Server
 from tests.support.shelf import NET, backdate, write_tree
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -29,6 +29,7 @@ def files_for(folder, weights, name="resnet18"):
     return weights_files(spec, folder, preprocessing_of(spec, folder))
 
 
+@pytest.mark.slow
 def test_a_model_from_hugging_face_brings_its_preprocessing(tmp_path):
     if not all(isinstance(try_to_load_from_cache(TIMM, name), str) for name in ("config.json", "model.safetensors")):
         pytest.skip(f"needs weights in the cache: hf download {TIMM} config.json model.safetensors")

@@ -26,6 +26,7 @@ def test_the_sample_is_balanced_and_needs_no_folder(tmp_path):
     assert not (tmp_path / "data").exists()
 
 
+@pytest.mark.slow
 def test_the_sample_is_cut_from_mnist_as_its_credit_says(full_mnist_dir):
     full = load_builtin("mnist", full_mnist_dir, mirror=os.environ["STEPTRAIN_DATA_MIRROR"])
     sample = load_builtin("mnist-sample", full_mnist_dir)
@@ -36,6 +37,7 @@ def test_the_sample_is_cut_from_mnist_as_its_credit_says(full_mnist_dir):
         assert np.array_equal(part.labels, whole.labels[chosen])
 
 
+@pytest.mark.slow
 def test_the_real_fashion_mnist_is_accepted():
     folder = Path("/usr/share/datasets/fashion-mnist")
     if not folder.is_dir():

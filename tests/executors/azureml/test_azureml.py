@@ -37,7 +37,11 @@ from tests.support.remote.azureml_rig import (
 from tests.support.rig import TINY, Rig
 from tests.support.server import Server
 
-pytestmark = [posix_only, pytest.mark.filterwarnings("ignore::DeprecationWarning:(azure|marshmallow)")]
+pytestmark = [
+    pytest.mark.slow,
+    posix_only,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:(azure|marshmallow)"),
+]
 
 
 @pytest.fixture(scope="module")

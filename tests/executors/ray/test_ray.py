@@ -19,7 +19,7 @@ from tests.support.network import free_port, loopback_only
 from tests.support.remote.ray_cluster import RayCluster
 from tests.support.server import Server
 
-pytestmark = [posix_only, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, posix_only, pytest.mark.timeout(600)]
 
 RECIPE = """
     import os, pathlib, signal, steptrain

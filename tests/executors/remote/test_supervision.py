@@ -179,6 +179,7 @@ def test_an_exception_that_repeats_fails_the_run_with_its_traceback(folder, serv
     assert ("no such colour" in rig.now.error.traceback, len(service.jobs)) == (True, 2)
 
 
+@pytest.mark.slow
 def test_a_job_gets_a_signature_for_one_container_and_only_the_secrets_of_its_run(blob_settings, service):
     secrets = {"WANTED": "one", "OTHER": "two"}
     rig = RemoteRig(open_store(blob_settings), service, {"secrets": ["WANTED"]}, secrets=secrets)

@@ -5,6 +5,8 @@ import pytest
 
 from tests.host.driver import eventually, gated
 
+pytestmark = pytest.mark.slow
+
 
 def test_activities_run_in_order_and_their_results_reach_the_orchestrator(app):
     ended = app.ended(app.script({"label": "a"}, {"label": "b"}, {"activity": "increment", "input": 1}))

@@ -18,6 +18,7 @@ def exposed(launch, monkeypatch):
     return launch()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "headers",
     [
@@ -38,6 +39,7 @@ def test_a_foreign_page_cannot_start_anything(app, headers):
     assert app.manage("GET", "instances").json() == []
 
 
+@pytest.mark.slow
 def test_the_hosts_own_pages_and_tunnels_to_it_are_served(app):
     for headers in (
         {"Origin": app.url, "Sec-Fetch-Site": "same-origin"},
@@ -47,6 +49,7 @@ def test_the_hosts_own_pages_and_tunnels_to_it_are_served(app):
         assert app.request("GET", "/api/echo/a", headers=headers).ok
 
 
+@pytest.mark.slow
 def test_another_page_may_link_to_an_anonymous_function_and_to_nothing_else(app):
     link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}
     assert app.request("GET", "/api/echo/literal", headers=link).text == "literal"
@@ -59,10 +62,12 @@ def test_another_page_may_link_to_an_anonymous_function_and_to_nothing_else(app)
         assert app.request("GET", path, headers=headers).status_code == 403
 
 
+@pytest.mark.slow
 def test_on_loopback_links_carry_no_key(app):
     assert "code=" not in app.request("POST", "/api/jobs/job", json={"steps": []}).text
 
 
+@pytest.mark.slow
 def test_the_admin_routes_need_the_key_even_on_loopback(app):
     assert app.request("GET", "/admin/host/status").status_code == 401
     assert app.request("POST", "/admin/host/stop", headers={"x-functions-key": "wrong"}).status_code == 401
@@ -73,6 +78,7 @@ def test_the_admin_routes_need_the_key_even_on_loopback(app):
     assert app.host.stop_requested.is_set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/api/echo/a", f"{MANAGEMENT}/instances", f"{MANAGEMENT.upper()}/instances"])
 def test_off_loopback_the_key_is_needed(exposed, path):
     for params in ({}, {"code": ""}, {"code": KEY[:-1]}, {"code": "é"}):
@@ -81,15 +87,18 @@ def test_off_loopback_the_key_is_needed(exposed, path):
     assert exposed.request("GET", path, headers=WITH_KEY | {"Host": "trainer.test"}).ok
 
 
+@pytest.mark.slow
 def test_off_loopback_an_anonymous_function_needs_no_key(exposed):
     assert exposed.request("GET", "/api/echo/literal").ok
 
 
+@pytest.mark.slow
 def test_off_loopback_the_sdks_client_works_and_its_links_carry_the_key(exposed):
     links = exposed.request("POST", "/api/jobs/job", json={"steps": []}, headers=WITH_KEY).json()
     assert requests.get(links["statusQueryGetUri"]).json()["instanceId"] == "job"
 
 
+@pytest.mark.slow
 def test_the_clients_own_port_is_no_way_in(exposed):
     rpc_url = exposed.request("POST", "/api/jobs/job/rpc", headers=WITH_KEY).json()
     assert requests.get(f"{rpc_url}instances").ok

@@ -7,6 +7,8 @@ import pytest
 
 from steptrain.host.http import gateway
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_function_sees_the_whole_request_and_shapes_the_response(app):
     path = "/api/Echo/a%20b/c/d?x=1%262"

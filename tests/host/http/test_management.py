@@ -6,6 +6,8 @@ import requests
 
 from tests.host.driver import eventually, gated
 
+pytestmark = pytest.mark.slow
+
 JSON = {"Content-Type": "application/json"}
 WAIT = {"event": "go"}
 

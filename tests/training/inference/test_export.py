@@ -15,6 +15,8 @@ import torch
 from steptrain.errors import ConflictError, InputError, SettingError, SteptrainError
 from steptrain.training.codec import weights_sha256
 
+pytestmark = pytest.mark.slow
+
 LOAD_PLAINLY = """
 import sys
 sys.modules["steptrain"] = None

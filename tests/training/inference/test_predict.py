@@ -39,6 +39,7 @@ def by_the_documented_script(model, files):
     return [json.loads(line) for line in printed.splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["photo_run", "digits_run"])
 def test_onnxruntime_and_the_description_agree_with_predict(request, desk, tmp_path, name):
     run = request.getfixturevalue(name)
@@ -53,6 +54,7 @@ def test_onnxruntime_and_the_description_agree_with_predict(request, desk, tmp_p
     ]
 
 
+@pytest.mark.slow
 def test_a_photo_with_an_exif_orientation_matches_its_upright_twin(photo_run, tmp_path):
     upright, exif = noise(7, (12, 20)), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -63,6 +65,7 @@ def test_a_photo_with_an_exif_orientation_matches_its_upright_twin(photo_run, tm
     assert untagged[1:] != pytest.approx(twin[1:], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_kaggles_unlabelled_test_csv_scores_as_the_test_split_did(desk, digits_run, tmp_path):
     test = load_builtin("mnist-sample", tmp_path).test
     header = ",".join(f"pixel{n}" for n in range(784))
@@ -74,6 +77,7 @@ def test_kaggles_unlabelled_test_csv_scores_as_the_test_split_did(desk, digits_r
     assert np.mean([int(row["label"]) for row in rows] == test.labels) == pytest.approx(digits_run.result["accuracy"])
 
 
+@pytest.mark.slow
 def test_every_unreadable_input_is_named_and_nothing_is_written(desk, photo_run, tmp_path):
     whole = save(noise(1, (64, 64)), tmp_path / "good.jpg").read_bytes()
     (tmp_path / "half.jpg").write_bytes(whole[: len(whole) // 2])
@@ -83,11 +87,13 @@ def test_every_unreadable_input_is_named_and_nothing_is_written(desk, photo_run,
     assert not (tmp_path / "labels.csv").exists()
 
 
+@pytest.mark.slow
 def test_an_input_is_never_overwritten_by_its_predictions(desk, tmp_path):
     (table := tmp_path / "test.csv").write_text("1,2\n")
     assert "would be overwritten" in desk.type("predict", "any", str(table), "-o", str(table), code=2)[1]
 
 
+@pytest.mark.slow
 def test_a_recipe_with_its_own_data_is_sent_to_load_model(letters_run, desk):
     with pytest.raises(InputError, match="load_model"):
         predictions(letters_run, desk.folder / "text.txt")

@@ -7,6 +7,8 @@ import pytest
 from tests.support.desk import until
 from tests.support.server import MANAGEMENT, SMALL
 
+pytestmark = pytest.mark.slow
+
 
 def run_ids(server):
     return [run["id"] for run in server.json("GET", "/api/runs")["runs"]]
