@@ -22,9 +22,14 @@ _MAX_LIVE_ROWS = 200
 
 class Attempt:
     def __init__(
-        self, job: StepContext, run_id: str, run: RunFolder, generation: Transition, kind: events.AttemptKind = "step"
+        self,
+        context: StepContext,
+        run_id: str,
+        run: RunFolder,
+        generation: Transition,
+        kind: events.AttemptKind = "step",
     ) -> None:
-        self.job, self.run, self.generation, self.spec = job, run, generation, generation.spec
+        self.context, self.run, self.generation, self.spec = context, run, generation, generation.spec
         self._run_id = run_id
         self.latest: Transition | None = generation
         """The run's state when it was last looked at. None once it is deleted."""
@@ -43,7 +48,7 @@ class Attempt:
             self._seconds_left = earlier.seconds_left  # a short step ends before it has a pace of its own
         self._pace_from: tuple[float, int] | None = None
         self._spent_before = budget.spent_seconds(newest, earlier)
-        self._limit_seconds = budget.limit_seconds(self.spec, job.settings)
+        self._limit_seconds = budget.limit_seconds(self.spec, context.settings)
         if generation.leg is not None and generation.leg.compute_seconds is not None:
             self._limit_seconds = generation.leg.compute_seconds
         self._lines: deque[logs.Line] = deque()
@@ -81,7 +86,7 @@ class Attempt:
     def _was_stopped(self) -> bool:
         now = self.latest
         arrived = self.in_force or (now is not None and (now.state == "completed" or now.cause == "rung"))
-        return self.job.interruption is not None or not arrived
+        return self.context.interruption is not None or not arrived
 
     def _deleted(self) -> bool:
         """Asks three times, since a disk that is being mounted again also looks empty for a moment."""
@@ -92,7 +97,7 @@ class Attempt:
 
     @property
     def compute_seconds(self) -> float:
-        return self._spent_before + self.job.elapsed_seconds
+        return self._spent_before + self.context.elapsed_seconds
 
     @property
     def in_force(self) -> bool:
@@ -126,7 +131,7 @@ class Attempt:
         if self.in_force and self.compute_seconds >= self._limit_seconds:
             self.end("paused", cause="compute_limit")
         if self.in_force:
-            return self.job.interruption
+            return self.context.interruption
         return (self.latest and self.latest.cause) or "superseded"
 
     def end(self, state: lifecycle.State, **details: object) -> None:
@@ -138,7 +143,7 @@ class Attempt:
         """Report this progress, and these metrics that no checkpoint holds yet, from now on."""
         self.step, self._standing, self._rows = step, standing, rows
         self.trace.trains_from(step, standing().position.batch)
-        self._pace_from = (self.job.clock(), standing().position.batch)
+        self._pace_from = (self.context.clock(), standing().position.batch)
 
     def log(self, level: logs.Level, message: str) -> None:
         self._collect_prints()
@@ -162,7 +167,7 @@ class Attempt:
                     self._lines.popleft()
 
     def _collect_prints(self) -> None:
-        for printed in self.job.settings.mask(self.job.printed()).split("\n"):
+        for printed in self.context.settings.mask(self.context.printed()).split("\n"):
             # Of a progress bar that redraws itself, only the last state is of use.
             if shown := printed.rstrip().rpartition("\r")[2]:
                 self._lines.append(logs.line("output", shown))
@@ -180,7 +185,7 @@ class Attempt:
             return
         standing = self._standing()
         if self._pace_from and standing.batches_total and standing.position.batch > self._pace_from[1]:
-            pace = (self.job.clock() - self._pace_from[0]) / (standing.position.batch - self._pace_from[1])
+            pace = (self.context.clock() - self._pace_from[0]) / (standing.position.batch - self._pace_from[1])
             self._seconds_left = round(pace * (standing.batches_total - standing.position.batch), 1)
         beat = Heartbeat(
             generation=self.generation.generation,

@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 
 from steptrain.errors import DamagedError, InputError, NewerFormatError
-from steptrain.training.speed.tensor_file import DTYPES, Draft
+from steptrain.training.speed.tensor_file import DTYPES, TensorFile
 
 FORMAT = 1
 
@@ -38,14 +38,14 @@ class Frozen:
         encoder = _Encoder()
         self._tree = encoder.pack(state, "")
         document = json.dumps([FORMAT, self._tree], separators=(",", ":"), allow_nan=False)
-        self._draft = Draft(encoder.tensors, {"steptrain": document})
+        self._file = TensorFile(encoder.tensors, {"steptrain": document})
 
     def peek(self) -> Any:
-        """The state, with tensors that are windows on the copy."""
-        return _unpack(self._tree, self._draft.tensors())
+        """The state, with tensors that are views of the copy."""
+        return _unpack(self._tree, self._file.tensors())
 
     def to_bytes(self) -> bytes:
-        return self._draft.to_bytes()
+        return self._file.to_bytes()
 
 
 def encode(state: object) -> bytes:

@@ -60,7 +60,7 @@ class Watch:
         return False
 
     def rank(self, spec: Spec, value: float, epoch: int, position: Position) -> None:
-        """All that a value from inside an epoch counts for, since patience is measured in epochs."""
+        """Update the best checkpoints. A value from inside an epoch does only this, as patience counts epochs."""
         if math.isfinite(value):
             ranked = sorted([*self.best, (value, epoch, (position.batch, position.validated))], key=self._rank)
             self.best = ranked[: max(1, spec.checkpoint.keep_best)]
@@ -105,6 +105,9 @@ class Cursor:
     watch: Watch = field(default_factory=Watch)
     stopped: bool = False
     """The recipe has asked to end the run."""
+
+    def begin_next_epoch(self) -> None:
+        self.epoch, self.offset, self.epoch_loss = self.epoch + 1, 0, Mean()
 
     @property
     def position(self) -> Position:

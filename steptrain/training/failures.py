@@ -20,6 +20,14 @@ _WRONG_SHAPE = re.compile(
 )
 
 
+class DivergedError(SteptrainError):
+    code = "diverged"
+
+    def __init__(self, problem: str, batch: int) -> None:
+        remedy = "Lower the learning rate or clip the gradients, then resume"
+        super().__init__(f"training diverged: {problem} at batch {batch}. {remedy}")
+
+
 class RaisedInBatch(Exception):
     """The model's or the recipe's code raised this exception's cause, while working on a batch."""
 
@@ -66,13 +74,13 @@ def judge(error: BaseException, raised_before_at: str | None, mask: Callable[[st
     if isinstance(cause, FailedElsewhere):
         return cause.judged(aftermath)
     # An exception in a batch may come from a flaky disk or a short lack of memory, so it gets a second try.
-    passing = isinstance(cause, OSError | MemoryError) and not isinstance(cause, FileNotFoundError)
-    hopeful = passing or (cause is not error and not _WRONG_SHAPE.search(str(cause)))
+    transient = isinstance(cause, OSError | MemoryError) and not isinstance(cause, FileNotFoundError)
+    may_pass = transient or (cause is not error and not _WRONG_SHAPE.search(str(cause)))
     summary, trace = clean(f"{type(cause).__name__} in {place}: {cause}"), clean(_traceback(cause))
     failure = Failure(
         code="exception", message=f"{summary[:_MAX_MESSAGE]}\n{aftermath}".strip(), traceback=trace[-_MAX_TRACEBACK:]
     )
-    retry = hopeful and place != raised_before_at
+    retry = may_pass and place != raised_before_at
     result = StepResult(status="retry" if retry else "failed", error=failure, raised_at=place)
     return result, f"{trace}{aftermath}".strip()
 

@@ -31,7 +31,7 @@ def reseed(seed: int, stream: Stream, *place: int) -> None:
 
 @contextlib.contextmanager
 def fixed() -> Iterator[None]:
-    """Draw from a constant seed for a while, then go on as if nothing had been drawn."""
+    """Draw from a constant seed for a while, then continue as if nothing had been drawn."""
     saved = torch.get_rng_state(), np.random.get_state(), random.getstate()
     devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
     reseed(0, "build")

@@ -1,27 +1,25 @@
-"""A loop as two states, and back.
+"""What a checkpoint holds, as two states.
 
 The model state holds all that using the model needs: the weights, the spec, the preprocessing and the recipe's
-own state. The optimizer state holds the rest: moments, schedulers, the loss scaler, the cursor, and the recipe's
-state on other workers where it differs.
+own state. The optimizer state holds the rest of training: moments, schedulers, the loss scaler, the cursor, and the
+recipe's state on other workers where it differs.
 """
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import TypeAdapter
 from torch import nn
 
 from steptrain.errors import InputError
+from steptrain.runs.checkpoints import Checkpoint
 from steptrain.spec import Spec, parse_spec
-from steptrain.training import codec
-from steptrain.training.conditions import Conditions, establish
+from steptrain.training import codec, conditions
+from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.learner import Learner
-from steptrain.training.learner.scorer import Scorer
-from steptrain.training.loop import Loop
 from steptrain.training.recipes import guards
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.preprocessing import Preprocessing
@@ -29,29 +27,62 @@ from steptrain.training.speed.layout import Choice
 
 _CURSOR = TypeAdapter(Cursor)
 
-OpenRecipe = Callable[[Spec, torch.device, Preprocessing | None], Recipe]
+
+class Capture:
+    """A copy of a learner's state. Only the copying holds up training: the methods may run on any thread."""
+
+    def __init__(self, learner: Learner) -> None:
+        weights, preprocessing = learner.model.state_dict(), learner.context.data.preprocessing
+        model = {
+            "weights": weights,
+            "spec": learner.spec.model_dump(mode="json", exclude={"name", "tags"}),
+            "conditions": learner.context.conditions,
+            "preprocessing": preprocessing and preprocessing.model_dump_json(),
+            "loose_buffers": {name: buffer for name, buffer in learner.model.named_buffers() if name not in weights},
+            "recipe": learner.recipe.state_dict(),
+            "tables": learner.tables,
+            "layout": learner.layout.choice,
+        }
+        training = learner.schedules.state_dict()
+        training |= {"scaler": learner.scaler.state_dict(), "cursor": asdict(learner.context.cursor)}
+        if own_states := learner.replica.own_states:
+            training["workers"] = {"count": learner.team.size, "own": own_states}
+        self._model, self._training = codec.Frozen(model), codec.Frozen(training)
+
+    def weights_sha256(self) -> str:
+        return weights_sha256(self._model.peek()["weights"])
+
+    def to_bytes(self) -> tuple[bytes, bytes]:
+        """The model state and the optimizer state."""
+        return self._model.to_bytes(), self._training.to_bytes()
 
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A decoded model state."""
+
     spec: Spec
     conditions: Conditions
     weights: dict[str, Any]
     preprocessing: Preprocessing | None
     loose_buffers: dict[str, torch.Tensor]
-    """Those that a state_dict leaves out. Training may change them all the same."""
+    """The buffers that a state_dict leaves out. Training may still change them."""
     recipe: Any
     tables: dict[str, str]
-    """Hashes of what the recipe built, to notice if it builds something else next time."""
+    """Hashes of the vocabularies and the like that the recipe built, to notice if it builds others next time."""
     layout: Choice | None
 
     @classmethod
-    def decode(cls, data: bytes) -> "SavedModel":
+    def decode(cls, data: bytes) -> Self:
         state = _decode(data, "model_state", "weights")
         preprocessing = state["preprocessing"] and Preprocessing.model_validate_json(state["preprocessing"])
         spec, weights = parse_spec(state["spec"]), state["weights"]
         extras = state["loose_buffers"], state["recipe"], state["tables"], state.get("layout")
         return cls(spec, state["conditions"], weights, preprocessing, *extras)
+
+    def layout_for(self, spec: Spec) -> Choice | None:
+        """None if the code has changed, as in a resume that fixes a bug: the layout is then chosen again."""
+        return self.layout if self.spec.project == spec.project else None
 
     def load_into(self, recipe: Recipe, model: nn.Module) -> None:
         model.load_state_dict(self.weights)
@@ -59,89 +90,60 @@ class SavedModel:
             holder, _, leaf = name.rpartition(".")
             buffers = dict(model.named_modules()).get(holder, nn.Module())._buffers
             if leaf in buffers:
-                now = buffers[leaf]
-                if now is None or (now.shape, now.dtype) != (saved.shape, saved.dtype):
+                built = buffers[leaf]
+                if built is None or (built.shape, built.dtype) != (saved.shape, saved.dtype):
                     buffers[leaf] = saved.to(recipe.device)
-                elif not torch.equal(now.cpu(), saved):
-                    buffers[leaf] = torch.empty_like(now).copy_(saved)
+                elif not torch.equal(built.cpu(), saved):
+                    buffers[leaf] = torch.empty_like(built).copy_(saved)
         if self.recipe is not None:
             recipe.load_state_dict(self.recipe)
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    model: bytes
-    optimizer: bytes
-    weights_sha256: str
+class SavedTraining:
+    """A decoded optimizer state."""
 
+    cursor: Cursor
+    _state: dict[str, Any]
 
-def snapshot(loop: Loop, conditions: Conditions) -> Snapshot:
-    return freeze(loop, conditions)()
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        state = _decode(data, "optimizer_state", "cursor")
+        return cls(_CURSOR.validate_python(state["cursor"]), state)
 
-
-def freeze(loop: Loop, conditions: Conditions) -> Callable[[], Snapshot]:
-    """Copy the loop's state. The function that is returned does the rest, on any thread."""
-    learner = loop.learner
-    loop.read_losses()
-    learner.check_weights(loop.cursor.batch)
-    weights, preprocessing = learner.model.state_dict(), learner.materials.preprocessing
-    model = {
-        "weights": weights,
-        "spec": loop.spec.model_dump(mode="json", exclude={"name", "tags"}),
-        "conditions": conditions,
-        "preprocessing": preprocessing and preprocessing.model_dump_json(),
-        "loose_buffers": {name: buffer for name, buffer in learner.model.named_buffers() if name not in weights},
-        "recipe": learner.recipe.state_dict(),
-        "tables": learner.tables,
-        "layout": learner.layout.choice,
-    }
-    rest = {**learner.tuning.state_dict(), "scaler": learner.scaler.state_dict(), "cursor": asdict(loop.cursor)}
-    if loop.own_states:
-        rest["workers"] = {"count": learner.team.size, "own": loop.own_states}
-    frozen_model, frozen_rest = codec.Frozen(model), codec.Frozen(rest)
-
-    def finish() -> Snapshot:
-        digest = codec.weights_sha256(fine_tuning.plain_names(frozen_model.peek()["weights"]))
-        return Snapshot(frozen_model.to_bytes(), frozen_rest.to_bytes(), digest)
-
-    return finish
-
-
-def restore_scorer(open_recipe: OpenRecipe, spec: Spec, model: SavedModel) -> Scorer:
-    device, conditions = establish(spec.resources, model.conditions)
-    scorer = Scorer(open_recipe(spec, device, model.preprocessing), model.layout)
-    model.load_into(scorer.recipe, scorer.model)
-    establish(spec.resources, conditions)
-    return scorer
-
-
-def restore_loop(
-    open_recipe: OpenRecipe, spec: Spec, model: SavedModel | None, optimizer: bytes | None
-) -> tuple[Loop, Conditions]:
-    """What is not given starts afresh."""
-    device, conditions = establish(spec.resources, model.conditions if model else None)
-    state = None if optimizer is None else _decode(optimizer, "optimizer_state", "cursor")
-    cursor = Cursor() if state is None else _CURSOR.validate_python(state["cursor"])
-    recipe = open_recipe(spec, device, model.preprocessing if model else None)
-    # Other code, after a resume that mends a bug, has to be tried out anew.
-    layout = model.layout if model and model.spec.project == spec.project else None
-    learner = Learner(recipe, cursor, model is None, layout)
-    if model is not None:
-        learner.materials.warnings += guards.changed_tables(model.tables, learner.tables)
-        model.load_into(learner.recipe, learner.model)
-    if state is not None:
-        learner.tuning.load_state_dict(state, cursor)
+    def load_into(self, learner: Learner) -> None:
+        state, team = self._state, learner.team
+        learner.schedules.load_state_dict(state)
         if state["scaler"] and learner.scaler.is_enabled():
             learner.scaler.load_state_dict(state["scaler"])
-        # With another number of workers, all go on from the leader's state.
-        team, saved = learner.team, state.get("workers")
-        if learner.replica is not None and saved and saved["count"] == team.size and team.rank in saved["own"]:
-            learner.replica.load_own_state(saved["own"][team.rank])
-    if learner.tuning.guess:
-        learner.materials.warnings.append(learner.tuning.guess)
-    # Again, since users' code may set the thread count when it is imported, which only a process's first step does.
-    establish(spec.resources, conditions)
-    return Loop(learner, cursor), conditions
+        # With another number of workers, all continue from the leader's state.
+        workers = state.get("workers")
+        if workers and workers["count"] == team.size and team.rank in workers["own"]:
+            learner.replica.load_own_state(workers["own"][team.rank])
+
+
+def decode_checkpoint(checkpoint: Checkpoint | None) -> tuple[SavedModel | None, SavedTraining | None]:
+    if checkpoint is None:
+        return None, None
+    return SavedModel.decode(checkpoint.model), SavedTraining.decode(checkpoint.optimizer)
+
+
+def restore(learner: Learner, model: SavedModel | None, training: SavedTraining | None) -> None:
+    """Load the states that are given into a learner that has just been built."""
+    context = learner.context
+    if model is not None:
+        for warning in guards.changed_tables(model.tables, learner.tables):
+            context.warn(warning)
+        model.load_into(learner.recipe, learner.model)
+    if training is not None:
+        training.load_into(learner)
+    if learner.schedules.interval_warning:
+        context.warn(learner.schedules.interval_warning)
+    conditions.establish(context.spec.resources, context.conditions)  # again, as users' code may have set the threads
+
+
+def weights_sha256(weights: dict[str, Any]) -> str:
+    return codec.weights_sha256(fine_tuning.plain_names(weights))
 
 
 def _decode(data: bytes, name: str, expected_key: str) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""How a step's workers talk. The first one leads: it alone decides, and writes the store.
+"""Messages between a step's workers. The first one is the leader: it alone decides, and writes the store.
 
-A worker may fail at any line, and must then meet the others in the very collective that they wait in. So there are
-only two, and every worker always knows which comes next: during a streak of training batches the reduction of
-gradients, and otherwise an exchange. A streak begins after an exchange, and ends with a vote in a reduction.
+A worker may fail at any line, and must then join the collective that the others wait in. So there are only two
+kinds, and every worker always knows which comes next: the reduction of gradients while the workers train batch after
+batch, and otherwise an exchange of JSON. They switch to reductions after an order, and back by a vote in a reduction.
 """
 
 import contextlib
@@ -30,41 +30,41 @@ _PRINT_SECONDS = 1.0
 
 
 class WorkerLostError(UnavailableError):
-    """The group is of no more use."""
+    """The process group is broken, and cannot be used again."""
 
 
-class Adjourned(BaseException):
+class WorkFinished(BaseException):
     """Raised in a follower, wherever it is, when the work is over. Only the result is still to come."""
 
 
 class Team:
     """With one worker, nothing here costs anything."""
 
-    def __init__(self, job: StepContext | None = None) -> None:
-        """Without a job, it is this process alone."""
-        self.place = workers.place() if job else workers.Place()
+    def __init__(self, step: StepContext | None = None) -> None:
+        """Without a step's context, the team is this process alone."""
+        self.place = workers.place() if step else workers.Place()
         self.rank, self.size = self.place.rank, self.place.size
-        self.convened = True
+        self.awaiting_order = True
         """Whether the followers wait for an order before their next batch."""
-        self.leader_wants_a_word: Callable[[], bool] = bool
-        self.end_streak: Callable[[], None] | None = None
-        """Set during a streak. It takes part in the next reduction, only to vote for its end."""
+        self.leader_needs_sync: Callable[[], bool] = bool
+        self.leave_reductions: Callable[[], None] | None = None
+        """Set while a reduction comes next. It takes part in that one, only to vote for an exchange."""
         self.lost: WorkerLostError | None = None
-        self._job, self._over = job, self.size == 1
+        self._step, self._over = step, self.size == 1
         self._printed: deque[str] = deque()
         self._printed_at = time.monotonic()
-        if job is not None and self.size > 1 and self.rank == 0:
-            own = job.printed
-            job.printed = lambda: self._take_printed() + own()
+        if step is not None and self.size > 1 and self.rank == 0:
+            own = step.printed
+            step.printed = lambda: self._take_printed() + own()
 
-    def wants_a_word(self) -> bool:
-        """This worker's vote on convening after the present batch."""
+    def needs_sync(self) -> bool:
+        """True if the workers should sync after this batch."""
         if self.rank == 0:
-            return self.leader_wants_a_word()
-        assert self._job is not None
+            return self.leader_needs_sync()
+        assert self._step is not None
         if time.monotonic() > self._printed_at + _PRINT_SECONDS:
-            self._note_printed(self._job)
-        return bool(self._printed or self._job.interruption)
+            self._note_printed(self._step)
+        return bool(self._printed or self._step.interruption)
 
     def order(self, kind: str, **details: Any) -> None:
         if self.size > 1:
@@ -75,24 +75,24 @@ class Team:
         return order
 
     def exchange(self, value: Any = None) -> list[Any]:
-        """Every worker's JSON value, by rank. Raises FailedElsewhere in the leader, and Adjourned in a follower."""
-        return [value] if self.size == 1 else self._meet({"value": value})
+        """Every worker's JSON value, by rank. Raises FailedElsewhere in the leader, and WorkFinished in a follower."""
+        return [value] if self.size == 1 else self._exchange({"value": value})
 
-    def adjourn(self, failure: tuple[StepResult, str] | None = None) -> None:
+    def finish(self, failure: tuple[StepResult, str] | None = None) -> None:
         """End the work for all. A follower gives the failure that makes it do so."""
         if not self._over and self.lost is None:
-            with contextlib.suppress(Adjourned):
-                self._meet({"over": True, "failure": failure and [failure[0].to_json(), failure[1]]})
+            with contextlib.suppress(WorkFinished):
+                self._exchange({"over": True, "failure": failure and [failure[0].to_json(), failure[1]]})
 
-    def conclude(self, result: StepResult | None, kind: type[StepResult]) -> StepResult:
+    def share_result(self, result: StepResult | None, kind: type[StepResult]) -> StepResult:
         """The leader's result, for every worker."""
         with contextlib.suppress(FailedElsewhere):  # the leader's result came first
-            self.adjourn()
+            self.finish()
         return kind.model_validate_json(self.share(json.dumps(result.to_json()).encode() if result else b""))
 
     def share(self, data: bytes, source: int = 0) -> bytes:
         """One worker's bytes. Call it only straight after a collective, so that none can have failed since."""
-        with self.in_touch():
+        with self.collective():
             length = torch.tensor([len(data)], device=self._device)
             distributed.broadcast(length, source)
             carrier = self._as_tensor(data if self.rank == source else b"", int(length))
@@ -100,36 +100,36 @@ class Team:
             return carrier.cpu().numpy().tobytes()
 
     @contextlib.contextmanager
-    def in_touch(self) -> Iterator[None]:
-        """Surrounds every collective."""
+    def collective(self) -> Iterator[None]:
+        """Wrap every collective in this, to turn a broken connection into WorkerLostError."""
         if self.lost is not None:
             raise self.lost
         try:
             yield
         except RuntimeError as error:
-            self.lost = WorkerLostError(f"worker {self.rank} lost touch with the others: {error}")
+            self.lost = WorkerLostError(f"worker {self.rank} lost its connection to the others: {error}")
             raise self.lost from error
 
-    def _meet(self, message: dict[str, Any]) -> list[Any]:
-        job = self._job
-        assert job is not None
-        if self.end_streak is not None:
-            self.end_streak()
+    def _exchange(self, message: dict[str, Any]) -> list[Any]:
+        step = self._step
+        assert step is not None
+        if self.leave_reductions is not None:
+            self.leave_reductions()
         if self.rank > 0:
-            self._note_printed(job)
-            message |= {"printed": self._take_printed(), "interruption": job.interruption}
-        heard = [json.loads(data) for data in self._gather(json.dumps(message).encode())]
-        self._over = any(each.get("over") for each in heard)
+            self._note_printed(step)
+            message |= {"printed": self._take_printed(), "interruption": step.interruption}
+        messages = [json.loads(data) for data in self._gather(json.dumps(message).encode())]
+        self._over = any(each.get("over") for each in messages)
         if self.rank > 0 and self._over:
-            raise Adjourned
-        for rank, each in enumerate(heard[1:], 1) if self.rank == 0 else ():
+            raise WorkFinished
+        for rank, each in enumerate(messages[1:], 1) if self.rank == 0 else ():
             shown = (line.rstrip().rpartition("\r")[2] for line in each["printed"].split("\n"))
             self._printed.extend(f"[worker {rank}] {line}\n" for line in shown if line)
-            job.interruption = job.interruption or each["interruption"]
-        for rank, each in enumerate(heard):
+            step.interruption = step.interruption or each["interruption"]
+        for rank, each in enumerate(messages):
             if failure := each.get("failure"):
                 raise FailedElsewhere(rank, StepResult.model_validate(failure[0]), failure[1])
-        return [each.get("value") for each in heard]
+        return [each.get("value") for each in messages]
 
     def _gather(self, data: bytes) -> list[bytes]:
         framed = _LENGTH.pack(len(data)) + data
@@ -141,7 +141,7 @@ class Team:
         return [part[_LENGTH.size : end] for part, end in zip(parts, ends, strict=True)]
 
     def _gather_evenly(self, data: bytes, length: int) -> list[bytes]:
-        with self.in_touch():
+        with self.collective():
             own = self._as_tensor(data, length)
             parts = [torch.empty_like(own) for _ in range(self.size)]
             distributed.all_gather(parts, own)
@@ -154,9 +154,9 @@ class Team:
     def _device(self) -> torch.device:
         return self.place.gpu if distributed.get_backend() == "nccl" else torch.device("cpu")
 
-    def _note_printed(self, job: StepContext) -> None:
+    def _note_printed(self, step: StepContext) -> None:
         self._printed_at = time.monotonic()
-        if text := job.settings.mask(job.printed()):
+        if text := step.settings.mask(step.printed()):
             self._printed.append(text)
 
     def _take_printed(self) -> str:

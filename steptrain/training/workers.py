@@ -1,10 +1,8 @@
 """Joining the data-parallel workers of a step in torch's default process group, and a worker's place among them."""
 
-import contextlib
 import os
 import sys
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from steptrain.errors import SettingError, UnavailableError
 from steptrain.spec.resources import ResourcesSpec
 
 # limits.stall_seconds is what ends a step that hangs, so torch's own limit must not come first.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 _LOOPBACK = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo0")
 
 
@@ -58,27 +56,14 @@ def join_on_this_machine(meeting_file: str) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
     here = _on_its_node(_number("RANK", 0), _number("WORLD_SIZE", 1))
     store = distributed.FileStore(meeting_file, here.size)  # type: ignore[attr-defined]
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_TIMEOUT)
     _join("cpu:gloo,cuda:nccl" if _has_own_gpu(here) else "gloo", here, store)
-
-
-def calm_gloo() -> None:
-    """Keep gloo's threads from interrupting others when they wake. Linux only, and no result depends on it.
-
-    With a worker on every core, such an interruption can cost more than the message does: a small model's batch
-    is a quarter shorter without them.
-    """
-    if sys.platform == "linux":
-        for thread in Path("/proc/self/task").glob("*"):
-            with contextlib.suppress(OSError):
-                if b"gloo" in (thread / "comm").read_bytes():
-                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _join(backend: str, here: Place, store: Any = None) -> None:
     """Without a store, torch finds the others through MASTER_ADDR and MASTER_PORT."""
     try:
-        distributed.init_process_group(backend, timeout=_PATIENCE, world_size=here.size, rank=here.rank, store=store)
+        distributed.init_process_group(backend, timeout=_TIMEOUT, world_size=here.size, rank=here.rank, store=store)
     except RuntimeError as error:
         raise UnavailableError(f"worker {here.rank} could not join the others: {error}") from error
 

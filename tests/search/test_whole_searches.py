@@ -153,7 +153,7 @@ class Fussy(Tiny):
     """Its learning rate says how it fails."""
 
     def after_forward(self, model, loss):
-        rate = self._materials.spec.optimizer.lr
+        rate = self._recipe_context.spec.optimizer.lr
         if rate == 0.3:
             raise Killed
         return loss * torch.nan if rate == 0.1 else loss / (rate != 0.2 or int("no"))

@@ -28,7 +28,7 @@ from steptrain.steps.starts import first_plan
 from steptrain.store import Store
 from steptrain.training import codec
 from steptrain.training.recipes.recipe import Recipe
-from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.samples.base import TensorSamples
 from steptrain.training.work.entry import execute
 from steptrain.views import runs
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from steptrain import Recipe
-from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.samples.base import TensorSamples
 
 
 class Smooth(Recipe):
@@ -28,7 +28,7 @@ class Smooth(Recipe):
 
     @property
     def batch(self):
-        return self._materials.cursor.batch + 1
+        return self._recipe_context.cursor.batch + 1
 
 
 class Pieces(Smooth):

@@ -14,7 +14,7 @@ from torch import nn
 
 from steptrain.steps.context import StepContext
 from steptrain.store import FolderStore
-from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.samples.base import TensorSamples
 from steptrain.training.work.committer import Committer
 from tests.support.rig import Killed, Rig, Tiny, raising, troubled
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from steptrain.training.recipes.recipe import Recipe
-from steptrain.training.samples import samples
-from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.samples import base
+from steptrain.training.samples.base import TensorSamples
 from tests.support.rig import Rig, Tiny, troubled
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -26,12 +26,12 @@ def test_resume_is_exact(folder, precision):
 def test_data_that_fits_is_kept_on_the_device():
     data, device = TensorSamples(torch.arange(8.0), torch.arange(8)), torch.device("cuda")
     assert data.fetch(torch.tensor([5, 2]), device)[0].tolist() == [5, 2]
-    assert data._homes[device][0].is_cuda
+    assert data._copies[device][0].is_cuda
 
 
 def test_data_that_does_not_fit_trains_to_the_same_weights(folder, monkeypatch):
     resident = Rig(folder, ON_GPU).finish()
-    monkeypatch.setattr(samples, "_RESIDENT_SHARE", 0)
+    monkeypatch.setattr(base, "_RESIDENT_SHARE", 0)
     assert Rig(folder, ON_GPU).finish() == resident
 
 

@@ -14,16 +14,18 @@ from steptrain.data.builtin.loading import load_builtin
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
 from steptrain.steps.context import StepContext
-from steptrain.training import codec, seeds, state
+from steptrain.training import codec, seeds
+from steptrain.training.loop import Loop
 from steptrain.training.recipes.recipe import Recipe
-from steptrain.training.samples.samples import Batching, TensorSamples, hold_out
-from steptrain.training.work.entry import recipe_opener
+from steptrain.training.runtime import Runtime
+from steptrain.training.samples.base import TensorSamples, hold_out
+from steptrain.training.samples.batches import Batching
 from tests.support.rig import TINY, Rig, Tiny
 
 
 def new_loop(changes, recipe=Tiny):
     spec = parse_spec(merge(TINY, changes))
-    return state.restore_loop(recipe_opener(StepContext(Settings(None, None)), recipe), spec, None, None)[0]
+    return Loop(Runtime(StepContext(Settings(None, None)), default_recipe=recipe), spec)
 
 
 def rates(changes, recipe=Tiny):

@@ -20,7 +20,7 @@ from steptrain.steps.context import StepContext
 from steptrain.steps.payloads import EstimateRequest, TrainRequest
 from steptrain.store import FolderStore
 from steptrain.training import codec, conditions, workers
-from steptrain.training.samples.samples import Batching
+from steptrain.training.samples.batches import Batching
 from steptrain.training.work import entry
 from steptrain.training.workers import Place
 from tests.support import team_recipes

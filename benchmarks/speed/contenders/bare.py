@@ -16,14 +16,15 @@ def main() -> None:
     from steptrain.spec import parse_spec
     from steptrain.steps.context import StepContext
     from steptrain.store import FolderStore
-    from steptrain.training import codec, state
+    from steptrain.training import codec
     from steptrain.training.cursor import Scoring
-    from steptrain.training.work import entry
+    from steptrain.training.loop import Loop
+    from steptrain.training.runtime import Runtime
 
     gc.freeze()
     gc.enable()
-    job = StepContext(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
-    loop, _ = state.restore_loop(entry.recipe_opener(job), parse_spec({"model": sys.argv[1]}), None, None)
+    context = StepContext(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
+    loop = Loop(Runtime(context), parse_spec({"model": sys.argv[1]}))
     while not loop.finished:
         loop.advance()
     test, scoring = loop.learner.splits["test"], Scoring()

@@ -17,8 +17,8 @@ from steptrain.spec import parse_spec
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.context import StepContext
 from steptrain.store import FolderStore
-from steptrain.training import state
-from steptrain.training.work import entry
+from steptrain.training.loop import Loop
+from steptrain.training.runtime import Runtime
 from steptrain.training.work.committer import Committer
 
 SPEC = {"model": "resnet50", "data": {"source": "mnist-sample", "image_size": 64}, "batch_size": 16}
@@ -32,10 +32,10 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     settings, spec = Settings(FolderStore(Path("store").absolute()), Path("data")), parse_spec(SPEC)
-    job, record = StepContext(settings), verbs.create(settings, "stall", spec, None)
-    attempt = Attempt(job, record.id, *verbs.open_run(settings, record))
-    loop, conditions = state.restore_loop(entry.recipe_opener(job), spec, None, None)
-    commits = Committer(attempt, loop, conditions, None)
+    context, record = StepContext(settings), verbs.create(settings, "stall", spec, None)
+    attempt = Attempt(context, record.id, *verbs.open_run(settings, record))
+    loop = Loop(Runtime(context), spec)
+    commits = Committer(attempt, loop, None)
     loop.advance()
     moments = [tensor for state in loop.learner.optimizers.all[0].state.values() for tensor in state.values()]
     tensors = [*loop.learner.model.state_dict().values(), *moments]

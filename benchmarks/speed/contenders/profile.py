@@ -18,8 +18,8 @@ from steptrain.settings import Settings
 from steptrain.spec import parse_spec
 from steptrain.steps.context import StepContext
 from steptrain.store import FolderStore
-from steptrain.training import state
-from steptrain.training.work import entry
+from steptrain.training.loop import Loop
+from steptrain.training.runtime import Runtime
 
 # The profiler's own records break up the heap, so it is only ever on for a moment.
 WINDOWS, BATCHES = 15, 10
@@ -34,8 +34,8 @@ PARTS = {
 
 
 def profile(network: str) -> dict[str, float]:
-    job = StepContext(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
-    loop, _ = state.restore_loop(entry.recipe_opener(job), parse_spec({"model": network}), None, None)
+    context = StepContext(Settings(FolderStore(Path("unused")), Path(os.environ["STEPTRAIN_DATA_DIR"])))
+    loop = Loop(Runtime(context), parse_spec({"model": network}))
     windows = []
     for _ in range(WINDOWS):
         start = time.perf_counter()

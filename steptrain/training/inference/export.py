@@ -16,9 +16,11 @@ import steptrain
 from steptrain.errors import ConflictError, InputError
 from steptrain.spec.materials import ModelSpec
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
+from steptrain.training.adapters import adapter_for
 from steptrain.training.inference import onnx_export
 from steptrain.training.inference.trained import Trained, own_traceback
 from steptrain.training.learner import fine_tuning
+from steptrain.training.recipes.recipe import overrides
 from steptrain.training.samples.preprocessing import Preprocessing
 
 
@@ -52,7 +54,9 @@ def export(trained: Trained, file: Path, format: str, origin: Mapping[str, Any])
 def _write_model(trained: Trained, file: Path, format: str) -> dict[str, Any]:
     """With the recipe's files beside it. Returns what the description has to say of an ONNX graph."""
     signature = {}
-    if format == "onnx" or (trained.saved.spec.recipe and not trained.saved.spec.determined):
+    adapter = adapter_for(trained.saved.spec)
+    may_export_files = overrides(adapter, "export") if adapter else trained.saved.spec.recipe is not None
+    if format == "onnx" or may_export_files:
         with trained.rebuilt() as built:
             if format == "onnx":
                 graph = onnx_export.convert(built, trained.saved.preprocessing)

@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 
 from steptrain.errors import SettingError, SteptrainError
 from steptrain.training.inference.trained import Rebuilt, own_traceback
+from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
-from steptrain.training.samples.samples import CPU
 
 # The tracer takes a size of 0 or 1 for a constant. This one is also unlike most sizes that are not the batch's.
 _EXAMPLE_SAMPLES = 5

@@ -11,11 +11,12 @@ from torch import nn
 
 from steptrain.errors import SteptrainError
 from steptrain.training import failures, seeds
-from steptrain.training.adapters.determined import modules
+from steptrain.training.adapters import adapter_for
 from steptrain.training.recipes import assembly, guards, project
-from steptrain.training.recipes.materials import Materials
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
-from steptrain.training.samples.samples import CPU, Samples
+from steptrain.training.samples.base import CPU, Samples
+from steptrain.training.samples.sources import Sources
 from steptrain.training.state import SavedModel
 from steptrain.uploads.chunks import Fetch
 
@@ -26,11 +27,11 @@ Module = nn.Module
 class Rebuilt:
     """A recipe and its plain model, in evaluation mode on the CPU."""
 
-    def __init__(self, recipe: Recipe, saved: SavedModel) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, context: RecipeContext, saved: SavedModel) -> None:
+        self.recipe, self._context = recipe, context
         # A recipe's own build_datasets may set up what build_model needs, such as a vocabulary.
-        self._splits = assembly.build_splits(recipe) if overrides(recipe, "build_datasets") else None
-        model = assembly.build_model(recipe).to(CPU)
+        self._splits = assembly.build_splits(recipe, context) if overrides(recipe, "build_datasets") else None
+        model = assembly.build_model(recipe, context).to(CPU)
         tables = guards.tables(recipe)
         saved.load_into(recipe, model)
         for warning in guards.changed_tables(saved.tables, tables):
@@ -44,7 +45,7 @@ class Rebuilt:
         return overrides(self.recipe, "build_datasets") or overrides(self.recipe, "collate")
 
     def training_samples(self) -> Samples:
-        return (self._splits or assembly.build_splits(self.recipe))["train"]
+        return (self._splits or assembly.build_splits(self.recipe, self._context))["train"]
 
 
 class Trained:
@@ -52,9 +53,7 @@ class Trained:
         self.saved = SavedModel.decode(model_state)
         data_dir = Path(os.environ.get("STEPTRAIN_DATA_DIR") or "data").expanduser().absolute()
         mirror = os.environ.get("STEPTRAIN_DATA_MIRROR") or None
-        self._materials = Materials(
-            self.saved.spec, fetch, data_dir, mirror, saved_preprocessing=self.saved.preprocessing
-        )
+        self._sources = Sources(fetch, data_dir, mirror)
 
     def load_model(self) -> nn.Module:
         with self.rebuilt() as built:
@@ -63,10 +62,11 @@ class Trained:
     @contextlib.contextmanager
     def rebuilt(self) -> Iterator[Rebuilt]:
         """Inside, the working folder and the modules are those of the run's own code."""
-        determined = modules.provided(self._materials) if self.saved.spec.determined else contextlib.nullcontext()
-        with _leaving_no_trace(), project.visiting(self._materials), determined:
+        context = RecipeContext(self.saved.spec, self._sources, self.saved.preprocessing)
+        with _restoring_torch_settings(), project.visiting(context), contextlib.ExitStack() as cleanup:
             with own_traceback("the model could not be rebuilt"):
-                built = Rebuilt(assembly.open_recipe(self._materials, CPU), self.saved)
+                recipe = cleanup.enter_context(assembly.open_recipe(context, adapter_for(context.spec)))
+                built = Rebuilt(recipe, context, self.saved)
             yield built
 
 
@@ -82,7 +82,7 @@ def own_traceback(problem: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
+def _restoring_torch_settings() -> Iterator[None]:
     """Building draws random numbers, and a training script often sets torch up when it is imported."""
     threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
     try:

@@ -1,47 +1,46 @@
-"""The arithmetic of one training batch."""
+"""All that the loop trains with: a Scorer's model and data, and the optimizers, schedules and batching."""
 
-import math
+from collections.abc import Iterator
 
 import torch
-from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from steptrain.errors import InputError, SteptrainError, UnknownMetricError
+from steptrain.errors import InputError
 from steptrain.training import seeds
-from steptrain.training.cursor import Cursor, Scoring
-from steptrain.training.failures import blaming
+from steptrain.training.cursor import Scoring
+from steptrain.training.failures import DivergedError
 from steptrain.training.learner import fine_tuning
+from steptrain.training.learner.optimizers import Optimizers
 from steptrain.training.learner.replica import LayoutAbandoned, Replica, check_replicable
+from steptrain.training.learner.schedules import Schedules
 from steptrain.training.learner.scorer import Scorer
-from steptrain.training.learner.tuning import Tuning
 from steptrain.training.learner.undo import Undo
 from steptrain.training.recipes import guards
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
-from steptrain.training.samples.feeder import Parts
-from steptrain.training.samples.samples import Batching
+from steptrain.training.samples.batches import Batches, Batching, MicroBatches
 from steptrain.training.speed.layout import Choice
 from steptrain.uploads.bundles import WEIGHTS_FILE
 
-
-class DivergedError(SteptrainError):
-    code = "diverged"
+Loss = torch.Tensor | float
+"""A tensor only while a GPU may still be computing it."""
 
 
 class Learner(Scorer):
-    def __init__(self, recipe: Recipe, cursor: Cursor, fresh: bool, layout: Choice | None) -> None:
-        recipe._materials.cursor = cursor
-        super().__init__(recipe, layout)
+    def __init__(self, recipe: Recipe, context: RecipeContext, layout: Choice | None, *, fresh: bool) -> None:
+        """`fresh` means that no checkpoint will be loaded."""
+        super().__init__(recipe, context, layout)
         spec = self.spec
-        self._own_update = overrides(recipe, "train_batch")
-        if self._own_update and (spec.clip_norm or spec.micro_batch_size or spec.precision == "fp16"):
+        self.recipe_makes_update = overrides(recipe, "train_batch")
+        if self.recipe_makes_update and (spec.clip_norm or spec.micro_batch_size or spec.precision == "fp16"):
             raise InputError(
                 "clip_norm, micro_batch_size and precision: fp16 act on the update, which this recipe's train_batch "
                 "makes itself. Do it there, or define loss instead"
             )
         self.new_head: str | None = None
         if fresh and spec.model.weights is not None:
-            file = self.materials.path(spec.model.weights) / WEIGHTS_FILE
-            self.new_head = fine_tuning.load_initial_weights(self.model, file, self.materials.warnings)
+            file = context.path(spec.model.weights) / WEIGHTS_FILE
+            self.new_head = fine_tuning.load_initial_weights(self.model, file, context.warnings)
         self._frozen_norms = fine_tuning.freeze(self.model, spec.model.freeze)
         if spec.resources.processes > 1:
             check_replicable(self)
@@ -49,29 +48,79 @@ class Learner(Scorer):
         samples = len(self.splits["train"])
         no_singles = any(isinstance(module, _BatchNorm) for module in self.model.modules())
         self.batching = Batching(spec.batch_size, spec.data.drop_last, no_singles)
-        self.micro_batching = Batching(spec.micro_batch_size or samples, False, no_singles)
-        per_epoch = self.batching.count(samples)
-        remaining = max(0, samples - cursor.offset)
-        rest = 0 if cursor.validating and self.batching.exhausted(remaining) else self.batching.count(remaining)
-        self.total_batches = spec.batches or cursor.batch + max(0, rest + (spec.epochs - cursor.epoch - 1) * per_epoch)
+        self._micro_batching = Batching(spec.micro_batch_size or samples, False, no_singles)
+        self.batches_per_epoch = self.batching.count(samples)
+        self.total_batches = spec.batches or self._batches_in_all_epochs()
+        recipe.batches_per_epoch, recipe.total_batches = self.batches_per_epoch, self.total_batches
 
         seeds.reseed(spec.seed, "build", 3)
-        self.tuning = Tuning(recipe, self.model, per_epoch, self.total_batches)
-        self.optimizers = self.tuning.optimizers
-        self.replica = Replica(self, self.optimizers) if self.team.size > 1 else None
+        self.optimizers = Optimizers(recipe, self.model)
+        self.schedules = Schedules(recipe, context, self.optimizers)
+        self.replica = Replica(self, self.optimizers)
         self.scaler = torch.GradScaler(self.device.type, enabled=spec.precision == "fp16")
         self.undo = Undo(self.model, opaque=overrides(recipe, "state_dict") or bool(self.optimizers.outside))
         for optimizer in self.optimizers.all:
-            optimizer.register_step_pre_hook(lambda *_: self.undo.past_return())
+            optimizer.register_step_pre_hook(lambda *_: self.undo.mark_irreversible())
         self.tables = guards.tables(recipe)
-        self.materials.warnings += guards.unused(recipe)
-        if fresh and spec.determined is not None:
-            self.check_reported(spec.determined.stem, "searcher.metric")
-        elif fresh and self._own_update and not (overrides(recipe, "loss") or overrides(recipe, "metrics")):
-            self._check_default_metrics()
+        guards.warn_of_unused(recipe, context)
+        if fresh:
+            self._check_metrics()
 
-    def _check_default_metrics(self) -> None:
-        """Now, and not after all the training."""
+    @property
+    def samples_left(self) -> int:
+        """In this epoch."""
+        return max(0, len(self.splits["train"]) - self.context.cursor.offset)
+
+    @property
+    def epoch_is_over(self) -> bool:
+        return self.batching.exhausted(self.samples_left)
+
+    def rest_of_epoch(self) -> Iterator[MicroBatches]:
+        train, seed, cursor = self.splits["train"], self.spec.seed, self.context.cursor
+        order = train.order(seed, cursor.epoch)[cursor.offset :]
+        if len(order) == 0:
+            raise InputError(f"the training data has shrunk to {len(train):,} samples since the checkpoint")
+        batches = Batches(
+            train, order, self.batching, self._micro_batching, seed, cursor.epoch, cursor.batch, self.team.place
+        )
+        return batches.load(self.device, self.spec.data.loader_workers)
+
+    def enter_train_mode(self) -> None:
+        self.model.train()
+        for norm in self._frozen_norms:
+            norm.eval()
+
+    def fall_back_to_plain_layout(self, error: Exception) -> bool:
+        """If channels-last made a batch fail, undo the batch and switch the layout off. False if that is not done."""
+        failed_elsewhere = isinstance(error, LayoutAbandoned)
+        if not (failed_elsewhere or self.layout.is_to_blame(error)):
+            return False
+        if self.undo.restore() is None:
+            error.add_note("This may come from the channels-last layout. Resume with resources.layout: plain.")
+            return False
+        if not failed_elsewhere:
+            self.team.exchange()  # which makes the other workers give the batch up too
+        self.layout.abandon()
+        return True
+
+    def check_weights(self) -> None:
+        trained = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
+        # A sum is much quicker, but may also overflow.
+        if not all(weight.sum().isfinite() or weight.isfinite().all() for weight in trained):
+            raise DivergedError("the weights are not finite", self.context.cursor.batch)
+
+    def _batches_in_all_epochs(self) -> int:
+        """Counted from the cursor, since the batch size may have been changed on the way."""
+        cursor = self.context.cursor
+        this_epoch = 0 if cursor.validating and self.epoch_is_over else self.batching.count(self.samples_left)
+        return cursor.batch + max(0, this_epoch + (self.spec.epochs - cursor.epoch - 1) * self.batches_per_epoch)
+
+    def _check_metrics(self) -> None:
+        """Fail now, and not after all the training."""
+        if required := self.recipe._required_metric():
+            self.check_reported(*required)
+        if not self.recipe_makes_update or overrides(self.recipe, "loss") or overrides(self.recipe, "metrics"):
+            return
         for name in self.splits.keys() - {"train"}:
             try:
                 self.score_batch(self.splits[name], Scoring())
@@ -81,92 +130,11 @@ class Learner(Scorer):
                     "Give the recipe a metrics method"
                 ) from error
 
-    def check_reported(self, metric: str, field: str) -> None:
-        """Before any training. One batch is scored, or as many as it takes to see the metric."""
-        samples, scoring = self.splits["validation"], Scoring()
-        while self.spec.reported_name(metric, scoring.sums) is None:
-            if scoring.samples == len(samples):
-                asked = self.spec.determined.metric if self.spec.determined else metric
-                reported = ", ".join(sorted(scoring.sums)) or "nothing"
-                raise UnknownMetricError(f"{field}: {asked} is not reported. The trial reports {reported}", field=field)
-            with blaming(f"validation batch {scoring.batches + 1}"):
-                scoring = self.score_batch(samples, scoring)
-            self.materials.on_progress()
 
-    def train_batch(self, parts: Parts, samples: int) -> torch.Tensor | float:
-        """Make one update from `samples` over all workers. Returns their mean loss, which a GPU may be computing."""
-        self.model.train()
-        for norm in self._frozen_norms:
-            norm.eval()
-        for optimizer in self.optimizers.all:
-            optimizer.zero_grad()
-        if self._own_update:
-            with self.computing():
-                result = self.recipe.train_batch(self.model, parts[0][0], self.optimizers.built)
-            return _one_number(result, "train_batch")
-        loss = self._backward(parts, samples)
-        self.undo.past_return()
-        if self.spec.clip_norm is not None:
-            for optimizer in self.optimizers.all:
-                self.scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_([*self.model.parameters(), *self.optimizers.outside], self.spec.clip_norm)
-        for optimizer in self.optimizers.all:
-            self.scaler.step(optimizer)
-        self.scaler.update()
-        return loss
-
-    def _backward(self, parts: Parts, samples: int) -> torch.Tensor | float:
-        shares, workers = [], self.team.size
-        for number, (part, size) in enumerate(parts, 1):
-            with self.computing():
-                loss = self.recipe.loss(self.model, part)
-            if size * workers != samples:  # DDP takes the plain mean over workers
-                loss = loss * (size * workers / samples)
-            shares.append(_one_number(loss, "loss"))
-            if self.replica is not None and number == len(parts):
-                self.replica.before_last_backward()
-            self.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
-        if not parts:  # the scaler must have seen a loss before it can step
-            shares.append(_one_number(self.scaler.scale(torch.zeros((), device=self.device)), "loss"))
-        total = sum(shares[1:], shares[0])
-        return total if self.replica is None else self.replica.average(total)
-
-    def fall_back(self, error: Exception) -> bool:
-        """If channels-last made a batch fail, take the batch back and go on without it. False if that cannot be."""
-        told = isinstance(error, LayoutAbandoned)
-        if not (told or self.layout.is_to_blame(error)):
-            return False
-        if self.undo.restore() is None:
-            error.add_note("This may come from the channels-last layout. Resume with resources.layout: plain.")
-            return False
-        if not told:
-            self.team.exchange()  # which makes the other workers give the batch up too
-        self.layout.abandon()
-        return True
-
-    def check_weights(self, batch: int) -> None:
-        trained = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
-        # A sum is much quicker, but may also overflow.
-        if not all(weight.sum().isfinite() or weight.isfinite().all() for weight in trained):
-            raise _diverged("the weights are not finite", batch)
-
-
-def _one_number(loss: object, method: str) -> torch.Tensor | float:
+def as_loss(loss: object, method: str) -> Loss:
     if isinstance(loss, torch.Tensor) and loss.numel() == 1:
         return float(loss.item()) if loss.is_cpu else loss.detach().to(torch.float64, copy=True)
     if isinstance(loss, int | float):
         return float(loss)
     shown = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
     raise InputError(f"the recipe's {method} must return the batch's mean loss, as one number: not {shown}")
-
-
-def finite(loss: float, batch: int) -> float:
-    if not math.isfinite(loss):
-        raise _diverged(f"the loss is {loss}", batch)
-    return loss
-
-
-def _diverged(problem: str, batch: int) -> DivergedError:
-    return DivergedError(
-        f"training diverged: {problem} at batch {batch}. Lower the learning rate or clip the gradients, then resume"
-    )

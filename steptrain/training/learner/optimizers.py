@@ -35,6 +35,10 @@ class Optimizers:
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.all for group in optimizer.param_groups]
 
+    def zero_grad(self) -> None:
+        for optimizer in self.all:
+            optimizer.zero_grad()
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "each": [

@@ -1,5 +1,7 @@
 """Keeping one worker's copy of a model the same as the others'."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,11 +9,12 @@ from torch import distributed, nn
 
 from steptrain.errors import InputError
 from steptrain.runs.records import sha256
-from steptrain.training import codec, workers
+from steptrain.training import codec
 from steptrain.training.learner.optimizers import Optimizers
 from steptrain.training.learner.reduction import Reduction
 from steptrain.training.learner.scorer import Scorer
 from steptrain.training.recipes.recipe import overrides
+from steptrain.training.speed import gloo_threads
 
 _VOTES = 4
 _DRIFTED = (
@@ -42,68 +45,75 @@ def check_replicable(scorer: Scorer) -> None:
 
 
 class Replica:
-    """Gradients are averaged. Buffers follow the leader's, as under DDP. A recipe's own state stays each worker's."""
+    """Gradients are averaged, and buffers follow the leader's. A recipe's own state stays each worker's.
+
+    With one worker, every method returns at once.
+    """
 
     def __init__(self, scorer: Scorer, optimizers: Optimizers) -> None:
-        workers.calm_gloo()
         self._scorer, self._team = scorer, scorer.team
         self._parameters: list[torch.Tensor] = [*scorer.model.parameters(), *optimizers.outside]
         parts = [part for whole in (scorer.model, *optimizers.companions.values()) for part in whole.modules()]
         self._parts = list(dict.fromkeys(parts))
         self._extras = [part for part in self._parts if type(part).get_extra_state is not nn.Module.get_extra_state]
         self._reduction: Reduction | None = None
-        self._form: object = None
+        self._structure: object = None
         self._trainable: list[bool] = []
         self._versions = 0
+        self.own_states: dict[int, Any] = {}
+        """On the leader, by rank: the workers' own states that differed from its own at the last `gather`."""
 
     def begin_batch(self) -> None:
+        if self._team.size == 1:
+            return
         if self._reduction is None:
-            self._take_form()
-            with self._team.in_touch():
-                self._reduction = Reduction(self._parameters, _VOTES, self._scorer.device)
-        self._team.end_streak, self._team.convened = self._end_streak, False
+            gloo_threads.lower_priority()
+            self._copy_structure()
+            self._begin_reductions()
+        self._team.leave_reductions, self._team.awaiting_order = self._leave_reductions, False
         self._versions = self._version_sum()
 
-    def before_last_backward(self) -> None:
-        assert self._reduction is not None
-        self._reduction.arm()
-
-    def average(self, loss: torch.Tensor | float) -> float:
-        """Finish averaging the gradients, and return the whole batch's loss."""
+    def average(self, loss: torch.Tensor | float) -> torch.Tensor | float:
+        """Average the gradients over the workers, and return the whole batch's loss."""
         team, reduction = self._team, self._reduction
-        assert reduction is not None
-        votes = [False, team.wants_a_word(), self._has_changed_form(), self._versions != self._version_sum()]
-        with team.in_touch():
-            mean, (left, team.convened, reformed, rewritten) = reduction.finish(loss, votes)
-        if left or team.convened:
-            team.end_streak = None
+        if reduction is None:
+            return loss
+        votes = [False, team.needs_sync(), self._structure_has_changed(), self._versions != self._version_sum()]
+        with team.collective():
+            mean, (left, team.awaiting_order, restructured, rewritten) = reduction.average(loss, votes)
+        if left or team.awaiting_order:
+            team.leave_reductions = None
         if left:
             team.exchange()  # raises if it left because it had failed
             raise LayoutAbandoned
-        if reformed:
-            self._take_form()
-        elif not self._scorer.ours:  # our models have only BatchNorm's statistics, which training never reads
-            self._take(self._buffers())
+        if restructured:
+            self._copy_structure()
+        elif not self._scorer.built_in:  # our models have only BatchNorm's statistics, which training never reads
+            self._broadcast(self._buffers())
         if rewritten:  # by the forward pass, as an embedding with max_norm does
-            self._take(self._parameters)
+            self._broadcast(self._parameters)
         return mean
 
-    def align_buffers(self) -> None:
-        """Around scoring, which must see the model that a checkpoint would hold."""
-        if any(self._team.exchange(self._has_changed_form())):
-            self._take_form()
-        else:
-            self._take(self._buffers())
+    @contextlib.contextmanager
+    def scoring(self, *, first: bool) -> Iterator[None]:
+        """Wrap each round of a validation in this, so that all score the model that a checkpoint would hold."""
+        if first:
+            self._copy_buffers()
+        yield
+        if not self._scorer.built_in:  # users' code may change buffers while it scores
+            self._copy_buffers()
 
-    def gather_own_states(self) -> dict[int, Any]:
-        """For the leader's checkpoint: by rank, the states that differ from its own."""
+    def gather(self) -> None:
+        """All workers call this before the leader takes a checkpoint."""
+        if self._team.size == 1:
+            return
         team, own = self._team, codec.encode(self._own_state())
         sums = codec.encode([parameter.detach().sum() for parameter in self._parameters])
-        heard = team.exchange([sha256(own), sha256(sums)])
-        differing = {rank: team.share(own, rank) for rank, each in enumerate(heard) if each[0] != heard[0][0]}
-        if any(each[1] != heard[0][1] for each in heard) and _DRIFTED not in self._scorer.materials.warnings:
-            self._scorer.materials.warnings.append(_DRIFTED)
-        return {rank: codec.decode(data) for rank, data in differing.items() if team.rank == 0}
+        hashes = team.exchange([sha256(own), sha256(sums)])
+        differing = {rank: team.share(own, rank) for rank, each in enumerate(hashes) if each[0] != hashes[0][0]}
+        if any(each[1] != hashes[0][1] for each in hashes):
+            self._scorer.context.warn(_DRIFTED)
+        self.own_states = {rank: codec.decode(data) for rank, data in differing.items() if team.rank == 0}
 
     def load_own_state(self, state: Any) -> None:
         if state["recipe"] is not None:
@@ -114,35 +124,47 @@ class Replica:
     def _own_state(self) -> dict[str, Any]:
         return {"recipe": self._scorer.recipe.state_dict(), "extras": [part.get_extra_state() for part in self._extras]}
 
-    def _end_streak(self) -> None:
+    def _begin_reductions(self) -> None:
+        self._broadcast(self._parameters)
+        self._reduction = Reduction(self._parameters, _VOTES, self._scorer.device)
+
+    def _copy_buffers(self) -> None:
+        if self._team.size == 1:
+            return
+        if any(self._team.exchange(self._structure_has_changed())):
+            self._copy_structure()
+        else:
+            self._broadcast(self._buffers())
+
+    def _leave_reductions(self) -> None:
         assert self._reduction is not None
-        self._team.end_streak = None
+        self._team.leave_reductions = None
         for parameter in self._parameters:
             parameter.grad = None
-        with self._team.in_touch():
-            self._reduction.finish(0.0, [True, *[False] * (_VOTES - 1)])
+        with self._team.collective():
+            self._reduction.average(0.0, [True, *[False] * (_VOTES - 1)])
 
     def _version_sum(self) -> int:
-        return 0 if self._scorer.ours else sum(parameter._version for parameter in self._parameters)
+        return 0 if self._scorer.built_in else sum(parameter._version for parameter in self._parameters)
 
     def _buffers(self) -> list[torch.Tensor]:
         return [buffer for part in self._parts for buffer in part._buffers.values() if buffer is not None]
 
-    def _present_form(self) -> object:
+    def _current_structure(self) -> object:
         """What must agree before tensors can be sent as they are."""
-        if self._scorer.ours:
+        if self._scorer.built_in:
             return None
         buffers = [(buffer.shape, buffer.dtype) for buffer in self._buffers()]
         return self._scorer.layout.choice, buffers, [parameter.requires_grad for parameter in self._parameters]
 
-    def _has_changed_form(self) -> bool:
-        return self._present_form() != self._form
+    def _structure_has_changed(self) -> bool:
+        return self._current_structure() != self._structure
 
-    def _take_form(self) -> None:
-        """The slow way to follow the leader: its layout, its buffers of whatever shape, and what it has frozen."""
+    def _copy_structure(self) -> None:
+        """Copy the leader's layout, its buffers of whatever shape, and what it has frozen. This is slow."""
         scorer, trainable = self._scorer, [parameter.requires_grad for parameter in self._parameters]
-        form = [scorer.layout.choice, [dict(part._buffers) for part in self._parts], trainable]
-        data = self._team.share(codec.encode(form) if self._team.rank == 0 else b"")
+        structure = [scorer.layout.choice, [dict(part._buffers) for part in self._parts], trainable]
+        data = self._team.share(codec.encode(structure) if self._team.rank == 0 else b"")
         if self._team.rank > 0:
             scorer.layout.choice, buffers, trainable = codec.decode(data)
             for part, given in zip(self._parts, buffers, strict=True):
@@ -151,35 +173,29 @@ class Replica:
             for parameter, wanted in zip(self._parameters, trainable, strict=True):
                 parameter.requires_grad_(wanted)
         if self._reduction is not None and trainable != self._trainable:
-            self._reduce_anew()
-        self._form, self._trainable = self._present_form(), trainable
+            self._rebuild_reduction()
+        self._structure, self._trainable = self._current_structure(), trainable
 
-    def _reduce_anew(self) -> None:
-        """DDP knows only the parameters that were trained when it was built. The others are averaged here, once."""
-        assert self._reduction is not None
-        self._reduction.close()
-        gradients = [parameter.grad for parameter in self._parameters]
-        with self._team.in_touch():
-            for number, parameter in enumerate(self._parameters):
-                if parameter.requires_grad and not self._trainable[number]:
-                    own = gradients[number]
-                    total = torch.zeros_like(parameter) if own is None else own / self._team.size
-                    users = torch.tensor([int(own is not None)], device=parameter.device)
+    def _rebuild_reduction(self) -> None:
+        """Parameters that were unfrozen in this batch were not in its reduction, so they are averaged here."""
+        for parameter, was_trainable in zip(self._parameters, self._trainable, strict=True):
+            if parameter.requires_grad and not was_trainable:
+                own = parameter.grad
+                total = torch.zeros_like(parameter) if own is None else own / self._team.size
+                users = torch.tensor([int(own is not None)], device=parameter.device)
+                with self._team.collective():
                     distributed.all_reduce(total)
                     distributed.all_reduce(users)
-                    gradients[number] = total if users else None
-                parameter.grad = None
-            self._reduction = Reduction(self._parameters, _VOTES, self._scorer.device)
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = gradient
+                parameter.grad = total if users else None
+        self._begin_reductions()
 
-    def _take(self, tensors: list[torch.Tensor]) -> None:
-        """The leader's values, in one broadcast. The widest types come first, which keeps each aligned."""
+    def _broadcast(self, tensors: list[torch.Tensor]) -> None:
+        """Copy the leader's values in one message. The widest types come first, which keeps each aligned."""
         tensors = sorted((each.detach() for each in tensors if not each.is_sparse), key=lambda each: -each.itemsize)
         if not tensors:
             return
         pieces = [each.contiguous().view(-1).view(torch.uint8) for each in tensors]
-        with self._team.in_touch():
+        with self._team.collective():
             joined = torch.cat(pieces)
             distributed.broadcast(joined, 0)
         if self._team.rank > 0:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steptrain.errors import InputError
+from steptrain.errors import InputError, UnknownMetricError
 from steptrain.training import seeds
 from steptrain.training.cursor import Scoring
+from steptrain.training.failures import blaming
 from steptrain.training.recipes import assembly
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, classification, outputs_of, overrides
-from steptrain.training.samples.samples import Samples
+from steptrain.training.samples.base import Samples
 from steptrain.training.speed.layout import Choice, Layout
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,20 +33,20 @@ class Classified(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, recipe: Recipe, layout: Choice | None) -> None:
-        self.recipe, self.materials, self.device = recipe, recipe._materials, recipe.device
-        self.team = self.materials.team
-        self.splits = assembly.build_splits(recipe)
-        self.spec = self.materials.spec  # only now, since a Determined trial's loaders have a say in it
-        self.materials.on_progress()
-        self.model = assembly.build_model(recipe).to(self.device)
-        self.materials.on_progress()
-        self.ours = type(recipe) is Recipe and self.spec.project is None
-        """No code of users' takes part."""
-        # A recipe's own state may hold activations or copies of the model, which a step would rebuild differently.
-        if self.spec.resources.layout == "plain" or (overrides(recipe, "state_dict") and not self.spec.determined):
+    def __init__(self, recipe: Recipe, context: RecipeContext, layout: Choice | None) -> None:
+        self.recipe, self.context, self.device, self.team = recipe, context, recipe.device, context.team
+        self.splits = assembly.build_splits(recipe, context)
+        self.spec = recipe._effective_spec()
+        context.sources.on_progress()
+        self.model = assembly.build_model(recipe, context).to(self.device)
+        context.sources.on_progress()
+        self.built_in = type(recipe) is Recipe and self.spec.project is None
+        """True if no code of the user's takes part."""
+        if self.spec.resources.layout == "plain" or not recipe._allows_channels_last():
             layout = "plain"
-        self.layout = Layout(self.model, self.device, self.spec.precision, layout, ours=self.ours)
+        self.layout = Layout(self.model, self.device, self.spec.precision, layout, built_in=self.built_in)
+        size = _EVALUATION_FACTOR * min(self.spec.batch_size, self.spec.micro_batch_size or self.spec.batch_size)
+        self._scoring_size = recipe._scoring_batch_size() or size
 
     def score_round(
         self, samples: Samples, so_far: Scoring, on_classified: Callable[[Classified], None] | None = None
@@ -60,11 +62,6 @@ class Scorer:
             total.batches, total.samples = total.batches + bool(count), total.samples + count
             total.sums |= {name: total.sums.get(name, 0.0) + value for name, value in sums.items()}
         return total
-
-    @property
-    def _scoring_size(self) -> int:
-        size = _EVALUATION_FACTOR * min(self.spec.batch_size, self.spec.micro_batch_size or self.spec.batch_size)
-        return self.materials.evaluation_batch_size or size
 
     def score_batch(
         self, samples: Samples, so_far: Scoring, on_classified: Callable[[Classified], None] | None = None
@@ -91,6 +88,18 @@ class Scorer:
                 self._warn_of_spare_outputs(outputs[0].shape[1])
         return Scoring(so_far.batches + 1, so_far.samples + len(indices), sums)
 
+    def check_reported(self, metric: str, field: str, given_as: str | None = None) -> None:
+        """Raise unless validation reports the metric. It scores one batch, or as many as it takes to see the metric."""
+        samples, scoring = self.splits["validation"], Scoring()
+        while self.spec.reported_name(metric, scoring.sums) is None:
+            if scoring.samples == len(samples):
+                reported = ", ".join(sorted(scoring.sums)) or "nothing"
+                message = f"{field}: {given_as or metric} is not reported. The trial reports {reported}"
+                raise UnknownMetricError(message, field=field)
+            with blaming(f"validation batch {scoring.batches + 1}"):
+                scoring = self.score_batch(samples, scoring)
+            self.context.sources.on_progress()
+
     def _score(self, samples: Samples, indices: torch.Tensor, number: int) -> tuple[Any, list[Any], Any]:
         seeds.reseed(self.spec.seed, "evaluate", number)
         batch = samples.fetch(indices, self.device)
@@ -99,16 +108,16 @@ class Scorer:
             return batch, outputs, self.recipe.metrics(self.model, batch)
 
     def _warn_of_spare_outputs(self, width: int) -> None:
-        preprocessing = self.materials.preprocessing
+        preprocessing = self.context.data.preprocessing
         if preprocessing is not None and width > len(preprocessing.form.classes):
-            self.materials.warnings.append(
+            self.context.warn(
                 f"The model has {width} outputs, and the data {len(preprocessing.form.classes)} classes. Here a spare "
-                "output that wins counts as a mistake; `predict` passes over them."
+                "output that wins counts as a mistake; `predict` ignores them."
             )
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        """Surrounds each call of the recipe that runs the model."""
+        """Wrap each call of the recipe that runs the model in this: it applies the layout and the precision."""
         dtype = _AUTOCAST.get(self.spec.precision)
         with self.layout.guard(), torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext():
             yield

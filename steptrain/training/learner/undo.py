@@ -1,4 +1,4 @@
-"""Taking back what a failed batch did, so that a breakpoint checkpoint holds the last whole batch."""
+"""Undoing a failed batch, so that a breakpoint checkpoint holds the last whole batch."""
 
 import torch
 from torch import nn
@@ -30,12 +30,12 @@ class Undo:
         self._versions = self._version_sum()
         self._updating = False
 
-    def past_return(self) -> None:
+    def mark_irreversible(self) -> None:
         """Call before parameters, optimizer or cursor change."""
         self._updating = True
 
     def restore(self) -> str | None:
-        """Go back to the mark and say what that took. None if it cannot be done."""
+        """Undo all since `mark`. Returns what was undone, as a sentence, or None if it cannot be done."""
         if self._updating or self._opaque or self._versions != self._version_sum():
             return None
         restored = False

@@ -11,6 +11,7 @@ from steptrain.runs.records import sha256
 from steptrain.spec.materials import ModelSpec
 from steptrain.spec.schema import OptimizerSpec
 from steptrain.system.scratch import without_scratch
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
 
 _HOOKS = [name for name in vars(Recipe) if callable(getattr(Recipe, name)) and not name.startswith("_")]
@@ -24,17 +25,17 @@ _OTHERS_NAMES = {
 _MAX_TABLE_ROWS = 500_000
 
 
-def unused(recipe: Recipe) -> Iterator[str]:
-    """Methods that are nearly a hook, and spec keys that the recipe's own hooks pass over."""
+def warn_of_unused(recipe: Recipe, context: RecipeContext) -> None:
+    """Warn of methods that are nearly a hook, and of spec keys that the recipe's own hooks ignore."""
     for name in dir(type(recipe)):
         near = [_OTHERS_NAMES[name]] if name in _OTHERS_NAMES else difflib.get_close_matches(name, _HOOKS, 1, 0.9)
         if near and name not in _HOOKS and not name.startswith("_") and not overrides(recipe, near[0]):
-            yield f"steptrain never calls the recipe's {name}. Did you mean {near[0]}?"
-    spec, consulted = recipe._materials.spec, recipe._materials.consulted
+            context.warn(f"steptrain never calls the recipe's {name}. Did you mean {near[0]}?")
+    spec = context.spec
     model = (spec.model.name, spec.model.args) != (ModelSpec().name, {})
     for key, given in {"optimizer": spec.optimizer != OptimizerSpec(), "model": model}.items():
-        if given and key not in consulted:
-            yield f"The spec's {key} has no effect, since the recipe has its own build_{key}. Use recipe.args."
+        if given and key not in context.used_sections:
+            context.warn(f"The spec's {key} has no effect, since the recipe has its own build_{key}. Use recipe.args.")
 
 
 def tables(recipe: Recipe) -> dict[str, str]:
@@ -71,17 +72,17 @@ class LooseState:
         if overrides(recipe, "state_dict"):  # which may hold any of them
             self._owners = {}
         self._kept = {id(each) for each in (model, *model.parameters(), *model.modules(), *kept)}
-        self._before = self._look()
+        self._before = self._marks()
 
     def warnings(self) -> Iterator[str]:
-        now = self._look()
+        now = self._marks()
         if changed := [name for name, mark in self._before.items() if now.get(name, mark) != mark]:
             yield (
                 f"{', '.join(changed[:5])} changed while training, and no checkpoint holds that. If training depends "
                 "on it, keep it in a buffer or in the recipe's state_dict, or the weights will depend on the steps."
             )
 
-    def _look(self) -> dict[str, object]:
+    def _marks(self) -> dict[str, object]:
         marks: dict[str, object] = {}
         for prefix, owner in self._owners.items():
             for name, value in vars(owner).items():

@@ -12,7 +12,7 @@ from steptrain.spec.materials import NETWORK_ARGS, TORCHVISION
 from steptrain.system.app_root import app_root
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.training.recipes import project
-from steptrain.training.recipes.materials import Materials
+from steptrain.training.recipes.context import RecipeContext
 
 # Weights, gradients and Adam's two moments, and a checkpoint of three of them while it is written.
 _COPIES_IN_MEMORY = 7
@@ -20,14 +20,14 @@ _COPIES_IN_MEMORY = 7
 _MIN_SIDE = 4
 
 
-def build(materials: Materials) -> nn.Module:
-    spec = materials.spec.model
-    if "model.name" in materials.spec.entries:
-        model: nn.Module = project.resolve(materials, "model.name")(**spec.args)
+def build(context: RecipeContext) -> nn.Module:
+    spec = context.spec.model
+    if "model.name" in context.spec.entries:
+        model: nn.Module = project.resolve(context, "model.name")(**spec.args)
         return model
-    if materials.preprocessing is None:
+    if context.data.preprocessing is None:
         raise InputError(f"model: {spec.name} needs the spec's data. Without that, the recipe must have build_model")
-    shape, classes = materials.preprocessing.shape, len(materials.preprocessing.form.classes)
+    shape, classes = context.data.preprocessing.shape, len(context.data.preprocessing.form.classes)
     if spec.name != "mlp" and (len(shape) != 3 or min(shape[1:]) < _MIN_SIDE):
         raise InputError(
             f"model: {spec.name} takes images of at least {_MIN_SIDE} pixels a side, and the samples have shape "

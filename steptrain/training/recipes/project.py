@@ -18,7 +18,7 @@ from steptrain.errors import InputError, SettingError
 from steptrain.spec.materials import split_entry
 from steptrain.spec.validation import suggestion
 from steptrain.training import seeds
-from steptrain.training.recipes.materials import Materials
+from steptrain.training.recipes.context import RecipeContext
 
 
 def check_requirements(lines: list[str]) -> None:
@@ -44,28 +44,28 @@ def check_requirements(lines: list[str]) -> None:
         )
 
 
-def root(materials: Materials) -> Path | None:
-    spec = materials.spec
-    return materials.path(spec.code) if spec.entries and spec.code else None
+def root(context: RecipeContext) -> Path | None:
+    spec = context.spec
+    return context.path(spec.code) if spec.entries and spec.code else None
 
 
-def enter(materials: Materials) -> None:
-    """Make this process the project's for good: import path, working folder and arguments."""
-    folder = root(materials)
+def enter(context: RecipeContext) -> None:
+    """Switch this process to the project permanently: import path, working folder and arguments."""
+    folder = root(context)
     if folder is not None:
-        sys.path[:0] = [path for path in _import_path(materials, folder) if path not in sys.path]
+        sys.path[:0] = [path for path in _import_path(context, folder) if path not in sys.path]
         sys.argv[1:] = []
         os.chdir(folder)
 
 
 @contextlib.contextmanager
-def visiting(materials: Materials) -> Iterator[None]:
+def visiting(context: RecipeContext) -> Iterator[None]:
     """Enter the project for a while, in a process that has modules of its own under the same names."""
-    folder = root(materials)
+    folder = root(context)
     if folder is None:
         yield
         return
-    path, arguments, added = list(sys.path), list(sys.argv), _import_path(materials, folder)
+    path, arguments, added = list(sys.path), list(sys.argv), _import_path(context, folder)
     names = {child.stem for place in added for child in Path(place).iterdir() if child.suffix in ("", ".py")}
     names -= {*sys.stdlib_module_names, *importlib.metadata.packages_distributions(), "__main__", "steptrain"}
 
@@ -75,7 +75,7 @@ def visiting(materials: Materials) -> Iterator[None]:
     theirs = take_out()
     try:
         with contextlib.chdir(folder):
-            enter(materials)
+            enter(context)
             yield
     finally:
         take_out()
@@ -85,9 +85,9 @@ def visiting(materials: Materials) -> Iterator[None]:
         sys.argv[:] = arguments
 
 
-def resolve(materials: Materials, field: str) -> Any:
+def resolve(context: RecipeContext, field: str) -> Any:
     """The class or function that `model.name` or `recipe.name` names, in a project that has been entered."""
-    folder, entry = root(materials), split_entry(materials.spec.entries[field])
+    folder, entry = root(context), split_entry(context.spec.entries[field])
     assert entry is not None
     path, attribute = entry
     if folder is None or not (file := (folder / path).resolve()).is_relative_to(folder) or not file.is_file():
@@ -103,9 +103,9 @@ def resolve(materials: Materials, field: str) -> Any:
         raise InputError(f"{field}: {path} has no {attribute}. {hint}", field=field) from None
 
 
-def _import_path(materials: Materials, folder: Path) -> list[str]:
+def _import_path(context: RecipeContext, folder: Path) -> list[str]:
     """An entry file's own folder comes first, as for a script, and then the root."""
-    files = [folder / name.rpartition(":")[0] for name in materials.spec.entries.values()]
+    files = [folder / name.rpartition(":")[0] for name in context.spec.entries.values()]
     places = [*(file.parent for file in files if file.is_file() and ".." not in file.parts), folder]
     return list(dict.fromkeys(map(str, places)))
 

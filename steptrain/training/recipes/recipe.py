@@ -9,15 +9,16 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from steptrain.spec import Spec
 from steptrain.training.recipes import networks
-from steptrain.training.recipes.materials import Materials
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.speed import fusing
 
 
 class Recipe:
     """Builds a run's model, optimizer and data, and computes its loss. What is not overridden follows the spec.
 
-    A recipe is built anew for every step. So whatever it changes while training, other than the model, the
+    A recipe is built again for every step. So whatever it changes while training, other than the model, the
     optimizers and the schedulers, must go through `state_dict`, and its randomness must come from the global
     generators of torch, NumPy or `random`.
     """
@@ -33,15 +34,15 @@ class Recipe:
     scheduler_interval: ClassVar[Literal["batch", "epoch"] | None] = None
     """How often the scheduler is stepped. If None, that is guessed from the scheduler, with a warning."""
 
-    _materials: Materials
+    _recipe_context: RecipeContext
 
     def build_datasets(self) -> Mapping[str, Any]:
         """Map-style data sets: `train`, and optionally `validation` and `test`. Called first."""
-        return self._materials.datasets()
+        return self._recipe_context.data.splits()
 
     def build_model(self) -> nn.Module:
-        self._materials.consulted.add("model")
-        return networks.build(self._materials)
+        self._recipe_context.used_sections.add("model")
+        return networks.build(self._recipe_context)
 
     def collate(self, samples: list[Any]) -> Any:
         """Make a batch. Its tensors are then moved to the device."""
@@ -49,8 +50,8 @@ class Recipe:
 
     def build_optimizer(self, model: nn.Module) -> Any:
         """One optimizer, or a list or dict of them. All are stepped after each batch."""
-        self._materials.consulted.add("optimizer")
-        spec = self._materials.spec.optimizer
+        self._recipe_context.used_sections.add("optimizer")
+        spec = self._recipe_context.spec.optimizer
         options = spec.model_dump(exclude={"name"}, exclude_none=True)
         return fusing.stock(spec.name)(model.parameters(), **options)
 
@@ -93,18 +94,44 @@ class Recipe:
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write files into `folder` that belong beside the exported model, such as a vocabulary."""
 
-    def _validated(self, means: dict[str, float]) -> None:
+    # Hooks for the adapters of other frameworks. They are not public.
+
+    @classmethod
+    def _environment(cls, context: RecipeContext) -> contextlib.AbstractContextManager[None]:
+        """Entered before the recipe is built, and left when the work with it is over."""
+        return contextlib.nullcontext()
+
+    def _effective_spec(self) -> Spec:
+        """The spec that training follows. Asked after `build_datasets`, whose loaders may set the batch size."""
+        return self._recipe_context.spec
+
+    def _scoring_batch_size(self) -> int | None:
+        """None leaves the choice to steptrain. Asked after `build_datasets`."""
+        return None
+
+    def _allows_channels_last(self) -> bool:
+        """A recipe's own state may hold activations or copies of the model, which a step would rebuild differently."""
+        return not overrides(self, "state_dict")
+
+    def _required_metric(self) -> tuple[str, str, str] | None:
+        """A metric that validation must report: its name in the spec, the key that asks for it, and its name there."""
+        return None
+
+    def _after_validation(self, means: dict[str, float]) -> None:
         """Called at the end of each validation."""
 
 
-def overrides(recipe: Recipe, method: str) -> bool:
-    return getattr(type(recipe), method) is not getattr(Recipe, method)
+def overrides(recipe: Recipe | type[Recipe], method: str) -> bool:
+    kind = recipe if isinstance(recipe, type) else type(recipe)
+    return getattr(kind, method) is not getattr(Recipe, method)
 
 
 def listed(built: Any) -> list[Any]:
     if isinstance(built, Mapping):
         return list(built.values())
-    return [] if built is None else list(built) if isinstance(built, list | tuple) else [built]
+    if isinstance(built, list | tuple):
+        return list(built)
+    return [] if built is None else [built]
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from steptrain.training.samples.samples import Samples, Subset, to_device
+from steptrain.training.samples.base import Samples, Subset, to_device
 
 
 @dataclass(frozen=True)

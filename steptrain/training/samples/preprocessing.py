@@ -9,7 +9,7 @@ from torch.nn import functional
 from steptrain.data.packed import Form
 from steptrain.runs.records import Record
 from steptrain.spec.materials import AugmentSpec
-from steptrain.training.samples.samples import Samples, to_device
+from steptrain.training.samples.base import Samples, to_device
 
 
 class Preprocessing(Record):

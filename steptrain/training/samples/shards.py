@@ -7,7 +7,7 @@ import torch
 
 from steptrain.data.packed import Form, PackedSplit, decode_shard
 from steptrain.training import seeds
-from steptrain.training.samples.samples import Samples, TensorSamples, to_device
+from steptrain.training.samples.base import Samples, TensorSamples, to_device
 from steptrain.uploads.chunks import Fetch
 
 # Samples are shuffled within windows of this size. It fixes their order, so it must not follow the host's memory.

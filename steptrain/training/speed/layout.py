@@ -14,9 +14,16 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as trees
 
 from steptrain.training import seeds
+
+try:
+    from torch._C import _are_functorch_transforms_active as _is_under_vmap
+    from torch.utils import _pytree as trees
+
+    _TORCH_HAS_INTERNALS = hasattr(nn.Module, "_compiled_call_impl") and hasattr(torch.Tensor, "_version")
+except ImportError:
+    _TORCH_HAS_INTERNALS = False
 
 Choice = Literal["channels_last", "plain"]
 
@@ -25,28 +32,34 @@ _TOLERANCE = 0.02
 _SAMPLES_TRIED = 4
 _RESHAPES: dict[Any, Any] = {torch.Tensor.view: torch.Tensor.reshape, torch.Tensor.view_as: torch.Tensor.reshape_as}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# What torch and other libraries say when they refuse the layout.
 _ABOUT_LAYOUT = re.compile(r"view size is not compatible|contiguous|channels.last", re.IGNORECASE)
+
+
+class WriteThroughViewError(RuntimeError):
+    """The code wrote to the result of a `.view`, which under channels-last was a copy."""
 
 
 class Layout:
     """The choice is made when a run first calls its model, and then kept in its checkpoints."""
 
     def __init__(
-        self, model: nn.Module, device: torch.device, precision: str, earlier: Choice | None, *, ours: bool
+        self, model: nn.Module, device: torch.device, precision: str, earlier: Choice | None, *, built_in: bool
     ) -> None:
-        """`ours` says that no code of users' takes part, so there is nothing to find out or to guard."""
+        """`built_in` means that no code of the user's takes part, so there is nothing to try out or to guard."""
         self.choice = earlier
-        self._model, self._ours, self._device = model, ours, device
+        self._model, self._built_in, self._device = model, built_in, device
         self._holders = [part for part in model.modules() if part._buffers]
         convolutions = [part for part in model.modules() if isinstance(part, nn.Conv2d | nn.ConvTranspose2d)]
         pays = _has_onednn() if device.type == "cpu" else precision != "fp32"
-        if not convolutions or any(map(_is_compiled, model.modules())) or (earlier is None and not pays):
+        possible = _TORCH_HAS_INTERNALS and convolutions and not any(map(_is_compiled, model.modules()))
+        if not possible or (earlier is None and not pays):
             self.choice = "plain"
-        elif earlier is None and ours:
+        elif earlier is None and built_in:
             self.choice = "channels_last"
         hooked = [] if self.choice == "plain" else convolutions
         self._hooks = [convolution.register_forward_pre_hook(self._before_convolution) for convolution in hooked]
-        if hooked and not ours:
+        if hooked and not built_in:
             self._hooks.append(model.register_forward_pre_hook(self._before_model, with_kwargs=True))
             self._hooks.append(model.register_forward_hook(self._after_model))
 
@@ -56,8 +69,8 @@ class Layout:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """Surrounds every call of users' code that may see an activation."""
-        if self._ours or self.choice == "plain":
+        """Wrap every call of users' code that may see an activation in this."""
+        if self._built_in or self.choice == "plain":
             yield
             return
         with _ViewsAsReshapes() as mode:
@@ -68,9 +81,10 @@ class Layout:
             buffers.update({name: _contiguous(buffer) for name, buffer in buffers.items()})
 
     def is_to_blame(self, error: Exception) -> bool:
-        """Only for errors that would come again, so that a passing fault cannot change the weights."""
+        """True only for errors that would recur, so that a transient fault cannot change the weights."""
         about_hooks = bool(self._hooks) and __file__ in str(error)  # TorchScript cannot compile them
-        return about_hooks or (self.choice == "channels_last" and bool(_ABOUT_LAYOUT.search(str(error))))
+        about_layout = isinstance(error, WriteThroughViewError) or bool(_ABOUT_LAYOUT.search(str(error)))
+        return about_hooks or (self.choice == "channels_last" and about_layout)
 
     def abandon(self) -> None:
         self.choice = "plain"
@@ -108,15 +122,15 @@ class Layout:
             pass
         self.choice = "channels_last" if agrees else "plain"
 
-    def _agrees(self, twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _agrees(self, copied: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Compared in evaluation mode, since dropout follows the layout. Training mode only has to work."""
         with seeds.fixed(), torch.enable_grad(), torch.autocast(self._device.type, enabled=False):
             with self.as_if("plain"):
-                expected = _results(twin.eval(), args, kwargs)
+                expected = _results(copied.eval(), args, kwargs)
             with self.as_if("channels_last"), _ViewsAsReshapes() as mode:
-                agrees = all(map(_are_close, expected, _results(twin, args, kwargs)))
+                agrees = all(map(_are_close, expected, _results(copied, args, kwargs)))
                 del expected
-                _results(twin.train(), args, kwargs)
+                _results(copied.train(), args, kwargs)
         mode.check()
         return agrees
 
@@ -130,7 +144,7 @@ class _ViewsAsReshapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_view = func in _RESHAPES and not kwargs and not isinstance(args[-1], torch.dtype)
-        if not is_view or args[0].is_contiguous() or torch._C._are_functorch_transforms_active():
+        if not is_view or args[0].is_contiguous() or _is_under_vmap():
             return func(*args, **kwargs or {})
         reshaped = _RESHAPES[func](*args)
         if not (reshaped.is_inference() or args[0].is_inference() or reshaped.data_ptr() == args[0].data_ptr()):
@@ -140,10 +154,10 @@ class _ViewsAsReshapes(TorchFunctionMode):
 
     def check(self) -> None:
         if any(tensor._version != version for tensor, version in self._copies):
-            raise RuntimeError("the code writes through a .view, of which channels-last has to make a copy")
+            raise WriteThroughViewError("the code writes through a .view, of which channels-last has to make a copy")
 
 
-def _results(twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[torch.Tensor]]:
+def _results(copied: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[list[torch.Tensor]]:
     """The outputs and the gradients, for the first few samples."""
     leaves = [leaf for leaf in trees.tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.ndim]
 
@@ -152,9 +166,9 @@ def _results(twin: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
     args, kwargs = trees.tree_map_only(torch.Tensor, first_few, (args, kwargs))
     seeds.reseed(0, "build")
-    returned = trees.tree_leaves(twin.forward(*args, **kwargs))
+    returned = trees.tree_leaves(copied.forward(*args, **kwargs))
     outputs = torch.cat([leaf.flatten() for leaf in returned if torch.is_tensor(leaf) and leaf.is_floating_point()])
-    trained = [parameter for parameter in twin.parameters() if parameter.requires_grad]
+    trained = [parameter for parameter in copied.parameters() if parameter.requires_grad]
     seeds.reseed(1, "build")
     gradients = torch.autograd.grad(outputs, trained, torch.randn_like(outputs), materialize_grads=True)
     return [[outputs.detach()], [gradient.to_dense() for gradient in gradients]]
@@ -172,7 +186,7 @@ def _contiguous(value: Any) -> Any:
 def _is_images(value: object) -> bool:
     """Under vmap, a tensor has more dimensions than it shows."""
     dense = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) and not value.is_sparse
-    return dense and getattr(value, "ndim", 0) == 4 and not torch._C._are_functorch_transforms_active()
+    return dense and getattr(value, "ndim", 0) == 4 and not _is_under_vmap()
 
 
 def _has_foreign_hooks(model: nn.Module) -> bool:

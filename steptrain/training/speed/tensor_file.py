@@ -3,7 +3,6 @@
 The library's own writer makes several, and holds the GIL meanwhile, so training could not go on beside it.
 """
 
-import ctypes
 import io
 import json
 import struct
@@ -23,13 +22,9 @@ DTYPES = {
     torch.bool: "BOOL",
 }
 _ALIGNMENT = 8
-# `bytes(size)` would clear them first, which takes as long as the copy. Every one of them is then written.
-_unset_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
 
 
-class Draft:
+class TensorFile:
     def __init__(self, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
         header: dict[str, object] = {"__metadata__": metadata}
         self._places: dict[str, tuple[int, int, torch.dtype, torch.Size]] = {}
@@ -43,10 +38,10 @@ class Draft:
         text += b" " * (-len(text) % _ALIGNMENT)
         self._header_bytes = 8 + len(text)
         # A BytesIO lends its bytes out for writing, and later hands them over without a copy.
-        self._file = io.BytesIO(_unset_bytes(None, self._header_bytes + end))
+        self._file = io.BytesIO(bytes(self._header_bytes + end))
         self._file.write(struct.pack("<Q", len(text)) + text)
-        for name, window in self.tensors().items():
-            window.copy_(tensors[name])
+        for name, view in self.tensors().items():
+            view.copy_(tensors[name])
 
     def tensors(self) -> dict[str, torch.Tensor]:
         whole = torch.frombuffer(self._file.getbuffer(), dtype=torch.uint8)[self._header_bytes :]

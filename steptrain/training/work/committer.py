@@ -1,8 +1,7 @@
-"""Committing a step's checkpoints: one at a time and in order, while training goes on."""
+"""Committing a step's checkpoints: one at a time and in order, while training continues."""
 
 import contextlib
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from steptrain.errors import UnavailableError
@@ -11,9 +10,8 @@ from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, Manifest
 from steptrain.runs.journal import Row
 from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
-from steptrain.training import state
-from steptrain.training.conditions import Conditions
 from steptrain.training.loop import Loop
+from steptrain.training.state import Capture
 
 # How long a step can last where functionTimeout sets no bound.
 _LONGEST_STEP_SECONDS = 24 * 3600
@@ -22,12 +20,12 @@ _LONGEST_STEP_SECONDS = 24 * 3600
 class Committer:
     """Training waits only while its state is copied. A write that fails is raised by the next call here."""
 
-    def __init__(self, attempt: Attempt, loop: Loop, conditions: Conditions, last: Checkpoint | None) -> None:
-        self._attempt, self._job, self._loop, self._conditions = attempt, attempt.job, loop, conditions
+    def __init__(self, attempt: Attempt, loop: Loop, last: Checkpoint | None) -> None:
+        self._attempt, self._context, self._loop = attempt, attempt.context, loop
         self.last = last
         self.position = loop.cursor.position
-        """That of the newest checkpoint, written or not."""
-        self.began_at = self._job.clock()
+        """The position of the newest checkpoint, written or not."""
+        self.began_at = self._context.clock()
         self.seconds = 0.0
         """How long the last commit took in all."""
         self._writer = ThreadPoolExecutor(1, "checkpoint")
@@ -39,8 +37,8 @@ class Committer:
         return self.last.manifest.books if self.last else Books()
 
     def recent_rows(self) -> list[Row]:
-        """All that no checkpoint holds yet, and maybe those of the last one."""
-        return [*(self._rows_in_writing if self._writing else []), *self._loop.rows]
+        """The rows that no checkpoint holds yet. Those of the last checkpoint may be among them."""
+        return [*(self._rows_in_writing if self._writing else []), *self._loop.metrics.rows]
 
     def busy(self) -> bool:
         if self._writing is not None and self._writing.done():
@@ -57,17 +55,17 @@ class Committer:
 
     def begin(self, kind: Kind, *, cause: str | None = None, note: str | None = None, ends_step: bool = False) -> None:
         self.wait()
-        self.began_at, loop = self._job.clock(), self._loop
-        frozen = state.freeze(loop, self._conditions)
-        standing, rows, self.position = loop.standing(), loop.rows, loop.cursor.position
-        loop.rows, self._rows_in_writing = [], rows
-        self._job.tick()
+        self.began_at, loop = self._context.clock(), self._loop
+        capture = loop.capture()
+        standing, rows, self.position = loop.metrics.standing(), loop.metrics.rows, loop.cursor.position
+        loop.metrics.rows, self._rows_in_writing = [], rows
+        self._context.tick()
 
         def write() -> None:
             self._attempt.look()
             if self._attempt.counts:
-                self._write(frozen, standing, self._books_after(rows, standing, ends_step), kind, cause, note)
-            self.seconds = self._job.clock() - self.began_at
+                self._write(capture, standing, self._books_after(rows, standing, ends_step), kind, cause, note)
+            self.seconds = self._context.clock() - self.began_at
 
         self._writing = self._writer.submit(write)
 
@@ -82,14 +80,15 @@ class Committer:
 
     def _write(
         self,
-        frozen: Callable[[], state.Snapshot],
+        capture: Capture,
         standing: Standing,
         books: Books,
         kind: Kind,
         cause: str | None,
         note: str | None,
     ) -> None:
-        attempt, snapshot = self._attempt, frozen()
+        attempt, weights_sha256 = self._attempt, capture.weights_sha256()
+        model, optimizer = capture.to_bytes()
         manifest = Manifest(
             id=checkpoints.new_id(attempt.generation.generation, standing.position),
             created_at=timestamp(),
@@ -98,25 +97,25 @@ class Committer:
             note=note,
             standing=standing,
             books=books,
-            model=Digest.of(snapshot.model),
-            optimizer=Digest.of(snapshot.optimizer),
-            weights_sha256=snapshot.weights_sha256,
-            conditions=self._conditions,
+            model=Digest.of(model),
+            optimizer=Digest.of(optimizer),
+            weights_sha256=weights_sha256,
+            conditions=self._loop.learner.context.conditions,
         )
-        self._job.tick()
-        checkpoint = Checkpoint(manifest, snapshot.model, snapshot.optimizer)
+        self._context.tick()
+        checkpoint = Checkpoint(manifest, model, optimizer)
         checkpoints.commit(attempt.run, checkpoint)
         self.last, attempt.checkpoint, attempt.trace.breakpoint = checkpoint, manifest.id, cause
         attempt.log("info", f"Checkpoint {manifest.id} ({kind}{f': {cause}' if cause else ''}).")
-        self._job.tick()
-        self._tidy(manifest)
+        self._context.tick()
+        self._prune(manifest)
 
-    def _tidy(self, newest: Manifest) -> None:
+    def _prune(self, newest: Manifest) -> None:
         attempt = self._attempt
         with contextlib.suppress(UnavailableError):  # the next commit tries again
             attempt.look()
             if attempt.in_force:
                 retention.prune(attempt.run, attempt.generation, newest)
             if newest.kind == "step":
-                longest = self._job.settings.function_timeout_seconds or _LONGEST_STEP_SECONDS
+                longest = self._context.settings.function_timeout_seconds or _LONGEST_STEP_SECONDS
                 retention.sweep(attempt.run, time.time() - longest)

@@ -18,9 +18,10 @@ from steptrain.system.machine import peak_memory_bytes, usable_memory_bytes
 from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
 from steptrain.training.cursor import Scoring
-from steptrain.training.failures import blaming
+from steptrain.training.failures import blaming, judge
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loop import Loop
+from steptrain.training.runtime import Runtime
 
 # The first batches also load data, allocate memory and compile.
 _WARM_UP_BATCHES = 2
@@ -31,6 +32,7 @@ _CROWDED_MEMORY = 0.8
 # These keep the result well inside a message.
 _MAX_WARNINGS = 8
 _MAX_WARNING = 1000
+_MAX_PRINTED = 2000
 
 
 @dataclass(frozen=True)
@@ -45,26 +47,40 @@ class _Costs:
     restore: float
 
 
-def estimate(job: StepContext, open_recipe: state.OpenRecipe, request: EstimateRequest) -> EstimateResult:
-    spec = outside_a_run(request.read_spec(job.settings.store))
-    budget.check_ceiling(spec, job.settings)
-    loop, conditions = state.restore_loop(open_recipe, spec, None, None)
-    start_seconds, batches = job.waited_seconds + job.elapsed_seconds, loop.learner.total_batches
-    epochs = math.ceil(batches / loop.learner.recipe.batches_per_epoch)
-    with contextlib.closing(loop):
-        timings = _train(job, loop)
-    batch_seconds = statistics.fmean(timings[_WARM_UP_BATCHES:] or timings[-1:])
-    scoring = {name: _score(job, loop.learner, name) for name in ("validation", "test") if name in loop.learner.splits}
+def dry_run(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
+    """Failures are returned too, with what the code has printed, since a dry run has no log."""
+    mask = runtime.step.settings.mask
+    try:
+        result = _estimate(runtime, request)
+    except (Exception, SystemExit) as error:
+        result = EstimateResult.model_validate(judge(error, None, mask)[0].to_json())
+    return result.model_copy(update={"printed": mask(runtime.step.printed())[-_MAX_PRINTED:]})
 
-    began = job.clock()
-    snapshot = state.snapshot(loop, conditions)
-    checkpoint_seconds = job.clock() - began
-    warnings, on_gpu = loop.learner.materials.warnings, loop.learner.device.type == "cuda"
-    del loop
+
+def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
+    context = runtime.step
+    spec = outside_a_run(request.read_spec(context.settings.store))
+    budget.check_ceiling(spec, context.settings)
+    loop = Loop(runtime, spec)
+    start_seconds, batches = context.waited_seconds + context.elapsed_seconds, loop.learner.total_batches
+    epochs = math.ceil(batches / loop.learner.batches_per_epoch)
+    with contextlib.closing(loop):
+        timings = _train(context, loop)
+    batch_seconds = statistics.fmean(timings[_WARM_UP_BATCHES:] or timings[-1:])
+    scoring = {name: _score(context, loop.learner, name) for name in loop.learner.splits if name != "train"}
+
+    began = context.clock()
+    capture = loop.capture()
+    capture.weights_sha256()  # a commit computes it too
+    model, optimizer = capture.to_bytes()
+    checkpoint_seconds = context.clock() - began
+    warnings, conditions = loop.learner.context.warnings, loop.learner.context.conditions
+    on_gpu = loop.learner.device.type == "cuda"
+    del loop, capture
     gc.collect()  # a step never holds two models
-    job.tick()
-    began = job.clock()
-    state.restore_loop(open_recipe, spec, state.SavedModel.decode(snapshot.model), snapshot.optimizer)
+    context.tick()
+    began = context.clock()
+    Loop(runtime, spec, state.SavedModel.decode(model), state.SavedTraining.decode(optimizer))
 
     costs = _Costs(
         start=start_seconds + max(0, sum(timings) - len(timings) * batch_seconds),
@@ -72,65 +88,68 @@ def estimate(job: StepContext, open_recipe: state.OpenRecipe, request: EstimateR
         validation=scoring.get("validation", 0),
         evaluation=scoring.get("test", scoring.get("validation", 0)),
         checkpoint=checkpoint_seconds,
-        restore=job.clock() - began,
+        restore=context.clock() - began,
     )
     steps, total_seconds = _scale_up(spec, batches, epochs, costs)
     peak_bytes = peak_memory_bytes()
-    warnings = [*_concerns(job, spec, total_seconds, peak_bytes), *warnings]
+    warnings = [*_concerns(context, spec, total_seconds, peak_bytes), *warnings]
     found = Estimate(
         total_seconds=round(total_seconds, 3),
         peak_memory_bytes=peak_bytes,
         peak_gpu_memory_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
-        checkpoint_bytes=len(snapshot.model) + len(snapshot.optimizer),
+        checkpoint_bytes=len(model) + len(optimizer),
         batches=batches,
         steps=steps,
         batch_seconds=round(batch_seconds, 6),
         batches_tried=len(timings),
         device=str(conditions["device"]),
         threads=int(conditions["threads"]),
-        warnings=[job.settings.mask(warning)[:_MAX_WARNING] for warning in warnings[:_MAX_WARNINGS]],
+        warnings=[context.settings.mask(warning)[:_MAX_WARNING] for warning in warnings[:_MAX_WARNINGS]],
     )
     return EstimateResult(status="done", estimate=found)
 
 
-def _train(job: StepContext, loop: Loop) -> list[float]:
+def _train(context: StepContext, loop: Loop) -> list[float]:
     """The seconds that each training batch took."""
     timings: list[float] = []
     deadline = math.inf
-    while not loop.finished and len(timings) < _TRAINING_BATCHES and job.clock() < deadline:
+    while not loop.finished and len(timings) < _TRAINING_BATCHES and context.clock() < deadline:
         training = not loop.cursor.validating
-        seconds = _timed(job, loop.cursor.next_place, loop.advance)
-        timings += [seconds] if training else []
-        if job.seconds_left <= 4 * seconds:
+        seconds = _timed(context, loop.advance)
+        if training:
+            timings.append(seconds)
+        if context.seconds_left <= 4 * seconds:
             break
         if len(timings) > _WARM_UP_BATCHES:
-            deadline = min(deadline, job.clock() + _TRAINING_SECONDS - seconds)
+            deadline = min(deadline, context.clock() + _TRAINING_SECONDS - seconds)
     return timings
 
 
-def _score(job: StepContext, learner: Learner, split: str) -> float:
+def _score(context: StepContext, learner: Learner, split: str) -> float:
     """The seconds that all of a split would take."""
     samples, scoring, rates = learner.splits[split], Scoring(), list[float]()
 
     def advance() -> None:
         nonlocal scoring
-        scoring = learner.score_batch(samples, scoring)
+        with blaming(f"{split} batch {scoring.batches + 1}"):
+            scoring = learner.score_batch(samples, scoring)
 
-    deadline = job.clock() + min(_TRAINING_SECONDS, job.seconds_left / 4)
-    while not rates or (scoring.samples < len(samples) and len(rates) < _SCORING_BATCHES and job.clock() < deadline):
+    deadline = context.clock() + min(_TRAINING_SECONDS, context.seconds_left / 4)
+    while scoring.samples < len(samples) and len(rates) < _SCORING_BATCHES:
         before = scoring.samples
-        rates.append(_timed(job, f"{split} batch {scoring.batches + 1}", advance) / (scoring.samples - before))
+        rates.append(_timed(context, advance) / (scoring.samples - before))
+        if context.clock() >= deadline:
+            break
     return statistics.median_low(rates) * len(samples)
 
 
-def _timed(job: StepContext, place: str, work: Callable[[], None]) -> float:
-    job.tick()
-    if job.interruption:
-        raise UnavailableError(f"the step process was told to stop ({job.interruption})")
-    began = job.clock()
-    with blaming(place):
-        work()
-    return job.clock() - began
+def _timed(context: StepContext, work: Callable[[], None]) -> float:
+    context.tick()
+    if context.interruption:
+        raise UnavailableError(f"the step process was told to stop ({context.interruption})")
+    began = context.clock()
+    work()
+    return context.clock() - began
 
 
 def _scale_up(spec: Spec, batches: int, epochs: int, costs: _Costs) -> tuple[int, float]:
@@ -149,13 +168,13 @@ def _scale_up(spec: Spec, batches: int, epochs: int, costs: _Costs) -> tuple[int
     return steps, costs.start + training + handovers + costs.evaluation
 
 
-def _concerns(job: StepContext, spec: Spec, total_seconds: float, peak_bytes: int | None) -> list[str]:
+def _concerns(context: StepContext, spec: Spec, total_seconds: float, peak_bytes: int | None) -> list[str]:
     concerns = []
     if spec.resources.is_remote:
         concerns.append(f"The figures are this host's, and the run will train on {spec.resources.executor}.")
     if (workers := spec.resources.processes) > 1:
         concerns.append(f"The figures are for one worker with the whole batch, and the run will have {workers}.")
-    if total_seconds > (limit := budget.limit_seconds(spec, job.settings)):
+    if total_seconds > (limit := budget.limit_seconds(spec, context.settings)):
         concerns.append(f"The run would reach its compute limit of {limit / 3600:g} hours before its end.")
     usable = usable_memory_bytes()
     if peak_bytes and usable and peak_bytes > _CROWDED_MEMORY * usable:

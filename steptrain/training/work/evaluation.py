@@ -13,17 +13,16 @@ from steptrain.spec import Spec
 from steptrain.steps import outcome
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.payloads import EvaluateRequest, EvaluateResult
-from steptrain.training import codec, conditions, state
-from steptrain.training.cursor import Scoring
+from steptrain.training import conditions, state
+from steptrain.training.cursor import Cursor, Scoring
 from steptrain.training.failures import blaming
-from steptrain.training.learner import fine_tuning
-from steptrain.training.learner.scorer import Classified
-from steptrain.training.loop import finite_or_none
-from steptrain.training.team import Team
+from steptrain.training.learner.scorer import Classified, Scorer
+from steptrain.training.metrics import finite_or_none
+from steptrain.training.runtime import Runtime
 from steptrain.training.work import thumbnails
 
 
-class Tally(Record):
+class PartialEvaluation(Record):
     """An evaluation that was cut short. The sums are in float.hex(), which is exact and can say NaN."""
 
     subject: str
@@ -35,9 +34,12 @@ class Tally(Record):
 
 
 class Evaluation:
-    def __init__(self, open_recipe: state.OpenRecipe, spec: Spec, model: state.SavedModel) -> None:
-        self._model, self._scorer = model, state.restore_scorer(open_recipe, spec, model)
-        self.warnings = self._scorer.materials.warnings
+    def __init__(self, runtime: Runtime, spec: Spec, model: state.SavedModel) -> None:
+        context = runtime.recipe_context(spec, model, Cursor())
+        self._model, self._scorer = model, Scorer(runtime.open_recipe(context), context, model.layout)
+        model.load_into(self._scorer.recipe, self._scorer.model)
+        conditions.establish(spec.resources, context.conditions)  # again, as users' code may have set the threads
+        self.warnings = context.warnings
         self.split = next((name for name in ("test", "validation") if name in self._scorer.splits), None)
         self.scoring, self._confusion, self.gallery = Scoring(), Counter[tuple[int, int]](), Gallery()
 
@@ -48,31 +50,31 @@ class Evaluation:
     def advance(self) -> None:
         assert self.split is not None
         with blaming(f"{self.split} batch {self.scoring.batches + 1}"):
-            self.scoring = self._scorer.score_round(self._scorer.splits[self.split], self.scoring, self._note)
+            self.scoring = self._scorer.score_round(self._scorer.splits[self.split], self.scoring, self._count)
 
     def gather(self) -> None:
         """All workers call this, and the leader then holds the confusions and pictures of all."""
         team = self._scorer.team
         if team.size == 1:
             return
-        heard = team.exchange([self._pairs, self.gallery.model_dump_json()])
+        messages = team.exchange([self._pairs, self.gallery.model_dump_json()])
         if team.rank > 0:
             self._confusion.clear()
             return
-        for pairs, gallery in heard[1:]:
+        for pairs, gallery in messages[1:]:
             self._confusion.update({(true, predicted): samples for true, predicted, samples in pairs})
             self.gallery = self.gallery.merged(Gallery.model_validate_json(gallery))
 
-    def _note(self, batch: Classified) -> None:
+    def _count(self, batch: Classified) -> None:
         assert self.split is not None
         self._confusion.update(zip(batch.labels.tolist(), batch.predictions.tolist(), strict=True))
         with contextlib.suppress(Exception):  # a recipe's tensors may be of any kind, and no picture is worth a result
             self.gallery = thumbnails.extended(self.gallery, batch, self._scorer.splits[self.split])
 
-    def tally(self, subject: str) -> Tally:
+    def to_partial(self, subject: str) -> PartialEvaluation:
         scoring = self.scoring
         sums = {name: total.hex() for name, total in scoring.sums.items()}
-        return Tally(
+        return PartialEvaluation(
             subject=subject,
             batches=scoring.batches,
             samples=scoring.samples,
@@ -81,10 +83,10 @@ class Evaluation:
             gallery=self.gallery,
         )
 
-    def go_on_from(self, tally: Tally) -> None:
-        sums = {name: float.fromhex(total) for name, total in tally.sums.items()}
-        self.scoring, self.gallery = Scoring(tally.batches, tally.samples, sums), tally.gallery
-        self._confusion = Counter({(true, predicted): samples for true, predicted, samples in tally.confusions})
+    def continue_from(self, partial: PartialEvaluation) -> None:
+        sums = {name: float.fromhex(total) for name, total in partial.sums.items()}
+        self.scoring, self.gallery = Scoring(partial.batches, partial.samples, sums), partial.gallery
+        self._confusion = Counter({(true, predicted): samples for true, predicted, samples in partial.confusions})
 
     def report(self) -> Report | None:
         preprocessing = self._model.preprocessing
@@ -97,7 +99,7 @@ class Evaluation:
             accuracy=means.get("accuracy"),
             loss=means.get("loss"),
             metrics={self.split: means} if self.split else {},
-            weights_sha256=codec.weights_sha256(fine_tuning.plain_names(self._model.weights)),
+            weights_sha256=state.weights_sha256(self._model.weights),
         ).model_copy(update=report.for_result() if report else {})
 
     @property
@@ -105,37 +107,35 @@ class Evaluation:
         return sorted((*pair, samples) for pair, samples in self._confusion.items())
 
 
-def evaluate_run(
-    attempt: Attempt, team: Team, open_recipe: state.OpenRecipe, request: EvaluateRequest
-) -> EvaluateResult:
-    """Go on from the run's tally for as long as a step may last."""
-    job, run = attempt.job, attempt.run
+def evaluate_run(runtime: Runtime, attempt: Attempt, request: EvaluateRequest) -> EvaluateResult:
+    """Continue the run's evaluation for as long as a step may last."""
+    context, team, run = runtime.step, runtime.team, attempt.run
     try:
         model = state.SavedModel.decode(request.model_state.fetch(run.store, "the final model"))
     except DamagedError as error:  # the retry goes through a step, which falls back and trains it again
         raise UnavailableError(error.message) from error
-    subject, tally = f"{attempt.generation.generation}/{request.model_state.sha256}", None
+    subject, partial = f"{attempt.generation.generation}/{request.model_state.sha256}", None
     with contextlib.suppress(DamagedError):
-        if (stored := run.read(Tally, "tally")) and stored.subject == subject:
-            tally = stored
-    batches, samples = (tally.batches, tally.samples) if tally else (0, 0)
+        if (stored := run.read(PartialEvaluation, "tally")) and stored.subject == subject:
+            partial = stored
+    batches, samples = (partial.batches, partial.samples) if partial else (0, 0)
     spec = conditions.for_followers(attempt.spec, model.conditions)
     team.order("evaluate", spec=spec, batches=batches, samples=samples)
-    evaluation = Evaluation(open_recipe, attempt.spec, model)
-    if tally is not None:
-        evaluation.go_on_from(tally)
-    begun, deadline = evaluation.scoring.batches, job.clock() + (attempt.spec.step.seconds or math.inf)
+    evaluation = Evaluation(runtime, attempt.spec, model)
+    if partial is not None:
+        evaluation.continue_from(partial)
+    begun, deadline = evaluation.scoring.batches, context.clock() + (attempt.spec.step.seconds or math.inf)
     while not evaluation.finished:
-        out_of_time = evaluation.scoring.batches > begun and (job.clock() >= deadline or job.seconds_left <= 0)
+        out_of_time = evaluation.scoring.batches > begun and (context.clock() >= deadline or context.seconds_left <= 0)
         if attempt.stop_cause() or out_of_time:
             break
         team.order("advance")
         evaluation.advance()
-        job.tick()
+        context.tick()
     team.order("gather")
     evaluation.gather()
     if not evaluation.finished:
-        run.write("tally", evaluation.tally(subject))
+        run.write("tally", evaluation.to_partial(subject))
         return EvaluateResult(status="continue", evaluated_batches=evaluation.scoring.batches)
     return _complete(attempt, evaluation)
 

@@ -1,66 +1,71 @@
-"""What every worker but the first does: its share of each batch, for as long as the first one says."""
+"""What every worker but the leader does: its share of each batch, for as long as the leader says."""
 
-import contextlib
 from typing import Any
 
 from steptrain.errors import UnavailableError
 from steptrain.runs import checkpoints
 from steptrain.runs.records import RunFolder
 from steptrain.spec import parse_spec
-from steptrain.steps.context import StepContext
 from steptrain.steps.payloads import EvaluateRequest, WorkRequest
 from steptrain.training import failures, state
 from steptrain.training.cursor import Scoring
-from steptrain.training.loop import Loop
-from steptrain.training.team import Adjourned, Team
+from steptrain.training.loop import Driver, Loop
+from steptrain.training.runtime import Runtime
+from steptrain.training.team import WorkFinished
 from steptrain.training.work.evaluation import Evaluation
 
 
-def follow(job: StepContext, team: Team, request: WorkRequest, open_recipe: state.OpenRecipe) -> None:
-    """Returns once the team has adjourned. A failure here goes to the leader."""
+def follow(runtime: Runtime, request: WorkRequest) -> None:
+    """Returns once the leader has finished the work. A failure here is sent to the leader."""
     try:
-        order = team.next_order()
+        order = runtime.team.next_order()
         if isinstance(request, EvaluateRequest):
-            model = state.SavedModel.decode(request.model_state.fetch(job.settings.store, "the final model"))
-            evaluation = Evaluation(open_recipe, parse_spec(order["spec"]), model)
-            evaluation.scoring = Scoring(order["batches"], order["samples"])
-            _evaluate(job, team, evaluation)
+            _evaluate(runtime, order, request)
         else:
-            with contextlib.closing(_restore(job, order, open_recipe)) as loop:
-                _train(job, team, loop)
-    except Adjourned:
+            _train(runtime, order)
+    except WorkFinished:
         pass
     except (Exception, SystemExit) as error:
         raised_at = getattr(request, "raised_at", None)
-        team.adjourn(failures.judge(error, raised_at, job.settings.mask))
+        runtime.team.finish(failures.judge(error, raised_at, runtime.step.settings.mask))
 
 
-def _restore(job: StepContext, order: dict[str, Any], open_recipe: state.OpenRecipe) -> Loop:
-    model, optimizer = None, None
+class _Follower(Driver):
+    """It never stops by itself: the leader's last message raises WorkFinished."""
+
+    def __init__(self, runtime: Runtime, loop: Loop) -> None:
+        self._runtime, self._loop = runtime, loop
+
+    def commit_if_due(self) -> None:
+        team = self._runtime.team
+        while team.awaiting_order and team.next_order()["kind"] == "gather":
+            self._loop.learner.replica.gather()
+
+    def after_batch(self) -> None:
+        self._loop.metrics.rows.clear()
+        self._runtime.step.tick()
+
+
+def _train(runtime: Runtime, order: dict[str, Any]) -> None:
+    last = None
     if name := order["checkpoint"]:
-        if (last := checkpoints.load(RunFolder(job.settings.store, order["nonce"]), name)) is None:
+        last = checkpoints.load(RunFolder(runtime.step.settings.store, order["nonce"]), name)
+        if last is None:
             raise UnavailableError(f"checkpoint {name} is gone from the store")
-        model, optimizer = state.SavedModel.decode(last.model), last.optimizer
-    job.tick()
-    loop = state.restore_loop(open_recipe, parse_spec(order["spec"]), model, optimizer)[0]
-    loop.rung = order["rung"]
-    return loop
+    runtime.step.tick()
+    loop = Loop(runtime, parse_spec(order["spec"]), *state.decode_checkpoint(last))
+    del last  # a follower has no further use for the bytes
+    loop.extra_validation_batch = order["extra_validation_batch"]
+    loop.run(_Follower(runtime, loop))
 
 
-def _train(job: StepContext, team: Team, loop: Loop) -> None:
+def _evaluate(runtime: Runtime, order: dict[str, Any], request: EvaluateRequest) -> None:
+    model = state.SavedModel.decode(request.model_state.fetch(runtime.step.settings.store, "the final model"))
+    evaluation = Evaluation(runtime, parse_spec(order["spec"]), model)
+    evaluation.scoring = Scoring(order["batches"], order["samples"])
     while True:
-        while team.convened and team.next_order()["kind"] == "gather":
-            loop.gather()
-        with failures.blaming(loop.cursor.next_place):
-            loop.advance()
-        loop.rows.clear()
-        job.tick()
-
-
-def _evaluate(job: StepContext, team: Team, evaluation: Evaluation) -> None:
-    while True:
-        if team.next_order()["kind"] == "gather":
+        if runtime.team.next_order()["kind"] == "gather":
             evaluation.gather()
         else:
             evaluation.advance()
-        job.tick()
+        runtime.step.tick()

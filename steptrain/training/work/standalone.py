@@ -17,18 +17,19 @@ from steptrain.steps.payloads import (
 )
 from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
-from steptrain.training.failures import blaming
+from steptrain.training.loop import Loop
+from steptrain.training.runtime import Runtime
 from steptrain.training.work import evaluation
 from steptrain.uploads.holds import hold
 
 
-def train(job: StepContext, open_recipe: state.OpenRecipe, request: TrainRequest) -> TrainResult:
-    store = job.settings.store
-    model, optimizer = None, None
+def train(runtime: Runtime, request: TrainRequest) -> TrainResult:
+    context, store = runtime.step, runtime.step.settings.store
+    model, training = None, None
     if request.model_state is not None:
         model = state.SavedModel.decode(request.model_state.fetch(store, "model_state"))
     if request.optimizer_state is not None:
-        optimizer = request.optimizer_state.fetch(store, "optimizer_state")
+        training = state.SavedTraining.decode(request.optimizer_state.fetch(store, "optimizer_state"))
     spec = request.spec or (outside_a_run(model.spec) if model else Spec())
     if model is not None:
         check_continuable(model.spec, spec)
@@ -38,8 +39,8 @@ def train(job: StepContext, open_recipe: state.OpenRecipe, request: TrainRequest
         field = "spec.resources.workers"
         raise InputError(f"{field}: outside a run, one worker does it all. Use POST /api/runs", field=field)
     spec = spec.model_copy(update={"batch_size": request.batch_size or spec.batch_size})
-    _hold_uploads(job, spec)
-    loop, conditions = state.restore_loop(open_recipe, spec, model, optimizer)
+    _hold_uploads(context, spec)
+    loop = Loop(runtime, spec, model, training)
 
     last_epoch = loop.cursor.epoch + (request.num_epochs or 0)
     if spec.schedule and spec.schedule.has_fixed_length and last_epoch > spec.epochs:
@@ -50,49 +51,47 @@ def train(job: StepContext, open_recipe: state.OpenRecipe, request: TrainRequest
         )
     with contextlib.closing(loop):
         while loop.cursor.epoch < last_epoch:
-            _carry_on(job, "Ask for fewer epochs in each call")
-            with blaming(loop.cursor.next_place):
-                loop.advance()
+            _check_time(context, "Ask for fewer epochs in each call")
+            loop.advance()
 
-    snapshot, standing = state.snapshot(loop, conditions), loop.standing()
-    digests = [(data, Digest.of(data)) for data in (snapshot.model, snapshot.optimizer)]
-    described = describe_states(
-        [(data, digest, f"states/{digest.sha256}") for data, digest in digests],
-        spec,
-    )
+    capture, standing = loop.capture(), loop.metrics.standing()
+    weights_sha256 = capture.weights_sha256()
+    digests = [(data, Digest.of(data)) for data in capture.to_bytes()]
+    described = describe_states([(data, digest, f"states/{digest.sha256}") for data, digest in digests], spec)
     for each, (data, _) in zip(described, digests, strict=True):
         if each.key is not None:
-            job.tick()
+            context.tick()
             store.write(each.key, data)
     return TrainResult(
         status="done",
         model_state=described[0],
         optimizer_state=described[1],
         final_loss=standing.final_loss,
-        weights_sha256=snapshot.weights_sha256,
+        weights_sha256=weights_sha256,
         progress=StepProgress.of(standing),
     )
 
 
-def evaluate(job: StepContext, open_recipe: state.OpenRecipe, request: EvaluateRequest) -> EvaluateResult:
-    model = state.SavedModel.decode(request.model_state.fetch(job.settings.store, "model_state"))
-    _hold_uploads(job, model.spec)
-    scoring = evaluation.Evaluation(open_recipe, outside_a_run(model.spec), model)
+def evaluate(runtime: Runtime, request: EvaluateRequest) -> EvaluateResult:
+    context = runtime.step
+    model = state.SavedModel.decode(request.model_state.fetch(context.settings.store, "model_state"))
+    _hold_uploads(context, model.spec)
+    scoring = evaluation.Evaluation(runtime, outside_a_run(model.spec), model)
     while not scoring.finished:
-        _carry_on(job, "Start a run instead, whose evaluation is cut into steps")
+        _check_time(context, "Start a run instead, whose evaluation is cut into steps")
         scoring.advance()
     return scoring.result()
 
 
-def _hold_uploads(job: StepContext, spec: Spec) -> None:
+def _hold_uploads(context: StepContext, spec: Spec) -> None:
     """No run refers to them, so only this keeps them from garbage collection."""
     if references := spec.uploads().values():
-        hold(job.settings.store, references)
+        hold(context.settings.store, references)
 
 
-def _carry_on(job: StepContext, remedy: str) -> None:
-    job.tick()
-    if job.interruption:
-        raise UnavailableError(f"the step process was told to stop ({job.interruption})")
-    if job.seconds_left <= 0:
+def _check_time(context: StepContext, remedy: str) -> None:
+    context.tick()
+    if context.interruption:
+        raise UnavailableError(f"the step process was told to stop ({context.interruption})")
+    if context.seconds_left <= 0:
         raise InputError(f"the work does not fit within functionTimeout. {remedy}")

@@ -8,8 +8,8 @@ from PIL import Image
 
 from steptrain.runs.gallery import Gallery, Pick
 from steptrain.training.learner.scorer import Classified
+from steptrain.training.samples.base import Samples, Subset
 from steptrain.training.samples.preprocessing import Preprocessed
-from steptrain.training.samples.samples import Samples, Subset
 
 MAX_SIDE = 64
 _MIN_SIDE = 4

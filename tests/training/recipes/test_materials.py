@@ -18,10 +18,11 @@ from steptrain.spec import parse_spec
 from steptrain.spec.materials import TORCHVISION, AugmentSpec
 from steptrain.training.learner import fine_tuning
 from steptrain.training.recipes import networks
-from steptrain.training.recipes.materials import Materials
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.samples import shards
+from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
-from steptrain.training.samples.samples import CPU
+from steptrain.training.samples.sources import Sources
 from steptrain.uploads.bundles import WEIGHTS_FILE, put_bundle
 from steptrain.uploads.chunks import chunk_key, store_fetch
 from tests.support import photos
@@ -94,7 +95,9 @@ def test_a_run_on_streamed_and_augmented_photos_resumes_exactly(folder, tmp_path
 
 
 def test_normalisation_gives_the_training_data_zero_mean_and_unit_variance():
-    train = Materials(parse_spec({"data": {"source": "mnist-sample", "normalize": True}}), None).datasets()["train"]
+    train = RecipeContext(
+        parse_spec({"data": {"source": "mnist-sample", "normalize": True}}), Sources(None)
+    ).data.splits()["train"]
     inputs, _ = train.fetch(torch.arange(len(train)), CPU)
     assert (inputs.mean().item(), inputs.std().item()) == pytest.approx((0, 1), abs=1e-4)
 
@@ -130,14 +133,18 @@ def test_torchvisions_names_are_all_known():
 
 
 def built(model, **data):
-    return networks.build(Materials(parse_spec({"model": model, "data": {"source": "mnist-sample"} | data}), None))
+    return networks.build(
+        RecipeContext(parse_spec({"model": model, "data": {"source": "mnist-sample"} | data}), Sources(None))
+    )
 
 
 def test_a_torchvision_network_is_fitted_to_grey_digits():
-    materials = Materials(parse_spec({"model": "resnet18", "data": {"source": "mnist-sample", "image_size": 40}}), None)
-    inputs, _ = materials.datasets()["test"].fetch(torch.arange(2), CPU)
+    context = RecipeContext(
+        parse_spec({"model": "resnet18", "data": {"source": "mnist-sample", "image_size": 40}}), Sources(None)
+    )
+    inputs, _ = context.data.splits()["test"].fetch(torch.arange(2), CPU)
     assert inputs.shape == (2, 3, 40, 40)
-    assert networks.build(materials)(inputs).shape == (2, 10)
+    assert networks.build(context)(inputs).shape == (2, 10)
 
 
 def test_images_too_small_for_a_torchvision_network_are_named():
@@ -174,7 +181,7 @@ def test_weights_with_layers_to_spare_are_warned_of(folder):
 
 def test_what_code_writes_into_an_upload_does_not_reach_a_run_with_another_spec(folder):
     reference = put_bundle({"a.txt": b"as uploaded"}, putter(folder))
-    first, second = (Materials(parse_spec({"seed": seed}), store_fetch(folder)) for seed in (1, 2))
+    first, second = (RecipeContext(parse_spec({"seed": seed}), Sources(store_fetch(folder))) for seed in (1, 2))
     for name in ("a.txt", "cache.npy"):
         (first.path(reference) / name).write_text("written")
     assert (first.path(reference) / "cache.npy").exists()

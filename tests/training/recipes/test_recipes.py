@@ -178,7 +178,7 @@ def test_extending_a_recipes_one_cycle_lays_it_out_anew(folder):
     rig.finish()
     rig.resume(epochs=4)
     assert [row["lr"] for row in rig.finish()[2][2:]] == [row["lr"] for row in longer.finish()[2][2:]]
-    assert "built anew" in rig.view().warnings[0]
+    assert "built again" in rig.view().warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 from torchvision import datasets, transforms
 
+from steptrain.training.samples.base import CPU
 from steptrain.training.samples.in_memory import as_samples
-from steptrain.training.samples.samples import CPU
 
 
 def digits(transform, kind=datasets.MNIST):

@@ -8,7 +8,7 @@ from torch import nn
 
 from steptrain.runs import checkpoints
 from steptrain.training import codec
-from steptrain.training.samples.samples import TensorSamples
+from steptrain.training.samples.base import TensorSamples
 from steptrain.training.speed import layout
 from tests.support.rig import Rig, Tiny
 

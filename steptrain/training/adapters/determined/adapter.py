@@ -1,5 +1,6 @@
 """The Recipe that runs a PyTorchTrial."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Mapping
@@ -11,13 +12,21 @@ from torch import nn
 from torch.utils import data
 
 from steptrain.errors import InputError
+from steptrain.spec import Spec
 from steptrain.training.adapters.determined import loaders, modules
-from steptrain.training.adapters.determined.api import Paced, PyTorchCallback, PyTorchTrial, Reducer, lacking
+from steptrain.training.adapters.determined.api import (
+    PyTorchCallback,
+    PyTorchTrial,
+    Reducer,
+    SchedulerAdapter,
+    unsupported,
+)
 from steptrain.training.adapters.determined.attributes import Attributes
 from steptrain.training.adapters.determined.context import PyTorchTrialContext
 from steptrain.training.recipes import project
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
-from steptrain.training.samples.samples import Samples
+from steptrain.training.samples.base import Samples
 
 _REQUIRED = ("train_batch", "build_training_data_loader", "build_validation_data_loader")
 
@@ -25,13 +34,17 @@ _REQUIRED = ("train_batch", "build_training_data_loader", "build_validation_data
 class TrialRecipe(Recipe):
     scheduler_interval = "batch"
 
+    @classmethod
+    def _environment(cls, context: RecipeContext) -> contextlib.AbstractContextManager[None]:
+        return modules.provided(context)
+
     def __init__(self) -> None:
-        self._context = PyTorchTrialContext(self)
-        with modules.naming_what_lacks():
-            kind = _trial_class(project.resolve(self._materials, "recipe.name"))
+        self._context, self._warn = PyTorchTrialContext(self, self._recipe_context), self._recipe_context.warn
+        with modules.explaining_missing_imports():
+            kind = _trial_class(project.resolve(self._recipe_context, "recipe.name"))
             takes_hparams = "hparams" in inspect.signature(kind).parameters
             self._trial = kind(self._context, **{"hparams": self._context.get_hparams()} if takes_hparams else {})
-        self._wrap_the_rest()
+        self._wrap_unwrapped()
         self._callbacks, context = _callbacks(self._trial), self._context
         schedulers = [each.scheduler for each in context.lr_schedulers]
         wrapped = [*context.models, *context.optimizers, *schedulers, *context.scalers, *self._callbacks.values()]
@@ -39,7 +52,7 @@ class TrialRecipe(Recipe):
         self._gradients: dict[int, torch.Tensor] = {}
         """Those that a batch leaves for the next, by the parameter's place in the optimizers."""
 
-    def _wrap_the_rest(self) -> None:
+    def _wrap_unwrapped(self) -> None:
         """Tutorials leave out wrap_optimizer, or wrap_model for a module that they train all the same."""
         context, attributes = self._context, vars(self._trial)
         for name, part in attributes.items():
@@ -58,19 +71,30 @@ class TrialRecipe(Recipe):
             raise InputError("the trial never calls context.wrap_model")
 
     def build_datasets(self) -> Mapping[str, Samples]:
-        """The loaders' own batch sizes hold, whatever the config says."""
-        materials = self._materials
         train, validation = (loaders.checked(getattr(self._trial, name)(), name) for name in _REQUIRED[1:])
-        self._validation = validation
+        self._train, self._validation = train, validation
         self._attributes.take_as_given()
-        # Only a forked worker can import `determined`, and trials side by side leave no core for one.
-        workers = min(train.num_workers, 64) if sys.platform == "linux" and materials.spec.resources.threads != 1 else 0
-        reading = materials.spec.data.model_copy(update={"drop_last": train.drop_last, "loader_workers": workers})
-        materials.spec = materials.spec.model_copy(update={"batch_size": train.batch_size, "data": reading})
-        materials.evaluation_batch_size = validation.batch_size
         by_batch = hasattr(self._trial, "evaluate_batch")
         self._scored = loaders.for_validation(validation) if by_batch else loaders.Whole()
         return {"train": loaders.for_training(train), "validation": self._scored}
+
+    def _effective_spec(self) -> Spec:
+        """The loaders' own batch sizes hold, whatever the config says."""
+        spec, train = self._recipe_context.spec, self._train
+        # Only a forked worker can import `determined`, and trials side by side leave no core for one.
+        workers = min(train.num_workers, 64) if sys.platform == "linux" and spec.resources.threads != 1 else 0
+        reading = spec.data.model_copy(update={"drop_last": train.drop_last, "loader_workers": workers})
+        return spec.model_copy(update={"batch_size": train.batch_size, "data": reading})
+
+    def _scoring_batch_size(self) -> int | None:
+        return self._validation.batch_size
+
+    def _allows_channels_last(self) -> bool:
+        return True
+
+    def _required_metric(self) -> tuple[str, str, str]:
+        settings = self._context._settings
+        return settings.stem, "searcher.metric", settings.metric
 
     def build_model(self) -> nn.Module:
         models = self._context.models
@@ -81,10 +105,10 @@ class TrialRecipe(Recipe):
 
     def build_scheduler(self, optimizer: Any) -> Any:
         # Before any state is loaded, so that what these calls change cannot depend on how often a step starts.
-        self._call("on_trial_startup", self._materials.cursor.batch, None)
+        self._call("on_trial_startup", self._recipe_context.cursor.batch, None)
         self._call("on_training_start")
         per_update = self._context._settings.aggregation_frequency
-        return [Paced(each, self.batches_per_epoch, per_update) for each in self._context.lr_schedulers]
+        return [SchedulerAdapter(each, self.batches_per_epoch, per_update) for each in self._context.lr_schedulers]
 
     def train_batch(self, model: nn.Module, batch: Any, optimizer: Any) -> torch.Tensor | float:
         context, parameters = self._context, self._parameters()
@@ -102,7 +126,7 @@ class TrialRecipe(Recipe):
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
         samples, first, count = batch
-        if first == 0 and self._materials.cursor.validating:
+        if first == 0 and self._recipe_context.cursor.validating:
             self._call("on_validation_start")
             self._call("on_validation_epoch_start")
         if method := getattr(self._trial, "evaluate_batch", None):
@@ -111,12 +135,12 @@ class TrialRecipe(Recipe):
             returned = self._trial.evaluate_full_dataset(self._whole_loader())
         if not isinstance(returned, Mapping):
             raise InputError(f"the trial's evaluation must return a dict of metrics, not a {type(returned).__name__}")
-        self._note_the_metric(returned)
+        self._warn_of_other_metric_name(returned)
         # The loop takes the mean over samples, which this share turns into the sum over batches.
         share = len(self._scored) / count
         return {name: mean * (share if self._is_summed(name) else 1) for name, mean in _means(returned).items()}
 
-    def _validated(self, means: dict[str, float]) -> None:
+    def _after_validation(self, means: dict[str, float]) -> None:
         self._call("on_validation_end", means)
 
     def state_dict(self) -> Any:
@@ -148,7 +172,7 @@ class TrialRecipe(Recipe):
         loader = self._validation
 
         def collate(samples: list[Any]) -> Any:
-            self._materials.on_progress()
+            self._recipe_context.sources.on_progress()
             return loader.collate_fn(samples)
 
         return data.DataLoader(
@@ -159,18 +183,14 @@ class TrialRecipe(Recipe):
         chosen = self._trial.evaluation_reducer() if hasattr(self._trial, "evaluation_reducer") else Reducer.AVG
         reducer = chosen.get(metric, Reducer.AVG) if isinstance(chosen, Mapping) else chosen
         if reducer not in (Reducer.AVG, Reducer.SUM):
-            raise lacking(f"evaluation_reducer: {reducer}")
+            raise unsupported(f"evaluation_reducer: {reducer}")
         return reducer is Reducer.SUM
 
-    def _note_the_metric(self, reported: Mapping[str, Any]) -> None:
+    def _warn_of_other_metric_name(self, reported: Mapping[str, Any]) -> None:
         settings = self._context._settings
-        name = self._materials.spec.reported_name(settings.stem, map(str, reported))
+        name = self._recipe_context.spec.reported_name(settings.stem, map(str, reported))
         if name not in (None, settings.metric):
             self._warn(f"searcher.metric is {settings.metric}, which the trial does not report. Its {name} is used.")
-
-    def _warn(self, message: str) -> None:
-        if message not in self._materials.warnings:
-            self._materials.warnings.append(message)
 
 
 def _trial_class(kind: Any) -> Any:
@@ -189,7 +209,7 @@ def _callbacks(trial: Any) -> dict[str, PyTorchCallback]:
     for callback in callbacks.values():
         for name in dir(callback):
             if name.startswith("on_") and not hasattr(PyTorchCallback, name):
-                raise lacking(f"PyTorchCallback.{name}")
+                raise unsupported(f"PyTorchCallback.{name}")
     return callbacks
 
 

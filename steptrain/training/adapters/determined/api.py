@@ -8,12 +8,12 @@ from torch.utils import data
 from steptrain.errors import UnsupportedError
 
 
-class LackingError(UnsupportedError, AttributeError):
+class UnsupportedAttributeError(UnsupportedError, AttributeError):
     """Also an AttributeError, so that `hasattr` and `getattr` with a default still work."""
 
 
-def lacking(name: str) -> LackingError:
-    return LackingError(
+def unsupported(name: str) -> UnsupportedAttributeError:
+    return UnsupportedAttributeError(
         f"{name} is a part of Determined that steptrain does not provide. docs/determined.md lists what it does"
     )
 
@@ -72,7 +72,7 @@ class LRScheduler:
         self.scheduler, self.mode, self.frequency = scheduler, self.StepMode(step_mode), frequency
 
 
-class Paced:
+class SchedulerAdapter:
     """Looks to the loop like a scheduler that moves after each batch, and steps the trial's as its mode says."""
 
     def __init__(self, wrapped: LRScheduler, per_epoch: int, per_update: int) -> None:

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from steptrain.errors import InputError
-from steptrain.training.adapters.determined.api import LRScheduler, lacking
+from steptrain.training.adapters.determined.api import LRScheduler, unsupported
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
-from steptrain.training.samples.samples import to_device
+from steptrain.training.samples.base import to_device
 
 
 class Distributed:
@@ -38,7 +39,7 @@ class Distributed:
     broadcast_local = broadcast
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise lacking(f"context.distributed.{name}")
+        raise unsupported(f"context.distributed.{name}")
 
 
 class _Hyperparameters(dict[str, Any]):
@@ -58,9 +59,10 @@ class _Hyperparameters(dict[str, Any]):
 
 
 class PyTorchTrialContext:
-    def __init__(self, recipe: Recipe) -> None:
-        assert recipe._materials.spec.determined is not None
-        self._recipe, self._settings = recipe, recipe._materials.spec.determined
+    def __init__(self, recipe: Recipe, context: RecipeContext) -> None:
+        assert context.spec.determined is not None
+        self._recipe, self._settings = recipe, context.spec.determined
+        self._seed, self._cursor = context.spec.seed, context.cursor
         self.device, self.distributed = recipe.device, Distributed()
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -70,7 +72,7 @@ class PyTorchTrialContext:
         self._hparams = _Hyperparameters(recipe.args, self.get_global_batch_size)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise lacking(f"context.{name}")
+        raise unsupported(f"context.{name}")
 
     def get_hparams(self) -> dict[str, Any]:
         return self._hparams
@@ -98,7 +100,7 @@ class PyTorchTrialContext:
         return copy.deepcopy(self._settings.config.get("data") or {})
 
     def get_trial_seed(self) -> int:
-        return self._recipe._materials.spec.seed
+        return self._seed
 
     def to_device(self, data: Any) -> Any:
         return to_device(data, self.device)
@@ -156,19 +158,19 @@ class PyTorchTrialContext:
             optimizer.zero_grad()
 
     def current_train_batch(self) -> int:
-        return self._recipe._materials.cursor.batch
+        return self._cursor.batch
 
     def current_train_epoch(self) -> int:
-        return self._recipe._materials.cursor.epoch
+        return self._cursor.epoch
 
     def is_epoch_start(self) -> bool:
-        return self._recipe._materials.cursor.offset == 0
+        return self._cursor.offset == 0
 
     def is_epoch_end(self) -> bool:
         return (self.current_train_batch() + 1) % self._recipe.batches_per_epoch == 0
 
     def get_stop_requested(self) -> bool:
-        return self._recipe._materials.cursor.stopped
+        return self._cursor.stopped
 
     def set_stop_requested(self, stop_requested: bool) -> None:
-        self._recipe._materials.cursor.stopped = bool(stop_requested)
+        self._cursor.stopped = bool(stop_requested)

@@ -8,9 +8,9 @@ from torch.utils import data
 
 from steptrain.errors import InputError
 from steptrain.training import seeds
-from steptrain.training.adapters.determined.api import lacking
+from steptrain.training.adapters.determined.api import unsupported
 from steptrain.training.samples import in_memory
-from steptrain.training.samples.samples import DatasetSamples, Samples, Subset
+from steptrain.training.samples.base import DatasetSamples, Samples, Subset
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def checked(loader: Any, method: str) -> data.DataLoader[Any]:
             f"{method}: an iterable data set cannot be resumed at a batch. Give it __len__ and __getitem__"
         )
     if loader.batch_size is None:
-        raise lacking(f"{method}: a DataLoader with a batch_sampler, or without a batch_size,")
+        raise unsupported(f"{method}: a DataLoader with a batch_sampler, or without a batch_size,")
     if len(loader) == 0:
         raise InputError(f"{method}: the loader has no batches")
     return loader

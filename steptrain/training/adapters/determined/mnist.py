@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from steptrain.training.recipes.materials import Materials
+from steptrain.training.recipes.context import RecipeContext
 
 
 @contextlib.contextmanager
-def from_the_data_folder(materials: Materials) -> Iterator[None]:
+def from_the_data_folder(context: RecipeContext) -> Iterator[None]:
     from torchvision import datasets
 
     names = {str(datasets.MNIST.resources): "mnist", str(datasets.FashionMNIST.resources): "fashion-mnist"}
@@ -24,9 +24,8 @@ def from_the_data_folder(materials: Materials) -> Iterator[None]:
     def load(dataset: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if (name := stand_in(dataset)) is None:
             return tuple(own_load(dataset))
-        warning = f"{dataset.root} does not hold {name}, so it is taken from the data folder (STEPTRAIN_DATA_DIR)."
-        materials.warnings += [warning] * (warning not in materials.warnings)
-        samples = materials.builtin(name)[0 if dataset.train else 1]
+        context.warn(f"{dataset.root} does not hold {name}, so it is taken from the data folder (STEPTRAIN_DATA_DIR).")
+        samples = context.sources.builtin(name)[0 if dataset.train else 1]
         return samples.inputs.squeeze(1).clone(), samples.labels.clone()
 
     base._check_exists = lambda dataset: bool(stand_in(dataset)) or own_check(dataset)

@@ -1,4 +1,4 @@
-"""Makes `import determined` work for a trial, and only while a process is given over to one."""
+"""Makes `import determined` work for a trial, and only while a process runs one."""
 
 import contextlib
 import functools
@@ -8,28 +8,29 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
-from steptrain.training.adapters.determined import api, context, mnist
-from steptrain.training.recipes.materials import Materials
+from steptrain.training.adapters.determined import api, mnist
+from steptrain.training.adapters.determined.context import PyTorchTrialContext
+from steptrain.training.recipes.context import RecipeContext
 
 
 class _Module(ModuleType):
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(name) if name.startswith("_") else api.lacking(f"{self.__name__}.{name}")
+        raise AttributeError(name) if name.startswith("_") else api.unsupported(f"{self.__name__}.{name}")
 
 
 @functools.cache
 def _modules() -> dict[str, ModuleType]:
     top, pytorch = _Module("determined"), _Module("determined.pytorch")
     classes = (api.PyTorchTrial, api.PyTorchCallback, api.DataLoader, api.LRScheduler, api.Reducer)
-    offered: dict[str, Any] = {kind.__name__: kind for kind in (*classes, context.PyTorchTrialContext)}
+    offered: dict[str, Any] = {kind.__name__: kind for kind in (*classes, PyTorchTrialContext)}
     vars(pytorch).update(offered, TorchData=Any, __path__=[])
     vars(top).update(pytorch=pytorch, InvalidHP=api.InvalidHP, LOG_FORMAT=logging.BASIC_FORMAT, __path__=[])
-    vars(top).update(TrialContext=context.PyTorchTrialContext)
+    vars(top).update(TrialContext=PyTorchTrialContext)
     return {module.__name__: module for module in (top, pytorch)}
 
 
 @contextlib.contextmanager
-def provided(materials: Materials) -> Iterator[None]:
+def provided(context: RecipeContext) -> Iterator[None]:
     """A real Determined that the process has imported is put aside meanwhile."""
 
     def take_out() -> dict[str, ModuleType]:
@@ -38,7 +39,7 @@ def provided(materials: Materials) -> Iterator[None]:
     theirs = take_out()
     sys.modules.update(_modules())
     try:
-        with mnist.from_the_data_folder(materials):
+        with mnist.from_the_data_folder(context):
             yield
     finally:
         take_out()
@@ -46,7 +47,7 @@ def provided(materials: Materials) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def naming_what_lacks() -> Iterator[None]:
+def explaining_missing_imports() -> Iterator[None]:
     """Python's own words would suggest that something is wrongly installed."""
     try:
         yield
@@ -54,4 +55,4 @@ def naming_what_lacks() -> Iterator[None]:
         if (error.name or "").partition(".")[0] != "determined":
             raise
         member = "" if isinstance(error, ModuleNotFoundError) else f".{str(error).split(chr(39))[1]}"
-        raise api.lacking(f"{error.name}{member}") from None
+        raise api.unsupported(f"{error.name}{member}") from None

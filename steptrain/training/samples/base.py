@@ -1,4 +1,4 @@
-"""What the loop trains on: samples that can be fetched by index, and how an epoch is cut into batches."""
+"""What the loop trains on: samples that can be fetched by index."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -44,16 +44,16 @@ class TensorSamples(Samples):
 
     inputs: torch.Tensor
     labels: torch.Tensor
-    _homes: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict, repr=False)
+    _copies: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def fetch(self, indices: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        if device not in self._homes:
-            home = device if has_room(device, self.inputs.nbytes) else CPU
-            self._homes[device] = self.inputs.to(home), self.labels.to(home)
-        inputs, labels = self._homes[device]
+        if device not in self._copies:
+            holder = device if has_room(device, self.inputs.nbytes) else CPU
+            self._copies[device] = self.inputs.to(holder), self.labels.to(holder)
+        inputs, labels = self._copies[device]
         indices = to_device(indices, inputs.device)
         return to_device(inputs.index_select(0, indices), device), to_device(labels.index_select(0, indices), device)
 
@@ -68,7 +68,7 @@ class DatasetSamples(Samples):
     dataset: Any
     collate: Callable[[list[Any]], Any]
     wrapped: Samples | None = None
-    """The spec's data, if this has a sample for each of its. Its order reads each shard only once."""
+    """The spec's data, if the data set wraps it sample for sample. Its order reads each shard only once."""
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -126,7 +126,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def hold_out(samples: Samples, fraction: float, field: str = "data.validation") -> tuple[Subset, Subset]:
-    """Split into (kept, held out), class by class.
+    """Split into (kept, held out), stratified by class.
 
     The run's seed plays no part, so runs with different seeds are scored on the same samples.
     """
@@ -139,38 +139,3 @@ def hold_out(samples: Samples, fraction: float, field: str = "data.validation") 
     if not held.any():
         raise InputError(f"{field}: {fraction:g} of {len(samples):,} samples leaves none to hold out", field=field)
     return Subset(samples, (~held).nonzero().flatten()), Subset(samples, held.nonzero().flatten())
-
-
-@dataclass(frozen=True)
-class Batching:
-    """Cuts samples into batches. It works from what remains, so the size may change within an epoch."""
-
-    size: int
-    drop_last: bool = False
-    no_singles: bool = False
-    """BatchNorm cannot train on one sample, so a last single one joins the batch before it."""
-
-    def take(self, remaining: int) -> int:
-        joins = self.no_singles and not self.drop_last and remaining - 1 == self.size > 1
-        return remaining if joins else min(self.size, remaining)
-
-    def exhausted(self, remaining: int) -> bool:
-        return remaining == 0 or (self.drop_last and remaining < self.size)
-
-    def count(self, remaining: int) -> int:
-        full, rest = divmod(remaining, self.size)
-        absorbed = self.drop_last or (self.no_singles and rest == 1)
-        return full + bool(rest and not (full and absorbed))
-
-    def share(self, indices: torch.Tensor, rank: int, workers: int) -> torch.Tensor:
-        """One worker's part of a batch. Too small a batch leaves the last workers with nothing."""
-        busy = max(1, min(workers, len(indices) // (2 if self.no_singles else 1)))
-        return indices if workers == 1 else indices.tensor_split(busy)[rank] if rank < busy else indices[:0]
-
-    def split(self, indices: torch.Tensor) -> list[torch.Tensor]:
-        parts = []
-        while len(indices):
-            size = self.take(len(indices))
-            parts.append(indices[:size])
-            indices = indices[size:]
-        return parts

@@ -1,0 +1,139 @@
+"""What sets the optimizers' learning rates: the spec's schedule, or the recipe's own schedulers."""
+
+import math
+import warnings
+from typing import Any
+
+from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from steptrain.errors import InputError
+from steptrain.runs.records import sha256
+from steptrain.spec.schema import ScheduleSpec
+from steptrain.training import codec
+from steptrain.training.cursor import Cursor
+from steptrain.training.learner.optimizers import Optimizers
+from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.recipe import Recipe, listed
+
+# The defaults of torch's OneCycleLR.
+_RISING_SHARE = 0.3
+_START_DIVISOR = 25
+_END_DIVISOR = 1e4
+
+
+class Schedules:
+    """Its state includes the optimizers', since both are kept or dropped by whether the hyperparameters changed."""
+
+    def __init__(self, recipe: Recipe, context: RecipeContext, optimizers: Optimizers) -> None:
+        self._recipe, self._context, self._spec, self._optimizers = recipe, context, context.spec, optimizers
+        self._schedulers = listed(recipe.build_scheduler(self._optimizers.built))
+        if self._schedulers and self._spec.schedule is not None:
+            raise InputError(
+                "schedule: the recipe builds a scheduler of its own. Keep one of the two", field="schedule"
+            )
+        self.plateaus = [each for each in self._schedulers if isinstance(each, ReduceLROnPlateau)]
+        self._stepped = [each for each in self._schedulers if each not in self.plateaus]
+        epochs = math.ceil(recipe.total_batches / recipe.batches_per_epoch) if self._spec.batches else self._spec.epochs
+        self._interval: str = recipe.scheduler_interval or _likely_interval(self._stepped, epochs)
+        # Tells a resume whether spec and code still ask for the same hyperparameters, however they say it.
+        settings = [optimizer.state_dict()["param_groups"] for optimizer in self._optimizers.all]
+        plans = [scheduler.state_dict() for scheduler in self._schedulers]
+        schedule = self._spec.schedule and self._spec.schedule.to_json()
+        self._design = sha256(codec.encode([settings, plans, schedule, recipe.scheduler_interval]))
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self._optimizers.groups[0]["lr"])
+
+    @property
+    def interval_warning(self) -> str | None:
+        """A warning, if it had to be guessed how often the recipe's scheduler moves."""
+        if not self._stepped or self._recipe.scheduler_interval is not None:
+            return None
+        return (
+            f"The recipe's {type(self._stepped[0]).__name__} is stepped after each {self._interval}, which is a "
+            'guess. Set scheduler_interval = "batch" or "epoch" on the recipe.'
+        )
+
+    def before_batch(self) -> None:
+        if self._spec.schedule is not None:
+            per_epoch, total = self._recipe.batches_per_epoch, self._recipe.total_batches
+            for group in self._optimizers.groups:
+                peak = group.setdefault("initial_lr", group["lr"])
+                group["lr"] = _scheduled_rate(self._spec.schedule, peak, self._context.cursor, per_epoch, total)
+
+    def step(self, interval: str, monitored: float | None = None) -> None:
+        """Step the schedulers that move after each "batch", or each "epoch"."""
+        if monitored is not None:
+            for plateau in self.plateaus:
+                plateau.step(monitored)
+        for scheduler in self._stepped if interval == self._interval else []:
+            # Its warning about the order of calls is wrong after a resume, or a batch that fp16 skipped.
+            with warnings.catch_warnings(action="ignore"):
+                scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "design": self._design,
+            "optimizers": self._optimizers.state_dict(),
+            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+            "interval": self._interval,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Where the hyperparameters have changed, the new ones win."""
+        cursor, retuned = self._context.cursor, state["design"] != self._design
+        for warning in self._optimizers.load_state_dict(state["optimizers"], retuned=retuned):
+            self._context.warn(warning)
+        if not retuned:
+            self._interval = state["interval"]  # a longer run must not change the guess
+            for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
+                scheduler.load_state_dict(saved)
+        elif self._schedulers:
+            for _ in range(cursor.batch if self._interval == "batch" else cursor.epoch):
+                self.step(self._interval)
+            self._context.warn(
+                f"The recipe's scheduler or optimizer changed at batch {cursor.batch}. The scheduler was built again "
+                f"and stepped to that place, where the learning rate is {self.learning_rate:.3g}."
+            )
+
+
+def _likely_interval(schedulers: list[Any], epochs: int) -> str:
+    """Epochs if the scheduler's own lengths fit within the run's epochs, or it decays at every call."""
+    if any(isinstance(each, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) for each in schedulers):
+        return "batch"
+    lengths: list[int] = []
+    for each in schedulers:
+        lengths += [vars(each)[name] for name in ("step_size", "T_max", "T_0", "total_iters") if name in vars(each)]
+        lengths += getattr(each, "milestones", [])
+        if isinstance(each, lr_scheduler.ExponentialLR):
+            lengths.append(1)
+    return "epoch" if lengths and min(lengths) <= epochs else "batch"
+
+
+def _scheduled_rate(schedule: ScheduleSpec, peak: float, cursor: Cursor, per_epoch: int, total: int) -> float:
+    """The rate for the batch after `cursor`. It follows from the position, so the spec's schedule has no state."""
+    warmup = round((schedule.warmup_epochs or 0) * per_epoch)
+    if schedule.name == "one-cycle":
+        top = (_RISING_SHARE * total if schedule.warmup_epochs is None else min(warmup, total)) - 1
+        start = peak / _START_DIVISOR
+        if cursor.batch <= top and top > 0:
+            return _cosine(start, peak, cursor.batch / top)
+        top = max(top, 0)
+        return _cosine(peak, start / _END_DIVISOR, (cursor.batch - top) / max(total - 1 - top, 1))
+    if cursor.batch < warmup:
+        return peak * (cursor.batch + 1) / warmup
+    if schedule.name == "cosine":
+        return _cosine(peak, schedule.min_lr, (cursor.batch - warmup) / max(total - warmup, 1))
+    if schedule.name == "plateau":
+        return max(peak * schedule.gamma**cursor.plateaus, min(schedule.min_lr, peak))
+    if schedule.name == "step":
+        if schedule.milestones:
+            return peak * schedule.gamma ** sum(cursor.epoch >= epoch for epoch in schedule.milestones)
+        return peak * schedule.gamma ** (cursor.epoch // (schedule.every_epochs or 1))
+    return peak
+
+
+def _cosine(start: float, end: float, share: float) -> float:
+    return end + (start - end) / 2 * (1 + math.cos(math.pi * min(share, 1)))

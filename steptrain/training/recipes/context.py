@@ -1,0 +1,45 @@
+"""What a recipe is built and trained with."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from steptrain.spec import Spec
+from steptrain.training.conditions import Conditions
+from steptrain.training.cursor import Cursor
+from steptrain.training.samples.base import CPU
+from steptrain.training.samples.preprocessing import Preprocessing
+from steptrain.training.samples.sources import Sources
+from steptrain.training.samples.spec_data import SpecData
+from steptrain.training.team import Team
+
+
+@dataclass(frozen=True)
+class RecipeContext:
+    """Complete before the recipe exists. The defaults suit a client that rebuilds a trained model."""
+
+    spec: Spec
+    sources: Sources
+    saved_preprocessing: Preprocessing | None = None
+    """A checkpoint's. With it, a model can be built without reading the data."""
+    device: torch.device = CPU
+    conditions: Conditions = field(default_factory=dict)
+    cursor: Cursor = field(default_factory=Cursor)
+    team: Team = field(default_factory=Team)
+    warnings: list[str] = field(default_factory=list)
+    used_sections: set[str] = field(default_factory=set)
+    """The sections of the spec that Recipe's default methods have read, to warn of those that have no effect."""
+
+    @functools.cached_property
+    def data(self) -> SpecData:
+        return SpecData(self.spec, self.sources, self.saved_preprocessing, self.warn, self.team.place.local_size)
+
+    def path(self, reference: str) -> Path:
+        """An upload as a local file or folder."""
+        return self.sources.path(reference, self.spec)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)

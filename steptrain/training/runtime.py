@@ -1,0 +1,53 @@
+"""Setting a step process up for a spec: its device, its project's code, and its recipe."""
+
+import contextlib
+import os
+from dataclasses import dataclass, field
+
+from steptrain.errors import InputError
+from steptrain.spec import Spec
+from steptrain.steps import permissions
+from steptrain.steps.context import StepContext
+from steptrain.training import conditions
+from steptrain.training.adapters import adapter_for
+from steptrain.training.cursor import Cursor
+from steptrain.training.recipes import assembly, project
+from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.samples.sources import Sources
+from steptrain.training.state import SavedModel
+from steptrain.training.team import Team
+from steptrain.uploads.chunks import store_fetch
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """This process's part in one activity."""
+
+    step: StepContext
+    team: Team = field(default_factory=Team)
+    default_recipe: type[Recipe] = Recipe
+    """For a spec that names none."""
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """Closed when the activity ends."""
+
+    def recipe_context(self, spec: Spec, model: SavedModel | None, cursor: Cursor) -> RecipeContext:
+        """Check that this process may run the spec, and choose its device and threads."""
+        settings = self.step.settings
+        device, established = conditions.establish(spec.resources, model.conditions if model else None)
+        permissions.check_allowed(spec, settings)
+        for key in spec.local_paths():
+            raise InputError(f"{key}: the host opens no paths. Prepare the spec with Client.upload", field=key)
+        if spec.project != self.step.project:
+            raise InputError("model_state: it was trained with other code than its `project` says")
+        sources = Sources(store_fetch(settings.store), settings.data_dir, settings.data_mirror, self.step.tick)
+        preprocessing = model.preprocessing if model else None
+        return RecipeContext(spec, sources, preprocessing, device, established, cursor, self.team)
+
+    def open_recipe(self, context: RecipeContext) -> Recipe:
+        """From here on, the process belongs to the spec's project."""
+        if context.spec.project is not None:
+            for name in self.step.settings.secrets.keys() - context.spec.secrets:
+                os.environ.pop(name, None)
+        project.enter(context)
+        return self.cleanup.enter_context(assembly.open_recipe(context, adapter_for(context.spec), self.default_recipe))
