@@ -15,7 +15,7 @@ from pathlib import Path
 from steptrain.runs import catalog
 from steptrain.settings import Settings
 from steptrain.store import FolderStore
-from steptrain.views import overview
+from steptrain.views import summaries
 from tests.support.browser import Tab, chromium
 from tests.support.rig import CountingStore, Rig, Tiny
 from tests.support.search_rig import SearchRig
@@ -61,9 +61,9 @@ def store_calls(root: Path) -> dict[str, int]:
     """All that the route asks of the store when no run is at work."""
     store = CountingStore(FolderStore(root))
     settings = Settings(store, Path())
-    overview.read(settings)
+    summaries.read_overview(settings)
     store.calls.clear()
-    overview.read(settings)
+    summaries.read_overview(settings)
     return dict(store.calls)
 
 

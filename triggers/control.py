@@ -7,13 +7,12 @@ from typing import Any, Literal
 import azure.durable_functions as df
 from pydantic import Field
 
-from steptrain.control import forks, verbs
+from steptrain.control import verbs
 from steptrain.errors import ConflictError, DamagedError, NotFoundError
 from steptrain.runs import catalog, heartbeat
-from steptrain.runs.catalog import RunRecord
-from steptrain.runs.ids import check_run_id
+from steptrain.runs.catalog import RunRecord, check_run_id
 from steptrain.runs.records import RunFolder
-from steptrain.search import control as search_control
+from steptrain.search import trial_runs
 from steptrain.spec.validation import Count, Strict
 from triggers.reconcile import (
     check_id_is_free,
@@ -24,8 +23,7 @@ from triggers.reconcile import (
     terminate,
     terminate_trials,
 )
-from triggers.shapes import AnyRun, Deleted, NewId
-from triggers.web import Call, route
+from triggers.web import AnyRun, Call, Deleted, NewId, route
 
 blueprint = df.Blueprint()
 
@@ -85,7 +83,7 @@ async def fork_run(call: Call, query: NewId, body: ForkBody) -> AnyRun:
     run_id, source = query.id, await call.subject()
     await check_id_is_free(call, run_id)
     record = await asyncio.to_thread(
-        forks.fork, call.settings, source, body.checkpoint, body.spec, run_id, call.owner()
+        verbs.fork, call.settings, source, body.checkpoint, body.spec, run_id, call.owner()
     )
     return await reconciled_view(call, record)
 
@@ -94,7 +92,7 @@ async def fork_run(call: Call, query: NewId, body: ForkBody) -> AnyRun:
 async def cancel_run(call: Call) -> AnyRun:
     """Cancel a run"""
     record = await call.record()
-    search_control.refuse_for_a_trial(record, "cancelled")
+    trial_runs.refuse_for_a_trial(record, "cancelled")
     await asyncio.to_thread(verbs.cancel, call.settings, record)
     await terminate(call, record.id, "cancelled")
     await terminate_trials(call, record, "cancelled")
@@ -112,7 +110,7 @@ async def delete_run(call: Call) -> Deleted:
         await asyncio.to_thread(catalog.release, store, run_id)
         return Deleted(id=run_id)
     if record.search is not None and await asyncio.to_thread(catalog.find, store, record.search) is not None:
-        search_control.refuse_for_a_trial(record, "deleted")
+        trial_runs.refuse_for_a_trial(record, "deleted")
     await remove_run(call, record)
     return Deleted(id=run_id)
 
@@ -124,11 +122,11 @@ async def remove_run(call: Call, record: RunRecord) -> None:
     await terminate_trials(call, record, "deleted")
     with contextlib.suppress(DamagedError):
         await _step_has_stopped(call, record)
-    trials = await asyncio.to_thread(search_control.all_trials, call.settings.store, record)
+    trials = await asyncio.to_thread(trial_runs.all_trials, call.settings.store, record)
     for start in range(0, len(trials), _PURGES_AT_ONCE):
         some = trials[start : start + _PURGES_AT_ONCE]
         await asyncio.gather(*(_purge(call, trial.id, trial.folder.nonce) for trial in some))
-        await asyncio.to_thread(search_control.remove_trials, some)
+        await asyncio.to_thread(trial_runs.remove_trials, some)
     await _purge(call, record.id)
     await asyncio.to_thread(catalog.remove, call.settings.store, record)
 
@@ -142,7 +140,7 @@ async def _purge(call: Call, run_id: str, nonce: str | None = None) -> None:
 async def _reconciled(call: Call, verb: str) -> RunRecord:
     """A verb must see a failure or a termination that so far only the orchestration knows of."""
     record = await call.record()
-    search_control.refuse_for_a_trial(record, verb)
+    trial_runs.refuse_for_a_trial(record, verb)
     await reconcile(call, record)
     return record
 
@@ -150,7 +148,7 @@ async def _reconciled(call: Call, verb: str) -> RunRecord:
 async def _step_has_stopped(call: Call, record: RunRecord, *, spare_working: bool = False) -> None:
     store = call.settings.store
     if record.spec.search is not None:
-        await asyncio.to_thread(search_control.settle_trials, store, record)
-        await asyncio.to_thread(search_control.wait_for_steps, store, record)
+        await asyncio.to_thread(trial_runs.settle_trials, store, record)
+        await asyncio.to_thread(trial_runs.wait_for_steps, store, record)
     await asyncio.to_thread(heartbeat.wait_for_step, RunFolder(store, record.nonce))
     await stop_jobs(call, record, spare_working=spare_working)

@@ -7,9 +7,7 @@ import azure.functions as func
 
 from steptrain.dashboard import assets
 from steptrain.errors import SteptrainError
-from triggers.operations import OPERATIONS, Operation
-from triggers.shapes import Problem, Refusal
-from triggers.web import answer
+from triggers.web import OPERATIONS, Operation, Problem, Refusal, answer
 
 blueprint = df.Blueprint()
 

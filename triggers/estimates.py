@@ -9,15 +9,14 @@ import azure.durable_functions as df
 from orchestrators import estimate
 from steptrain.control import admission
 from steptrain.errors import NotFoundError, UnavailableError
-from steptrain.runs.ids import check_run_id
+from steptrain.runs.catalog import check_run_id
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import Record, sha256
 from steptrain.spec import Spec
 from steptrain.steps.payloads import Estimate, EstimateRequest
-from steptrain.uploads.receiving import receive_chunk
+from steptrain.uploads.chunks import receive_chunk
 from triggers.reconcile import Orchestration, look_up
-from triggers.shapes import Deleted, NewId
-from triggers.web import Call, route
+from triggers.web import Call, Deleted, NewId, route
 
 blueprint = df.Blueprint()
 

@@ -15,9 +15,7 @@ import steptrain
 from steptrain.spec.json_schema import WithShortForms
 from steptrain.spec.validation import Strict
 from steptrain.uploads.chunks import Hash
-from triggers.operations import JSON, OPERATIONS, Operation
-from triggers.shapes import NewId, Refusal, RunId
-from triggers.web import Call, answer, route
+from triggers.web import JSON, OPERATIONS, Call, NewId, Operation, Refusal, RunId, answer, route
 
 blueprint = df.Blueprint()
 

@@ -21,11 +21,10 @@ from steptrain.runs import catalog, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, Transition
 from steptrain.runs.records import RunFolder
-from steptrain.search import control as search_control
+from steptrain.search import trial_runs
+from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef
-from steptrain.steps.starts import first_plan
-from steptrain.views.runs import RunView, run_view
-from steptrain.views.searches import search_view
+from steptrain.views.runs import RunView, run_view, search_view
 from triggers.web import Call
 
 # Marks our own terminations, which unlike a user's do not cancel the run.
@@ -77,11 +76,11 @@ async def reconcile(call: Call, record: RunRecord) -> tuple[Transition, Orchestr
         with contextlib.suppress(NotFoundError):
             await reconcile(call, await asyncio.to_thread(catalog.get, call.settings.store, record.search))
         return (await asyncio.to_thread(verbs.open_run, call.settings, record))[1], Orchestration()
-    now, found = await _reconcile(call, record)
-    if record.spec.search is not None and now.state not in {"running", "completed"}:
+    transition, found = await _reconcile(call, record)
+    if record.spec.search is not None and transition.state not in {"running", "completed"}:
         with contextlib.suppress(UnavailableError):  # a store that is full can still be read
-            await asyncio.to_thread(search_control.settle_trials, call.settings.store, record)
-    return now, found
+            await asyncio.to_thread(trial_runs.settle_trials, call.settings.store, record)
+    return transition, found
 
 
 async def _reconcile(call: Call, record: RunRecord) -> tuple[Transition, Orchestration]:
@@ -90,37 +89,37 @@ async def _reconcile(call: Call, record: RunRecord) -> tuple[Transition, Orchest
     while True:
         # In this order, the orchestration is never of a later generation than the transition.
         found = await look_up(call.durable, record.id)
-        run, now = await asyncio.to_thread(verbs.open_run, call.settings, record)
-        ref = RunRef(id=record.id, nonce=record.nonce, generation=now.generation)
+        run, transition = await asyncio.to_thread(verbs.open_run, call.settings, record)
+        ref = RunRef(id=record.id, nonce=record.nonce, generation=transition.generation)
         ours = found.run == ref.to_json()
-        if now.state == "restarting" and not await asyncio.to_thread(heartbeat.is_working, run):
-            await asyncio.to_thread(verbs.begin_generation, run, now)
+        if transition.state == "restarting" and not await asyncio.to_thread(heartbeat.is_working, run):
+            await asyncio.to_thread(verbs.begin_generation, run, transition)
             continue
-        if now.state != "running" or found.foreign or (ours and found.live):
-            return now, found if ours else Orchestration()
+        if transition.state != "running" or found.foreign or (ours and found.live):
+            return transition, found if ours else Orchestration()
         if ours and found.state == "Terminated" and found.output != _REPLACED:
-            await asyncio.to_thread(lifecycle.end, run, now.generation, "cancelled", cause="cancel")
+            await asyncio.to_thread(lifecycle.end, run, transition.generation, "cancelled", cause="cancel")
             await stop_jobs(call, record, spare_working=True)
         elif ours and found.state == "Failed":
             message = str(found.output).removeprefix(f"Orchestrator function '{name}' failed: ")
             error = Failure(code="gave_up", message=message)
             try:
-                await asyncio.to_thread(lifecycle.end, run, now.generation, "failed", error=error)
+                await asyncio.to_thread(lifecycle.end, run, transition.generation, "failed", error=error)
             except UnavailableError:  # a store that is full can still be read, and this may be why it failed
-                return now.then("failed", error=error), found
+                return transition.then("failed", error=error), found
         elif time.monotonic() > deadline:
             raise UnavailableError(f"run {record.id} is saved, but its orchestration has not started. Ask again")
         elif found.live:
             await terminate(call, record.id, _REPLACED)
         else:
-            plan = await asyncio.to_thread(first_plan, run, now, ref)
+            plan = await asyncio.to_thread(first_plan, run, transition, ref)
             await terminate_trials(call, record, _REPLACED)  # or the new orchestration could not start them
             try:
                 await call.durable.start_new(name, record.id, plan)
             except Exception:  # the SDK has no type for "it exists already", so look again
                 await asyncio.sleep(0.2)
             else:
-                return now, Orchestration()
+                return transition, Orchestration()
 
 
 async def terminate(call: Call, run_id: str, reason: str) -> None:
@@ -132,8 +131,8 @@ async def terminate(call: Call, run_id: str, reason: str) -> None:
         await call.durable.terminate(run_id, reason)
     deadline, pause = time.monotonic() + _TERMINATION_SECONDS, 0.01
     while time.monotonic() < deadline:
-        now = await look_up(call.durable, run_id)
-        if not now.live or now.run != found.run:
+        again = await look_up(call.durable, run_id)
+        if not again.live or again.run != found.run:
             return
         await asyncio.sleep(pause)
         pause = min(2 * pause, 1)
@@ -141,7 +140,7 @@ async def terminate(call: Call, run_id: str, reason: str) -> None:
 
 async def terminate_trials(call: Call, record: RunRecord, reason: str) -> None:
     if record.spec.search is not None:
-        trials = await asyncio.to_thread(search_control.open_trials, call.settings.store, record)
+        trials = await asyncio.to_thread(trial_runs.open_trials, call.settings.store, record)
         found = await asyncio.gather(*(look_up(call.durable, trial.id) for trial in trials))
         ours = [trial for trial, each in zip(trials, found, strict=True) if each.is_of(trial.folder.nonce)]
         await asyncio.gather(*(terminate(call, trial.id, reason) for trial in ours))
@@ -151,7 +150,7 @@ async def stop_jobs(call: Call, record: RunRecord, *, spare_working: bool) -> No
     """A job that is still queued does not watch the store. One that is at work may be spared, to commit."""
     folders = [RunFolder(call.settings.store, record.nonce)]
     if record.spec.search is not None:
-        trials = await asyncio.to_thread(search_control.open_trials, call.settings.store, record)
+        trials = await asyncio.to_thread(trial_runs.open_trials, call.settings.store, record)
         folders = [trial.folder for trial in trials]
     await asyncio.gather(
         *(asyncio.to_thread(supervision.stop_jobs, call.settings, run, spare_working=spare_working) for run in folders)
@@ -159,11 +158,11 @@ async def stop_jobs(call: Call, record: RunRecord, *, spare_working: bool) -> No
 
 
 async def reconciled_view(call: Call, record: RunRecord) -> RunView:
-    now, found = await reconcile(call, record)
-    view = await asyncio.to_thread(run_view, call.settings, record, now)
+    transition, found = await reconcile(call, record)
+    view = await asyncio.to_thread(run_view, call.settings, record, transition)
     if record.spec.search is not None:
         view = await asyncio.to_thread(search_view, call.settings.store, record, view)
-    if now.state != "running":
+    if transition.state != "running":
         return view
     if found.state == "Suspended":
         return view.model_copy(update={"status": "paused"})

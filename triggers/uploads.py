@@ -10,10 +10,8 @@ from pydantic import Field
 from steptrain.errors import DamagedError, NotFoundError
 from steptrain.runs.records import Record
 from steptrain.spec.validation import Strict
-from steptrain.uploads.chunks import Hash, store_fetch
-from steptrain.uploads.receiving import MAX_ASKED, check_hash, missing_chunks, receive_chunk
-from triggers.operations import BYTES
-from triggers.web import Call, attachment, route
+from steptrain.uploads.chunks import MAX_ASKED, Hash, check_hash, missing_chunks, receive_chunk, store_fetch
+from triggers.web import BYTES, Call, attachment, route
 
 blueprint = df.Blueprint()
 

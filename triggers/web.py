@@ -1,26 +1,98 @@
-"""What every HTTP function shares: the guards on a request, and the shape of answers and errors."""
+"""What every HTTP function shares: registering a route, guarding a request, and the shape of answers and errors."""
 
 import asyncio
+import inspect
 import json
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 from urllib.parse import unquote, urlsplit
 
 import azure.durable_functions as df
 import azure.functions as func
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
 
 from steptrain.errors import ForbiddenError, MediaTypeError, SteptrainError, TooLargeError
 from steptrain.runs import catalog
-from steptrain.runs.catalog import RunRecord
-from steptrain.runs.ids import check_run_id
-from steptrain.search import control as search_control
+from steptrain.runs.catalog import RUN_ID, RunRecord, check_run_id, new_run_id
+from steptrain.runs.records import Record
+from steptrain.search import trial_runs
 from steptrain.settings import Settings, current_settings
 from steptrain.spec import Spec, parse_spec
 from steptrain.spec.document import MAX_BYTES, parse_json
 from steptrain.spec.validation import Strict, parse
-from triggers.operations import BYTES, JSON, OPERATIONS, Operation, parse_query
-from triggers.shapes import Problem, Refusal
+from steptrain.views.runs import RunView, SearchView
+
+RunId = Annotated[str, AfterValidator(check_run_id), WithJsonSchema({"type": "string", "pattern": f"^{RUN_ID}$"})]
+
+AnyRun = SearchView | RunView
+
+JSON = "application/json"
+BYTES = "application/octet-stream"
+
+# Longer ones stay text, and are refused as such.
+_MAX_DIGITS = 18
+
+
+class NewId(Strict):
+    id: RunId = Field(default_factory=new_run_id, description="Naming the id makes the request safe to repeat.")
+
+
+class Deleted(Record):
+    id: str
+    deleted: Literal[True] = True
+
+
+class Problem(Record):
+    code: str
+    message: str
+    field: str | None = Field(description="The dotted path of the key at fault, where there is one.")
+
+
+class Refusal(Record):
+    error: Problem
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    method: str
+    path: str
+    summary: str
+    details: str = ""
+    query: type[Strict] | None = None
+    body: type[Strict] | str | None = None
+    """The type of a JSON body, or the media type of any other."""
+    answer: Any = None
+    """The same for the answer. None if the handler does not say."""
+    status: int = 200
+    keyed: bool = True
+
+    @classmethod
+    def of(
+        cls, handler: Callable[..., object], method: str, path: str, status: int, takes: str | None, gives: Any
+    ) -> "Operation":
+        hints = get_type_hints(handler)
+        summary, _, details = (inspect.getdoc(handler) or "").partition("\n\n")
+        returned = None if hints.get("return") is func.HttpResponse else hints.get("return")
+        query, body = hints.get("query"), hints.get("body", takes)
+        return cls(handler.__name__, method, path, summary, details, query, body, gives or returned, status)
+
+
+OPERATIONS: dict[str, Operation] = {}
+"""Every route that has been registered, by its function's name."""
+
+
+def parse_query(model: type[Strict], params: Mapping[str, str]) -> Strict:
+    """Unknown names are passed over, since the host has some of its own, such as `code`."""
+    given: dict[str, object] = {}
+    for name, field in model.model_fields.items():
+        text = params.get(name)
+        # A blank counts as absent, as forms send it. But a start with a blank id would not be safe to repeat.
+        if text or (text is not None and name == "id"):
+            is_number = field.annotation is int and text.isascii() and text.isdecimal() and len(text) <= _MAX_DIGITS
+            given[name] = int(text) if is_number else text
+    return parse(model, given, "the query")
 
 
 class Call:
@@ -55,9 +127,9 @@ class Call:
     async def subject(self, *, needed: bool = True) -> RunRecord:
         """The same, but for a search its winner. Until there is one, the search itself unless it is `needed`."""
         record, store = await self.record(), self.settings.store
-        winner = await asyncio.to_thread(search_control.winner_of, store, record)
+        winner = await asyncio.to_thread(trial_runs.winner_of, store, record)
         if winner is None and needed:
-            raise await asyncio.to_thread(search_control.no_winner, store, record)
+            raise await asyncio.to_thread(trial_runs.no_winner, store, record)
         return winner or record
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Subset
 from benchmarks.speed.contenders.plain import mnist
 from benchmarks.speed.race import ROOT
 from models.mlp import Net
-from steptrain.search.brackets import brackets_of
+from steptrain.search.searchers import brackets_of
 from steptrain.spec import parse_spec
 from steptrain.spec.files import read_spec_file
 from steptrain.spec.space import Space

@@ -24,7 +24,7 @@ from steptrain.client.display.progress import TaskLine
 from steptrain.client.display.text import one_line, plural
 from steptrain.client.upload.paths import shown
 from steptrain.errors import InputError
-from steptrain.runs.ids import check_run_id
+from steptrain.runs.catalog import check_run_id
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 
 _KEYS = ("input", "label", "confidence")

@@ -12,7 +12,7 @@ from steptrain.cli.output import output
 from steptrain.client import Client
 from steptrain.client.connection import ApiCall, connect
 from steptrain.client.display.text import plural
-from steptrain.control.collected import Tally
+from steptrain.control.garbage import Collected
 from steptrain.embedded.launcher import NoHomeError
 from steptrain.errors import InputError
 
@@ -100,19 +100,19 @@ def gc(
     if not 0 <= older_than <= 1e6:
         raise InputError(f"--older-than: must be 0 or more days, not {older_than:g}", field="older_than")
     connection = connect(host, key)
-    tally, cursor = Tally(), None
+    tally, cursor = Collected(), None
     with contextlib.suppress(NoHomeError):
         while True:
             body = {"older_than_days": older_than, "dry_run": dry_run, "cursor": cursor}
             page = connection.send(ApiCall("POST", "gc", ("runs", "next"), body=body, answer_seconds=_GC_SECONDS))
-            tally += Tally.model_validate(page)
+            tally += Collected.model_validate(page)
             if (cursor := page["next"]) is None:
                 break
     output.warn(*tally.warnings)
     output.result({"dry_run": dry_run} | tally.model_dump(), *_gc_summary(tally, dry_run=dry_run))
 
 
-def _gc_summary(tally: Tally, *, dry_run: bool) -> list[str]:
+def _gc_summary(tally: Collected, *, dry_run: bool) -> list[str]:
     counts = {
         "run": len(tally.runs),
         "uploaded chunk": tally.chunks,

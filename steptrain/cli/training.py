@@ -22,8 +22,8 @@ from steptrain.client.source import SpecSource
 from steptrain.embedded.launcher import Launcher, Need
 from steptrain.embedded.serving import Terminated
 from steptrain.errors import ConflictError, InputError, NotFoundError, SteptrainError
-from steptrain.runs.ids import check_run_id, new_run_id
-from steptrain.search.forecast import doubts, forecast
+from steptrain.runs.catalog import check_run_id, new_run_id
+from steptrain.search.searchers import doubts, forecast
 from steptrain.spec import parse_spec
 
 _MAX_ENDINGS = 30

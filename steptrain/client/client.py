@@ -7,7 +7,7 @@ from steptrain.client.remote import Remote
 from steptrain.client.run import Run, fetch_run, start_run
 from steptrain.client.source import GivenSpec, SpecSource
 from steptrain.embedded.launcher import NoHomeError
-from steptrain.runs.ids import check_run_id, new_run_id
+from steptrain.runs.catalog import check_run_id, new_run_id
 from steptrain.spec.document import field_error
 
 _PAGE_SIZE = 200  # the most that the API gives

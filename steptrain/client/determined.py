@@ -14,7 +14,7 @@ from steptrain.spec import Spec, merge
 from steptrain.spec.document import field_error
 from steptrain.spec.files import apply_assignments
 from steptrain.spec.monitor import MonitorSpec, stem
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 from steptrain.spec.space import MAX_CONCURRENT_TRIALS, MAX_TRIALS, Space
 
 _DEFAULT_EPOCHS = 5

@@ -11,7 +11,7 @@ from steptrain.client.connection import ApiCall, Connection, Json, Poller
 from steptrain.client.display.progress import ProgressLine, TrialsDisplay
 from steptrain.client.source import SpecSource
 from steptrain.embedded.launcher import Need
-from steptrain.runs.ids import check_run_id, new_run_id
+from steptrain.runs.catalog import check_run_id, new_run_id
 from steptrain.spec.document import check_document
 
 if TYPE_CHECKING:

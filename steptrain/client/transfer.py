@@ -7,8 +7,7 @@ from steptrain.client.connection import ApiCall, Connection, retrying
 from steptrain.embedded.launcher import Need
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs.records import sha256
-from steptrain.uploads.chunks import MAX_CHUNK_BYTES
-from steptrain.uploads.receiving import MAX_ASKED
+from steptrain.uploads.chunks import MAX_ASKED, MAX_CHUNK_BYTES
 
 T = TypeVar("T")
 

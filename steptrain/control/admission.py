@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from steptrain.errors import DamagedError, InputError, NewerFormatError
 from steptrain.executors.remote.backend import open_backend
-from steptrain.runs import budget
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.spec.materials import split_entry
-from steptrain.steps.permissions import check_allowed
+from steptrain.steps import limits
+from steptrain.steps.limits import check_allowed
 from steptrain.store import Store
 from steptrain.uploads.bundles import CODE_LIMITS, FILE_LIMITS, WEIGHTS_FILE, Bundle
 from steptrain.uploads.chunks import Fetch, Manifest, chunk_key, read_manifest, store_fetch
@@ -18,7 +18,7 @@ from steptrain.uploads.holds import STORE_THREADS, hold
 
 def admit(spec: Spec, settings: Settings) -> None:
     check_allowed(spec, settings)
-    budget.check_ceiling(spec, settings)
+    limits.check_ceiling(spec, settings)
     check_uploaded(settings.store, spec)
     if spec.resources.is_remote:
         open_backend(spec.resources.executor, settings).check(spec.resources)

@@ -17,7 +17,7 @@ from steptrain.control.findings import Finding
 from steptrain.errors import InputError, SteptrainError, UnavailableError
 from steptrain.executors.remote.backend import open_backend
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, Settings
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 from steptrain.store import FolderStore
 from steptrain.system.app_root import app_root
 from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX

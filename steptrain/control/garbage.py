@@ -1,4 +1,4 @@
-"""Finding and removing what nothing needs any more. Each function does as much as fits one request."""
+"""Garbage collection: finding and removing what nothing needs. Each method does as much as fits one request."""
 
 import time
 from collections.abc import Iterator
@@ -6,20 +6,34 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Self
 
-from steptrain.control.collected import Tally
 from steptrain.errors import DamagedError, NewerFormatError
-from steptrain.runs import catalog, checkpoints, lifecycle, retention
+from steptrain.runs import catalog, checkpoints, lifecycle
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder
 from steptrain.spec.materials import is_reference
 from steptrain.store import KeyInfo, Store
 from steptrain.uploads import holds
-from steptrain.uploads.chunks import Manifest, read_manifest, store_fetch
+from steptrain.uploads.chunks import Manifest, Part, read_manifest, store_fetch
 from steptrain.uploads.holds import HOLD_SECONDS, STORE_THREADS
 
 _ENDED = ("completed", "failed", "cancelled")
 _BATCH_KEYS = 100
+
+
+class Collected(Part):
+    runs: list[str] = []
+    chunks: int = 0
+    states: int = 0
+    leftovers: int = 0
+    freed_bytes: int = 0
+    recent_chunks: int = 0
+    """Chunks that no run refers to, kept because they were uploaded or asked about within a day."""
+    warnings: list[str] = []
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: value + getattr(other, name) for name, value in self})
 
 
 @dataclass(frozen=True)
@@ -31,42 +45,48 @@ class Collector:
     """Far inside the time that Azure gives a request, and less than an upload will wait for a sweep."""
 
     def is_expired(self, run: RunFolder) -> bool:
-        now = lifecycle.current(run)
-        return now is not None and now.state in _ENDED and _age_seconds(now) >= self.older_than_seconds
+        transition = lifecycle.current(run)
+        return (
+            transition is not None
+            and transition.state in _ENDED
+            and _age_seconds(transition) >= self.older_than_seconds
+        )
 
     def run_bytes(self, run: RunFolder) -> int:
         return sum(entry.size for entry in self.store.entries(run.prefix))
 
-    def clear_leftovers(self, run: RunFolder) -> Tally:
+    def clear_leftovers(self, run: RunFolder) -> Collected:
         """What attempts that died in mid-commit left in a run that has ended. A live run's steps see to their own."""
-        now, cutoff = lifecycle.current(run), time.time() - HOLD_SECONDS
-        if now is None or now.state not in _ENDED:
-            return Tally()
+        transition, cutoff = lifecycle.current(run), time.time() - HOLD_SECONDS
+        if transition is None or transition.state not in _ENDED:
+            return Collected()
         payloads, named = self.store.entries(f"{run.prefix}payloads/"), set(checkpoints.stored_ids(run))
         unnamed = [entry for entry in payloads if _name(entry).partition(".")[0] not in named]
         leftovers = [entry for entry in unnamed if entry.modified < cutoff]
         if not self.dry_run:
-            retention.sweep(run, cutoff)
-        return Tally(leftovers=len(leftovers), freed_bytes=sum(entry.size for entry in leftovers))
+            checkpoints.sweep(run, cutoff)
+        return Collected(leftovers=len(leftovers), freed_bytes=sum(entry.size for entry in leftovers))
 
-    def clear_states(self) -> tuple[Tally, bool]:
+    def clear_states(self) -> tuple[Collected, bool]:
         """States of activities that were called outside a run. Also returns whether that was all of them."""
         cutoff = time.time() - max(self.older_than_seconds, HOLD_SECONDS)
         old = [entry for entry in self.store.entries("states/") if entry.modified < cutoff]
         removed = self._remove(old)
         self._clear_drafts("states/")
-        return Tally(states=len(removed), freed_bytes=sum(entry.size for entry in removed)), len(removed) == len(old)
+        return Collected(states=len(removed), freed_bytes=sum(entry.size for entry in removed)), len(removed) == len(
+            old
+        )
 
-    def clear_uploads(self) -> tuple[Tally, bool]:
+    def clear_uploads(self) -> tuple[Collected, bool]:
         """Chunks that no run refers to and nobody holds. Also returns whether that was all of them."""
         cutoff, stored = time.time() - HOLD_SECONDS, self.store.entries("uploads/")
         if not stored:
-            return Tally(), True
+            return Collected(), True
         try:
             needed = self._chunks_of(self._references())
         except (DamagedError, NewerFormatError) as error:
             why = f"No uploads were removed, because what some run needs is unknown: {error.message}"
-            return Tally(warnings=[why]), True
+            return Collected(warnings=[why]), True
         unneeded = [entry for entry in stored if _name(entry) not in needed]
         with nullcontext() if self.dry_run else holds.sweeping(self.store):
             held = holds.held_since(self.store, cutoff)
@@ -74,10 +94,10 @@ class Collector:
             doomed = [entry for entry in unneeded if entry.modified < cutoff and _name(entry) not in held]
             removed = self._remove(doomed)
         self._clear_drafts("uploads/")
-        tally = Tally(chunks=len(removed), freed_bytes=sum(entry.size for entry in removed))
+        collected = Collected(chunks=len(removed), freed_bytes=sum(entry.size for entry in removed))
         if len(removed) < len(doomed):
-            return tally, False
-        return tally + Tally(recent_chunks=len(unneeded) - len(doomed)), True
+            return collected, False
+        return collected + Collected(recent_chunks=len(unneeded) - len(doomed)), True
 
     def clear_holds(self) -> bool:
         lapsed = holds.lapsed(self.store)

@@ -1,18 +1,20 @@
-"""Creating, stopping and restarting runs. These only write the store; reconcile acts on it."""
+"""Creating, forking, stopping and restarting runs. These only write the store, and reconcile acts on it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from steptrain.control import admission
-from steptrain.errors import ConflictError, InputError
-from steptrain.runs import budget, catalog, checkpoints, continuation, heartbeat, lifecycle, logs
-from steptrain.runs.catalog import Parent, RunRecord
-from steptrain.runs.ids import MAX_SEARCH_ID
+from steptrain.errors import ConflictError, DamagedError, InputError, NotFoundError
+from steptrain.runs import catalog, checkpoints, continuation, heartbeat, lifecycle, logs
+from steptrain.runs.catalog import MAX_SEARCH_ID, Parent, RunRecord
+from steptrain.runs.checkpoints import Checkpoint
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import RunFolder
+from steptrain.runs.records import RunFolder, timestamp
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.spec.changes import trains_alike
+from steptrain.steps import limits
 
 
 def create(
@@ -21,11 +23,11 @@ def create(
     spec: Spec,
     owner: str | None,
     parent: Parent | None = None,
-    furnish: Callable[[RunFolder], list[str]] = lambda _run: [],
+    seed_checkpoints: Callable[[RunFolder], list[str]] = lambda _run: [],
 ) -> RunRecord:
     """Create the run, or return the one that was created under this id from this spec.
 
-    `furnish` writes the checkpoints that it starts with, and returns their ids, newest first.
+    `seed_checkpoints` writes the checkpoints that it starts with, and returns their ids, newest first.
     """
     admission.admit(spec, settings)
     if spec.search is not None and len(run_id) > MAX_SEARCH_ID:
@@ -34,7 +36,7 @@ def create(
     while (existing := catalog.find(store, run_id)) is None:
         record = catalog.draft(store, run_id, spec, owner, parent)
         run = RunFolder(store, record.nonce)
-        lifecycle.append(run, lifecycle.first_transition(spec, furnish(run)))
+        lifecycle.append(run, lifecycle.first_transition(spec, seed_checkpoints(run)))
         if catalog.publish(store, record):
             return record
         catalog.remove(store, record)
@@ -45,65 +47,71 @@ def create(
 
 def open_run(settings: Settings, record: RunRecord) -> tuple[RunFolder, Transition]:
     run = RunFolder(settings.store, record.nonce)
-    now = lifecycle.current(run)
-    if now is None:
+    transition = lifecycle.current(run)
+    if transition is None:
         raise catalog.no_such_run(record.id)
-    return run, now
+    return run, transition
 
 
 def _settled(settings: Settings, record: RunRecord) -> tuple[RunFolder, Transition]:
-    run, now = open_run(settings, record)
-    while now.state == "restarting":
+    run, transition = open_run(settings, record)
+    while transition.state == "restarting":
         heartbeat.wait_for_step(run)
-        begin_generation(run, now)
-        run, now = open_run(settings, record)
-    return run, now
+        begin_generation(run, transition)
+        run, transition = open_run(settings, record)
+    return run, transition
 
 
 def pause(settings: Settings, record: RunRecord, cause: str) -> None:
     while True:
-        run, now = _settled(settings, record)
-        if now.state not in {"running", "paused"}:
-            raise ConflictError(f"run {record.id} cannot be paused: its status is {now.state}")
-        if now.state == "paused" or lifecycle.append(run, now.then("paused", cause=cause)):
+        run, transition = _settled(settings, record)
+        if transition.state not in {"running", "paused"}:
+            raise ConflictError(f"run {record.id} cannot be paused: its status is {transition.state}")
+        if transition.state == "paused" or lifecycle.append(run, transition.then("paused", cause=cause)):
             return
 
 
 def cancel(settings: Settings, record: RunRecord) -> None:
     while True:
-        run, now = open_run(settings, record)
-        if now.state == "completed":
+        run, transition = open_run(settings, record)
+        if transition.state == "completed":
             raise ConflictError(f"run {record.id} cannot be cancelled: its status is completed")
-        if now.state == "cancelled" or lifecycle.append(run, now.then("cancelled", cause="cancel")):
+        if transition.state == "cancelled" or lifecycle.append(run, transition.then("cancelled", cause="cancel")):
             return
 
 
 def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epochs: int | None = None) -> None:
     """Go on from the newest checkpoint, under a new generation. With `epochs`, this is an extension."""
     while True:
-        run, now = _settled(settings, record)
-        if now.state == "cancelled":
+        run, transition = _settled(settings, record)
+        if transition.state == "cancelled":
             raise ConflictError(f"run {record.id} is cancelled. Fork it to go on from one of its checkpoints")
-        if now.state == "completed" and epochs is None:
+        if transition.state == "completed" and epochs is None:
             raise ConflictError(f"run {record.id} is completed. Extend it to train more epochs")
-        spec = continuation.changed_spec(now.spec, changes | ({"epochs": epochs} if epochs else {}))
-        if now.state == "running" and spec == now.spec:
+        spec = continuation.changed_spec(transition.spec, changes | ({"epochs": epochs} if epochs else {}))
+        if transition.state == "running" and spec == transition.spec:
             return
-        present = now.result.total_epochs if now.result else 0 if now.spec.batches else now.spec.epochs
+        present = (
+            transition.result.total_epochs
+            if transition.result
+            else 0
+            if transition.spec.batches
+            else transition.spec.epochs
+        )
         if epochs is not None and epochs <= present:
             raise InputError(f"epochs: give the new total, above the present {present}", field="epochs")
-        if now.cause == "compute_limit":  # until the step has stopped, its last heartbeat is under the limit
+        if transition.cause == "compute_limit":  # until the step has stopped, its last heartbeat is under the limit
             heartbeat.wait_for_step(run)
-        newest, beat = checkpoints.newest_manifest(run, now), heartbeat.read(run)
+        newest, beat = checkpoints.newest_manifest(run, transition), heartbeat.read(run)
         if newest is not None:
-            continuation.check(now.spec, spec, newest.standing)
-            continuation.check_patience(now, spec, newest.standing)
+            continuation.check(transition.spec, spec, newest.standing)
+            continuation.check_patience(transition, spec, newest.standing)
         if beat is not None and beat.alive and beat.standing.position.batch:  # it is about to commit this
-            continuation.check(now.spec, spec, beat.standing)
+            continuation.check(transition.spec, spec, beat.standing)
         admission.admit(spec, settings)
-        if budget.spent_seconds(newest, beat) >= budget.limit_seconds(spec, settings):
-            raise ConflictError(budget.exhausted_message(spec, settings), field="limits.compute_hours")
-        if lifecycle.append(run, now.then("restarting", next_spec=spec, cause="pause")):
+        if limits.spent_seconds(newest, beat) >= limits.limit_seconds(spec, settings):
+            raise ConflictError(limits.exhausted_message(spec, settings), field="limits.compute_hours")
+        if lifecycle.append(run, transition.then("restarting", next_spec=spec, cause="pause")):
             _settled(settings, record)
             return
 
@@ -131,3 +139,81 @@ def begin_generation(run: RunFolder, restarting: Transition) -> None:
             continuation.warn_of_changes(run, old, new, checkpoints.parse_id(inherited[0])[0].batch)
         elif old.code != new.code:
             logs.write(run, [logs.line("info", f"The run starts again with new code, {new.code}.")])
+
+
+def fork(
+    settings: Settings, source: RunRecord, which: str, changes: dict[str, Any], run_id: str, owner: str | None
+) -> RunRecord:
+    """The fork gets copies of all that it builds on, so that it needs nothing of its parent afterwards."""
+    parent, transition = open_run(settings, source)
+    spec = continuation.changed_spec(transition.spec, changes)
+    base = choose_checkpoint(parent, transition, which)
+    books, standing = base.manifest.books, base.manifest.standing
+    continuation.check(transition.spec, spec, standing)
+    continuation.check_patience(transition, spec, standing)
+
+    def seed_checkpoints(run: RunFolder) -> list[str]:
+        for segment in {*books.metrics.segments, *books.steps.segments}:
+            if data := settings.store.read(f"{parent.prefix}segments/{segment}.json"):
+                settings.store.write(f"{run.prefix}segments/{segment}.json", data)
+        copies = [_copy(base, source, run)]
+        kept = {checkpoints.parse_id(name)[0]: name for name in checkpoints.counted_ids(parent, transition)}
+        for position in {score.position for score in standing.best} & kept.keys() - {standing.position}:
+            with contextlib.suppress(DamagedError):
+                if best := checkpoints.load(parent, kept[position]):
+                    copies.append(_copy(best, source, run))
+        continuation.warn_of_changes(run, transition.spec, spec, standing.position.batch)
+        return copies
+
+    lineage = Parent(id=source.id, checkpoint=base.manifest.id)
+    record = create(settings, run_id, spec, owner, lineage, seed_checkpoints)
+    # A repeated fork of "latest" or "best" may find a newer checkpoint, and is still the same request.
+    if which == base.manifest.id and record.parent != lineage:
+        raise ConflictError(f"run {run_id} exists, forked from another checkpoint. Choose another id", field="id")
+    return record
+
+
+def _copy(checkpoint: Checkpoint, source: RunRecord, run: RunFolder) -> str:
+    original = checkpoint.manifest
+    manifest = original.model_copy(
+        update={
+            "id": checkpoints.new_id(0, original.standing.position),
+            "created_at": timestamp(),
+            "kind": "fork",
+            "cause": None,
+            "note": f"A copy of checkpoint {original.id} of run {source.id}.",
+            "books": original.books.model_copy(update={"compute_seconds": 0.0}),
+        }
+    )
+    checkpoints.commit(run, Checkpoint(manifest, checkpoint.model, checkpoint.optimizer))
+    return manifest.id
+
+
+def find_checkpoint(run: RunFolder, transition: Transition, which: str) -> checkpoints.Manifest:
+    """The manifest of "latest", "best" or the checkpoint with that id."""
+    found, hint = list(checkpoints.manifests(run, transition)), "`steptrain checkpoints` lists those that are kept"
+    if found and found[0].emptied:
+        found, hint = [], "Its search keeps only the checkpoints of its best trials: see search.keep_best"
+    elif which == "best":
+        best = found[0].standing.best[:1] if found else []
+        found = [manifest for manifest in found if best and manifest.standing.position == best[0].position]
+        hint = (
+            f"The best was after epoch {best[0].epoch}, and was not kept: see checkpoint.keep_best"
+            if best
+            else "A run has a best checkpoint once an epoch has been scored: set data.validation or monitor"
+        )
+    elif which != "latest":
+        found = [manifest for manifest in found if manifest.id == which]
+    if not found:
+        raise NotFoundError(f"checkpoint: the run has none for {which[:60]!r}. {hint}", field="checkpoint")
+    return found[0]
+
+
+def choose_checkpoint(run: RunFolder, transition: Transition, which: str) -> Checkpoint:
+    while True:  # again if it is pruned between the two reads
+        name = find_checkpoint(run, transition, which).id
+        try:
+            if checkpoint := checkpoints.load(run, name):
+                return checkpoint
+        except DamagedError as error:
+            raise DamagedError(f"checkpoint {name} is damaged ({error}). Name an earlier one") from None

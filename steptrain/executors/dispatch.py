@@ -12,7 +12,7 @@ from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
 from steptrain.settings import current_settings
 from steptrain.spec.schema import LimitsSpec
-from steptrain.steps import outcome
+from steptrain.steps import generations
 from steptrain.steps.payloads import (
     EstimateRequest,
     EvaluateRequest,
@@ -55,8 +55,8 @@ def _in_run(request: TrainRequest | EvaluateRequest, ref: RunRef) -> StepResult:
         with reporting(settings, ref.id) if transition and transition.spec.tracking else contextlib.nullcontext():
             if transition is not None and transition.spec.resources.is_remote:
                 return supervision.advance(settings, request, transition)
-            if transition is None or not outcome.wanted(transition, ref):  # no need to start torch
-                return outcome.of(transition, ref)
+            if transition is None or not generations.is_wanted(transition, ref):  # no need to start torch
+                return generations.last_result(transition, ref)
             if transition.generation > 1:
                 supervision.abandon_jobs(settings, RunFolder(settings.store, ref.nonce))
             return _executor.run(
@@ -91,7 +91,7 @@ def note_retry(request: RetryRequest) -> dict[str, Any]:
     if transition is None:
         return RetryResult(position=None).model_dump()
     ids = checkpoints.counted_ids(run, transition)
-    if outcome.wanted(transition, request.run):
+    if generations.is_wanted(transition, request.run):
         with contextlib.suppress(UnavailableError):  # a full disk must not hide the progress
             logs.write(run, [logs.line("warning", f"An attempt failed: {request.message}")])
             events.write(run, events.new("retry", request.message))

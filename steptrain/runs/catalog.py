@@ -1,17 +1,35 @@
-"""Which runs exist: the claim on each id, and an index that lists them newest first."""
+"""Which runs exist: their ids, the claim on each id, and an index that lists them newest first."""
 
+import re
 import secrets
 import time
 from datetime import datetime
 
-from steptrain.errors import DamagedError, NewerFormatError, NotFoundError
+from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError
 from steptrain.runs.records import Record, RunFolder, read_record, seal, sha256, timestamp
 from steptrain.spec import Spec
 from steptrain.store import Store
 
+RUN_ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}"
+MAX_SEARCH_ID = 90
+
 # Longer than any HTTP function may take, so whoever began a run this long ago has died.
 _ABANDONED_SECONDS = 3600
 _LAST_MICROSECOND = 10**17
+
+
+def check_run_id(text: str) -> str:
+    if not re.fullmatch(RUN_ID, text):
+        raise InputError(
+            f"id: {text[:120]!r} is not a run id. Use 1 to 100 letters, digits, '_' or '-', "
+            "starting with a letter or digit",
+            field="id",
+        )
+    return text
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(6)
 
 
 class Parent(Record):

@@ -1,21 +1,62 @@
-"""Checkpoints: two payloads, then the manifest that makes them count."""
+"""Checkpoints: writing, finding and pruning them. Each is two payloads, then the manifest that commits them."""
 
 import contextlib
+import functools
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from steptrain.errors import DamagedError, UnavailableError
-from steptrain.runs.journal import Journal
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import Record, RunFolder, seal, sha256
+from steptrain.runs.records import READERS, Record, RunFolder, seal, sha256
+
+SEGMENT_ROWS = 100
+
+Row = dict[str, Any]
 
 CHECKPOINT_ID = r"g(\d{1,9})-b(\d{1,18})(?:v(\d{1,12}))?-[0-9a-f]{8}"
 PARTS = ("model", "optimizer")
 
 Kind = Literal["step", "periodic", "best", "breakpoint", "fork"]
+
+
+class Segment(Record):
+    rows: list[Row]
+
+
+class Journal(Record):
+    segments: list[str] = []
+    tail: list[Row] = []
+
+    def __len__(self) -> int:
+        return len(self.segments) * SEGMENT_ROWS + len(self.tail)
+
+    def extended(self, run: RunFolder, rows: Iterable[Row]) -> "Journal":
+        segments, tail = list(self.segments), [*self.tail, *rows]
+        while len(tail) >= SEGMENT_ROWS:
+            segment, tail = Segment(rows=tail[:SEGMENT_ROWS]), tail[SEGMENT_ROWS:]
+            segments.append(sha256(seal(segment))[:24])
+            run.write(f"segments/{segments[-1]}", segment)
+        return Journal(segments=segments, tail=tail)
+
+    def rows(self, run: RunFolder, start: int = 0) -> list[Row]:
+        """From row `start` on. The segments before it are not read."""
+        skipped = min(start // SEGMENT_ROWS, len(self.segments))
+        with ThreadPoolExecutor(READERS) as pool:
+            segments = pool.map(functools.partial(_segment, run), self.segments[skipped:])
+            rows = [row for segment in segments for row in segment.rows] + self.tail
+        return rows[start - skipped * SEGMENT_ROWS :]
+
+
+@functools.lru_cache(maxsize=1024)
+def _segment(run: RunFolder, name: str) -> Segment:
+    segment = run.read(Segment, f"segments/{name}")
+    if segment is None:
+        raise DamagedError(f"{run.prefix}segments/{name}.json is missing")
+    return segment
 
 
 class Position(NamedTuple):
@@ -214,3 +255,47 @@ def newest_manifest(run: RunFolder, transition: Transition) -> Manifest | None:
 
 def _manifest_key(run: RunFolder, checkpoint_id: str) -> str:
     return f"{run.prefix}checkpoints/{checkpoint_id}.json"
+
+
+def prune(run: RunFolder, transition: Transition, newest: Manifest) -> None:
+    """Keep the last N positions, the best M and the anchor.
+
+    Call it only after seeing `transition` still in force *after* the last commit. Whoever starts the next
+    generation then finds that commit, and does not build on what is pruned here.
+
+    It counts positions, not checkpoints: when duplicate steps both commit the last batch, either one's state
+    may be on its way to the evaluation.
+    """
+    policy = transition.spec.checkpoint
+    stored = stored_ids(run)
+    counted = lineage(stored, transition)
+    if not counted or parse_id(counted[0])[0] != newest.standing.position:
+        return  # a late duplicate, which does not know the best epochs since
+    best = newest.standing.best[: policy.keep_best]
+    positions = list(dict.fromkeys(parse_id(name)[0] for name in counted))
+    wanted = {*positions[: policy.keep_last], *(score.position for score in best)}
+    kept = {name for name in counted if parse_id(name)[0] in wanted or name == transition.anchor}
+    for name in stored:
+        if name not in kept and parse_id(name)[1] <= transition.generation:
+            delete(run, name)
+
+
+def sweep(run: RunFolder, older_than: float) -> None:
+    """Remove payloads that no manifest names. Younger ones may belong to a commit that is under way."""
+    payloads = run.store.entries(f"{run.prefix}payloads/")
+    named = set(stored_ids(run))
+    for entry in payloads:
+        if entry.modified < older_than and entry.key.rpartition("/")[2].partition(".")[0] not in named:
+            run.store.delete(entry.key)
+    run.store.sweep(f"{run.prefix}payloads/", older_than)
+
+
+def sweep_completed(run: RunFolder, final: Manifest) -> None:
+    """Once a run is completed, nothing that is still being written for an earlier batch can count."""
+    named, last = set(stored_ids(run)), parse_id(final.id)[0]
+    for entry in run.store.entries(f"{run.prefix}payloads/"):
+        name = entry.key.rpartition("/")[2].partition(".")[0]
+        if name not in named and re.fullmatch(CHECKPOINT_ID, name) and parse_id(name)[0] < last:
+            run.store.delete(entry.key)
+    for name in set(run.names("galleries")) - {final.weights_sha256}:  # from before the run was extended
+        run.store.delete(f"{run.prefix}galleries/{name}.json")

@@ -9,7 +9,7 @@ from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder
 from steptrain.spec import Spec, merge, parse_spec
 from steptrain.spec.changes import check_continuable, stretches_schedule
-from steptrain.spec.resources import PLACEMENT
+from steptrain.spec.schema import PLACEMENT
 
 
 def changed_spec(old: Spec, changes: dict[str, Any]) -> Spec:
@@ -57,10 +57,12 @@ def check(old: Spec, new: Spec, standing: Standing) -> None:
         raise InputError(f"epochs: the run has reached epoch {begun} already", field="epochs")
 
 
-def check_patience(now: Transition, new: Spec, standing: Standing) -> None:
-    impatient = now.result if now.result and now.result.stopped_early and now.leg is None else None  # not by a search
+def check_patience(transition: Transition, new: Spec, standing: Standing) -> None:
+    impatient = (
+        transition.result if transition.result and transition.result.stopped_early and transition.leg is None else None
+    )  # not by a search
     stopped_here = impatient and standing.epoch + standing.mid_epoch == impatient.total_epochs
-    if stopped_here and (new.early_stopping, new.monitor) == (now.spec.early_stopping, now.spec.monitor):
+    if stopped_here and (new.early_stopping, new.monitor) == (transition.spec.early_stopping, transition.spec.monitor):
         raise ConflictError(
             "the run stopped early, and would stop again at once. Also change early_stopping, or set it to null",
             field="early_stopping",

@@ -4,9 +4,8 @@ import time
 
 from steptrain.errors import DamagedError
 from steptrain.runs import lifecycle
-from steptrain.runs.checkpoints import Standing
+from steptrain.runs.checkpoints import Row, Standing
 from steptrain.runs.events import Event
-from steptrain.runs.journal import Row
 from steptrain.runs.records import Record, RunFolder
 
 INTERVAL_SECONDS = 1.0
@@ -58,7 +57,7 @@ def wait_for_step(run: RunFolder) -> None:
     """Give a step that has been told to stop the time to commit. This saves work; exactness needs no wait."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     while (beat := read(run)) and beat.alive and time.monotonic() < deadline:
-        now = lifecycle.current(run)
-        if now is None or now.state == "running":  # someone else has resumed the run meanwhile
+        transition = lifecycle.current(run)
+        if transition is None or transition.state == "running":  # someone else has resumed the run meanwhile
             return
         time.sleep(0.1)

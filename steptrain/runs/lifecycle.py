@@ -1,7 +1,7 @@
-"""A run's state, as a numbered series of transitions.
+"""A run's state, as a numbered series of transitions, and what a trial reported at each rung.
 
-Each transition is written with create-if-absent, so of two that race (a pause and a finish, two resumes)
-exactly one takes the next number, and the other is decided again.
+Each transition is written with create-if-absent. When two race (a pause and a finish, two resumes), exactly one
+takes the next number, and the other is decided again.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from steptrain.errors import DamagedError, SteptrainError, UnavailableError
 from steptrain.runs.records import Record, RunFolder, timestamp
-from steptrain.runs.report import ClassScore
+from steptrain.runs.scores import ClassScore
 from steptrain.spec import Spec
 from steptrain.store import Store
 
@@ -139,6 +139,22 @@ def announced(store: Store) -> dict[str, int]:
 
 def end(run: RunFolder, generation: int, state: State, **details: object) -> Transition | None:
     """End the generation if it is still running, and return where the run now stands."""
-    while (now := current(run)) and now.state == "running" and now.generation == generation:
-        append(run, now.then(state, **details))
-    return now
+    while (transition := current(run)) and transition.state == "running" and transition.generation == generation:
+        append(run, transition.then(state, **details))
+    return transition
+
+
+class RungReport(Record):
+    metric: float | None = None
+    """None if it is not finite, or the trial failed."""
+    validation: dict[str, float | None] = {}
+    batches: int = 0
+    error: Failure | None = None
+
+
+def write_rung(run: RunFolder, rung: int, report: RungReport) -> None:
+    run.create(f"rungs/{rung:02}", report)
+
+
+def read_rung(run: RunFolder, rung: int) -> RungReport | None:
+    return run.read(RungReport, f"rungs/{rung:02}")

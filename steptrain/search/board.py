@@ -1,17 +1,19 @@
-"""A search's state between two waves, and the decisions that lead from one wave to the next.
+"""The board: a search's state between two waves, how it is stored, and the decisions that lead to the next.
 
-Nothing here reads a clock or a store. The next board follows from the spec, this board and the wave's reports, so
-neither timing nor a crash can change it.
+The next board follows from the spec, this board and the wave's reports alone, so neither timing nor a crash can
+change it.
 """
 
+import contextlib
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from steptrain.runs.records import Record
-from steptrain.runs.rungs import Report
-from steptrain.search.brackets import Bracket, brackets_of, places
-from steptrain.search.proposals import propose
+from steptrain.errors import DamagedError
+from steptrain.runs.lifecycle import RungReport
+from steptrain.runs.records import Record, RunFolder
+from steptrain.search.searchers import Bracket, brackets_of, places, propose
 from steptrain.spec import Spec
 from steptrain.spec.space import Space
 
@@ -58,7 +60,7 @@ def ranked(spec: Spec, trials: list[Trial]) -> list[Trial]:
     return sorted(trials, key=lambda trial: (_loss(spec, trial.metric), -trial.batches, trial.number))
 
 
-def next_board(spec: Spec, board: Board, reports: Mapping[int, Report], spent: Mapping[int, float]) -> Board:
+def next_board(spec: Spec, board: Board, reports: Mapping[int, RungReport], spent: Mapping[int, float]) -> Board:
     """`reports` and `spent` seconds are by number, for every running trial."""
     brackets = brackets_of(spec)
     trials = [
@@ -83,13 +85,13 @@ def _loss(spec: Spec, metric: float | None) -> float:
     return math.inf if metric is None else spec.search.sign * metric
 
 
-def _entered(trial: Trial, report: Report, seconds: float) -> Trial:
+def _entered(trial: Trial, report: RungReport, seconds: float) -> Trial:
     error = report.error and report.error.message.partition("\n")[0][:_MAX_ERROR]
     reached = {"metrics": [*trial.metrics, report.metric], "batches": report.batches}
     return trial.model_copy(update=reached | {"compute_seconds": round(seconds, 3), "error": error})
 
 
-def _verdict(spec: Spec, bracket: Bracket, trial: Trial, trials: list[Trial], wave: Mapping[int, Report]) -> str:
+def _verdict(spec: Spec, bracket: Bracket, trial: Trial, trials: list[Trial], wave: Mapping[int, RungReport]) -> str:
     """A wave's results all join their rungs before any is judged. Each goes ahead of older equal ones."""
     assert spec.search is not None
     if wave[trial.number].error is not None:
@@ -129,3 +131,37 @@ def _dropped(spec: Spec, trials: list[Trial], ended: list[int]) -> list[int]:
     order = [trial.number for trial in ranked(spec, trials) if trial.state != "running"]
     held = {*ended, *[number for number in order if number not in ended][:keep]}
     return [number for number in order[keep:] if number in held]
+
+
+class _GoneError(Exception):
+    """A newer board has replaced the one that was listed."""
+
+
+def newest_board(search: RunFolder) -> Board:
+    """In place of a damaged board comes the one before, since the trials' reports lead to the same again."""
+    while True:
+        with contextlib.suppress(_GoneError):
+            for name in reversed(search.names("boards")):
+                with contextlib.suppress(DamagedError):
+                    return _read_board(search, name)
+            return Board()
+
+
+def save_board(search: RunFolder, board: Board) -> None:
+    """Of two that race, the first stands. They differ at most in the seconds that they count."""
+    name = f"{board.wave:08}"
+    if not search.create(f"boards/{name}", board):
+        try:
+            search.read(Board, f"boards/{name}")
+        except DamagedError:
+            search.write(f"boards/{name}", board)
+    for old in search.names("boards"):
+        if old < f"{board.wave - 1:08}":
+            search.store.delete(f"{search.prefix}boards/{old}.json")
+
+
+@functools.lru_cache(maxsize=8)
+def _read_board(search: RunFolder, name: str) -> Board:
+    if (board := search.read(Board, f"boards/{name}")) is None:
+        raise _GoneError
+    return board

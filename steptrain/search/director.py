@@ -8,20 +8,19 @@ import time
 from collections.abc import Iterator
 
 from steptrain.errors import SteptrainError, UnavailableError
-from steptrain.runs import budget, catalog, heartbeat, lifecycle, logs, rungs
+from steptrain.runs import catalog, heartbeat, lifecycle, logs
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.checkpoints import Standing
 from steptrain.runs.lifecycle import Failure, Leg, Transition
 from steptrain.runs.records import RunFolder
-from steptrain.search import boards, control
-from steptrain.search.board import Board, Trial, next_board, ranked
-from steptrain.search.brackets import brackets_of
-from steptrain.search.forecast import doubts
+from steptrain.search import trial_runs
+from steptrain.search.board import Board, Trial, newest_board, next_board, ranked, save_board
+from steptrain.search.searchers import brackets_of, doubts
 from steptrain.search.trial_runs import TrialRun, is_final_failure
 from steptrain.settings import Settings
-from steptrain.steps import outcome
+from steptrain.steps import generations, limits
+from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef, SearchRequest, SearchResult, StepResult
-from steptrain.steps.starts import first_plan
 
 _MAX_WARNINGS = 20
 
@@ -36,12 +35,17 @@ class _TrialError(Exception):
 def direct(settings: Settings, request: SearchRequest) -> StepResult:
     folder, ref = RunFolder(settings.store, request.run.nonce), request.run
     try:
-        now, record = lifecycle.current(folder), catalog.find(settings.store, ref.id)
-        if now is None or record is None or record.nonce != ref.nonce or not outcome.wanted(now, ref):
-            return outcome.of(now, ref)
-        if now.spec.search is None:
+        transition, record = lifecycle.current(folder), catalog.find(settings.store, ref.id)
+        if (
+            transition is None
+            or record is None
+            or record.nonce != ref.nonce
+            or not generations.is_wanted(transition, ref)
+        ):
+            return generations.last_result(transition, ref)
+        if transition.spec.search is None:
             return StepResult(status="failed", error=Failure(code="invalid_input", message=f"{ref.id} is no search"))
-        director, reply = _Director(settings, record, now), None
+        director, reply = _Director(settings, record, transition), None
         try:
             reply = director.advance(request)
         except UnavailableError:
@@ -51,20 +55,20 @@ def direct(settings: Settings, request: SearchRequest) -> StepResult:
         except SteptrainError as error:
             director.end("failed", error=Failure.of(error))
         # Look again: whoever stopped the search meanwhile may have missed the trials that were just begun.
-        now = lifecycle.current(folder)
-        if reply is not None and now is not None and outcome.wanted(now, ref):
+        transition = lifecycle.current(folder)
+        if reply is not None and transition is not None and generations.is_wanted(transition, ref):
             return reply
-        control.settle_trials(settings.store, record, director.board)
-        return outcome.of(now, ref)
+        trial_runs.settle_trials(settings.store, record, director.board)
+        return generations.last_result(transition, ref)
     except SteptrainError as error:
         return StepResult.of_error(error)
 
 
 class _Director:
-    def __init__(self, settings: Settings, record: RunRecord, now: Transition) -> None:
-        assert now.spec.search is not None
-        self._settings, self._record, self._generation = settings, record, now.generation
-        self._spec, self._search, self._brackets = now.spec, now.spec.search, brackets_of(now.spec)
+    def __init__(self, settings: Settings, record: RunRecord, transition: Transition) -> None:
+        assert transition.spec.search is not None
+        self._settings, self._record, self._generation = settings, record, transition.generation
+        self._spec, self._search, self._brackets = transition.spec, transition.spec.search, brackets_of(transition.spec)
         self._folder = RunFolder(settings.store, record.nonce)
         self.board = Board()
 
@@ -74,7 +78,7 @@ class _Director:
             failure = Failure(code="gave_up", message=each.message)
             lifecycle.end(RunFolder(self._folder.store, each.run.nonce), each.run.generation, "failed", error=failure)
         while True:
-            self.board = boards.newest(self._folder)
+            self.board = newest_board(self._folder)
             self._carry_out()
             if self.board.is_decided:
                 return self._conclude()
@@ -91,31 +95,31 @@ class _Director:
     def _run(self, number: int) -> TrialRun:
         return TrialRun(self._folder.store, self._record, number)
 
-    def _report(self, trial: Trial) -> rungs.Report | None:
+    def _report(self, trial: Trial) -> lifecycle.RungReport | None:
         run, rung = self._run(trial.number), len(trial.metrics)
-        if report := rungs.read(run.folder, rung):
+        if report := lifecycle.read_rung(run.folder, rung):
             return report
-        now = lifecycle.current(run.folder)
-        if now is None or now.state != "failed":
+        transition = lifecycle.current(run.folder)
+        if transition is None or transition.state != "failed":
             return None
-        if not is_final_failure(now):
-            self._raise_if_fresh(run, now)
+        if not is_final_failure(transition):
+            self._raise_if_fresh(run, transition)
             return None
         # The batches of its last rung, since those of its last checkpoint depend on the clock.
-        rungs.write(run.folder, rung, rungs.Report(batches=trial.batches, error=now.error))
-        return rungs.read(run.folder, rung)
+        lifecycle.write_rung(run.folder, rung, lifecycle.RungReport(batches=trial.batches, error=transition.error))
+        return lifecycle.read_rung(run.folder, rung)
 
     def _raise_if_fresh(self, run: TrialRun, failed: Transition) -> None:
         """A failure from before the search was resumed may have been mended."""
         if failed.error is not None and failed.leg is not None and failed.leg.search_generation == self._generation:
             raise _TrialError(failed.error.model_copy(update={"message": f"trial {run.id}: {failed.error.message}"}))
 
-    def _decide(self, reports: dict[int, rungs.Report]) -> None:
+    def _decide(self, reports: dict[int, lifecycle.RungReport]) -> None:
         spent = {number: self._run(number).spent_seconds() for number in reports}
         board = next_board(self._spec, self.board, reports, spent)
         for warning in self._warnings([trial for trial in self.board.running if not trial.metrics]):
             logs.warn(self._folder, warning)
-        boards.append(self._folder, board)
+        save_board(self._folder, board)
         if lines := [logs.line("info", self._describe(board.trials[number - 1])) for number in sorted(reports)]:
             logs.write(self._folder, lines)
 
@@ -161,9 +165,9 @@ class _Director:
                 search_generation=self._generation,
                 compute_seconds=None if math.isinf(left) else spent[trial.number] + left / len(trials),
             )
-            if (now := run.begin(self._spec, trial, leg)) is not None:
-                ref = RunRef(id=run.id, nonce=run.folder.nonce, generation=now.generation)
-                plans.append(first_plan(run.folder, now, ref, trial=True))
+            if (transition := run.begin(self._spec, trial, leg)) is not None:
+                ref = RunRef(id=run.id, nonce=run.folder.nonce, generation=transition.generation)
+                plans.append(first_plan(run.folder, transition, ref, trial=True))
         ended = len(self.board.trials) - len(self.board.running)
         standing = {"wave": self.board.wave, "trials_done": ended, "trials_total": self._search.trial_count}
         return SearchResult(status="continue", wave=plans, standing=standing)
@@ -183,7 +187,7 @@ class _Director:
             compute_seconds=sum(spent.values()),
         )
         heartbeat.write(self._folder, beat)
-        return spent, budget.limit_seconds(self._spec, self._settings) - beat.compute_seconds
+        return spent, limits.limit_seconds(self._spec, self._settings) - beat.compute_seconds
 
     def _conclude(self) -> SearchResult | None:
         """The winner alone is evaluated, and its result is the search's."""
@@ -192,18 +196,22 @@ class _Director:
         if winner.metric is None:
             cause = winner.error or f"its {self._search.metric} was not finite"
             message = f"no trial gave a result. Trial {run.id}: {cause}"
-            now = lifecycle.current(run.folder)
-            failure = Failure(code="no_result", message=message, traceback=now and now.error and now.error.traceback)
+            transition = lifecycle.current(run.folder)
+            failure = Failure(
+                code="no_result",
+                message=message,
+                traceback=transition and transition.error and transition.error.traceback,
+            )
             self.end("failed", error=failure)
             return None
-        now = lifecycle.current(run.folder)
-        if now is not None and now.state == "failed":
-            self._raise_if_fresh(run, now)
-        if now is None or now.result is None or now.leg is None or not now.leg.final:
+        transition = lifecycle.current(run.folder)
+        if transition is not None and transition.state == "failed":
+            self._raise_if_fresh(run, transition)
+        if transition is None or transition.result is None or transition.leg is None or not transition.leg.final:
             return self._begin([winner], final=True)
         self._account([winner])
         for warning in logs.warnings(run.folder):
             logs.warn(self._folder, warning)
         logs.write(self._folder, [logs.line("info", f"Trial {winner.number} wins.")])
-        self.end("completed", result=now.result.model_copy(update={"best_trial": run.id}))
+        self.end("completed", result=transition.result.model_copy(update={"best_trial": run.id}))
         return None

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from steptrain.spec.document import field_error
-from steptrain.spec.resources import PLACEMENT
-from steptrain.spec.schema import Spec
+from steptrain.spec.schema import PLACEMENT, Spec
 
 _SHORT_FOR = {
     "model": "name",

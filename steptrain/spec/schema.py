@@ -3,14 +3,13 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import PurePosixPath
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from steptrain.spec.materials import DataSpec, ModelSpec, RecipeSpec, is_reference, split_entry
 from steptrain.spec.monitor import TRAIN_LOSS, DeterminedSpec, MonitorSpec, find_loosely, find_metric
-from steptrain.spec.resources import REMOTE_STEP, ResourcesSpec, StepSpec
 from steptrain.spec.space import SearchSpec
 from steptrain.spec.validation import (
     BelowOne,
@@ -27,10 +26,59 @@ from steptrain.spec.validation import (
     suggestion,
 )
 
+MAX_WORKERS = 1024
+
+# A job takes most of a minute to start, so remote steps are long by default.
+REMOTE_STEP: dict[str, Any] = {"epochs": None, "seconds": 3600}
+# The keys of `resources` that say where the workers run, and not what they compute.
+PLACEMENT = {"executor", "nodes", "compute"}
+
+_Workers = Annotated[Count, Field(le=MAX_WORKERS)]
+
 DEFAULT_VALIDATION = 0.1
 
 _ADDRESS_KEYS = {"uri", "url", "tracking_uri", "server", "host"}
 _Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,199}$")]
+
+
+class StepSpec(Section):
+    epochs: Count | None = 3
+    seconds: Positive | None = 240
+    batches: Count | None = None
+
+
+class ResourcesSpec(Section):
+    executor: Literal["process", "ray", "azureml"] = "process"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    workers: _Workers = 1
+    gpus: _Workers | None = None
+    nodes: _Workers | None = None
+    compute: Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9-]{0,63}$")] | None = None
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    layout: Literal["auto", "plain"] = "auto"
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.gpus and self.device == "cpu":
+            raise problem("gpus", "cannot go with device: cpu")
+        if self.gpus and self.workers not in (1, self.gpus):
+            raise problem("workers", f"each worker takes one GPU, so leave this out or make it {self.gpus}")
+        if self.nodes and self.processes % self.nodes:
+            raise problem("nodes", f"{self.processes} workers cannot be shared evenly among {self.nodes} nodes")
+        return self
+
+    @property
+    def is_remote(self) -> bool:
+        return self.executor != "process"
+
+    @property
+    def processes(self) -> int:
+        """The data-parallel workers. Unless `workers` gives their number, there is one for each GPU or node."""
+        return self.workers if self.workers > 1 else self.gpus or self.nodes or 1
+
+    @property
+    def needs_gpus(self) -> bool:
+        return self.gpus is not None or self.device == "cuda"
 
 
 class OptimizerSpec(Section):

@@ -1,4 +1,4 @@
-"""Strict parsing into pydantic models, with errors written for the person who typed the input."""
+"""Strict parsing of users' documents into pydantic models, with errors written for the person who typed them."""
 
 import difflib
 import json

@@ -1,23 +1,79 @@
-"""One attempt at a step, as the store sees it: it beats, it logs, and it watches for being told to stop."""
+"""One attempt at a step: it writes the heartbeat, log and timeline, and watches for a pause or a cancel."""
 
 import contextlib
+import functools
+import platform
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
+import steptrain
 from steptrain.errors import SteptrainError
-from steptrain.runs import budget, catalog, checkpoints, events, heartbeat, lifecycle, logs
-from steptrain.runs.checkpoints import Books, Checkpoint, Standing
+from steptrain.runs import catalog, checkpoints, events, heartbeat, lifecycle, logs
+from steptrain.runs.checkpoints import Books, Checkpoint, Row, Standing
+from steptrain.runs.events import AttemptKind, Event
 from steptrain.runs.heartbeat import Heartbeat
-from steptrain.runs.journal import Row
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import RunFolder
+from steptrain.runs.records import RunFolder, timestamp
+from steptrain.steps import limits
 from steptrain.steps.context import StepContext
-from steptrain.steps.trace import Trace
 
 _MAX_LIVE_ROWS = 200
+
+
+class Trace:
+    """It travels in the heartbeat, so that the next attempt can record one that died."""
+
+    def __init__(self, kind: AttemptKind, earlier: Heartbeat | None) -> None:
+        # First, so that it is dated before the attempt.
+        self.redelivery = events.new("retry", "The host delivered the step again.")
+        self._event = events.new(kind)
+        self.lost_before = earlier.attempt.lost(earlier.at) if earlier and earlier.working and earlier.attempt else None
+        self._furthest, self._repeated = (earlier.furthest_batch, earlier.repeated_batches) if earlier else (0, 0)
+        self._environment = earlier.environment if earlier else {}
+        self.breakpoint: str | None = None
+        self.failure: str | None = None
+
+    def trains_from(self, step: int, batch: int) -> None:
+        self._event = self._event.model_copy(update={"step": step, "from_batch": batch})
+
+    def runs_under(self, conditions: Mapping[str, str | int]) -> None:
+        self._environment = {**conditions, **_software()}
+
+    def added_to(self, beat: Heartbeat) -> Heartbeat:
+        event = self._at(beat.standing)
+        return beat.model_copy(
+            update={
+                "attempt": event,
+                "furthest_batch": max(self._furthest, event.to_batch or 0),
+                "repeated_batches": self._repeated + event.repeated_batches,
+                "environment": self._environment,
+            }
+        )
+
+    def ended(self, standing: Standing, *, stopped: bool) -> Event | None:
+        """None for a step that found nothing to train."""
+        event, failure = self._at(standing), self.failure and events.brief(self.failure)
+        if event.kind == "step" and event.from_batch is None and failure is None:
+            return None
+        outcome = "failed" if failure is not None else "stopped" if stopped else "finished"
+        return event.model_copy(update={"until": timestamp(), "outcome": outcome, "message": failure})
+
+    def _at(self, standing: Standing) -> Event:
+        event = self._event.model_copy(update={"outcome": "running", "breakpoint": self.breakpoint})
+        if event.from_batch is None:
+            return event
+        batch = standing.position.batch
+        repeated = max(0, min(batch, self._furthest) - event.from_batch)
+        return event.model_copy(update={"to_batch": batch, "repeated_batches": repeated})
+
+
+@functools.cache
+def _software() -> dict[str, str]:
+    system = f"{platform.system()} {platform.machine()}"
+    return {"python": platform.python_version(), "steptrain": steptrain.__version__, "system": system}
 
 
 class Attempt:
@@ -26,15 +82,15 @@ class Attempt:
         context: StepContext,
         run_id: str,
         run: RunFolder,
-        generation: Transition,
+        transition: Transition,
         kind: events.AttemptKind = "step",
     ) -> None:
-        self.context, self.run, self.generation, self.spec = context, run, generation, generation.spec
+        self.context, self.run, self.transition, self.spec = context, run, transition, transition.spec
         self._run_id = run_id
-        self.latest: Transition | None = generation
+        self.current: Transition | None = transition
         """The run's state when it was last looked at. None once it is deleted."""
         earlier = heartbeat.read(run)
-        newest = checkpoints.newest_manifest(run, generation)
+        newest = checkpoints.newest_manifest(run, transition)
         standing, books = (newest.standing, newest.books) if newest else (Standing(), Books())
         self.step = len(books.steps)
         self.checkpoint = earlier.checkpoint if earlier else None
@@ -42,15 +98,15 @@ class Attempt:
         self._standing: Callable[[], Standing] = lambda: standing
         self._rows: Callable[[], list[Row]] = list
         self.trace = Trace(kind, earlier)
-        self._follows_on = earlier is not None and earlier.generation == generation.generation
+        self._follows_on = earlier is not None and earlier.generation == transition.generation
         self._seconds_left: float | None = None
-        if earlier and not earlier.working and earlier.generation == generation.generation:
+        if earlier and not earlier.working and earlier.generation == transition.generation:
             self._seconds_left = earlier.seconds_left  # a short step ends before it has a pace of its own
         self._pace_from: tuple[float, int] | None = None
-        self._spent_before = budget.spent_seconds(newest, earlier)
-        self._limit_seconds = budget.limit_seconds(self.spec, context.settings)
-        if generation.leg is not None and generation.leg.compute_seconds is not None:
-            self._limit_seconds = generation.leg.compute_seconds
+        self._spent_before = limits.spent_seconds(newest, earlier)
+        self._limit_seconds = limits.limit_seconds(self.spec, context.settings)
+        if transition.leg is not None and transition.leg.compute_seconds is not None:
+            self._limit_seconds = transition.leg.compute_seconds
         self._lines: deque[logs.Line] = deque()
         self._store_lock = threading.RLock()
         self._over = threading.Event()
@@ -84,8 +140,8 @@ class Attempt:
 
     @property
     def _was_stopped(self) -> bool:
-        now = self.latest
-        arrived = self.in_force or (now is not None and (now.state == "completed" or now.cause == "rung"))
+        current = self.current
+        arrived = self.in_force or (current is not None and (current.state == "completed" or current.cause == "rung"))
         return self.context.interruption is not None or not arrived
 
     def _deleted(self) -> bool:
@@ -101,19 +157,19 @@ class Attempt:
 
     @property
     def in_force(self) -> bool:
-        return self.latest is not None and self.latest.number == self.generation.number
+        return self.current is not None and self.current.number == self.transition.number
 
     @property
     def counts(self) -> bool:
         """Whether a commit would still be built on. After a pause it is, until the next generation begins."""
-        now = self.latest
-        return now is not None and now.generation == self.generation.generation and now.state != "completed"
+        current = self.current
+        return current is not None and current.generation == self.transition.generation and current.state != "completed"
 
     def load_checkpoint(self) -> Checkpoint | None:
         """The checkpoint to go on from. If a newer one is damaged or gone, the run's warnings say so."""
         expected = self.checkpoint
         stored = checkpoints.stored_ids(self.run)
-        found = checkpoints.load_newest(self.run, self.generation, self.warn)
+        found = checkpoints.load_newest(self.run, self.transition, self.warn)
         self.checkpoint = found.manifest.id if found else None
         reached = found.manifest.standing.position if found else (0, 0)
         if expected and expected not in stored and checkpoints.parse_id(expected)[0] > reached:
@@ -123,8 +179,8 @@ class Attempt:
 
     def look(self) -> Transition | None:
         with self._store_lock:
-            self.latest = lifecycle.current(self.run)
-            return self.latest
+            self.current = lifecycle.current(self.run)
+            return self.current
 
     def stop_cause(self) -> str | None:
         """Why the work must stop now, if it must. Cheap enough to ask before every batch."""
@@ -132,12 +188,12 @@ class Attempt:
             self.end("paused", cause="compute_limit")
         if self.in_force:
             return self.context.interruption
-        return (self.latest and self.latest.cause) or "superseded"
+        return (self.current and self.current.cause) or "superseded"
 
     def end(self, state: lifecycle.State, **details: object) -> None:
         with self._store_lock:
             self.flush()
-            self.latest = lifecycle.end(self.run, self.generation.generation, state, **details)
+            self.current = lifecycle.end(self.run, self.transition.generation, state, **details)
 
     def follow(self, step: int, standing: Callable[[], Standing], rows: Callable[[], list[Row]] = list) -> None:
         """Report this progress, and these metrics that no checkpoint holds yet, from now on."""
@@ -181,14 +237,14 @@ class Attempt:
                     self.flush()
 
     def _beat(self, *, working: bool) -> None:
-        if self.latest is None or self.latest.generation != self.generation.generation:
+        if self.current is None or self.current.generation != self.transition.generation:
             return
         standing = self._standing()
         if self._pace_from and standing.batches_total and standing.position.batch > self._pace_from[1]:
             pace = (self.context.clock() - self._pace_from[0]) / (standing.position.batch - self._pace_from[1])
             self._seconds_left = round(pace * (standing.batches_total - standing.position.batch), 1)
         beat = Heartbeat(
-            generation=self.generation.generation,
+            generation=self.transition.generation,
             at=time.time(),
             working=working,
             step=self.step,

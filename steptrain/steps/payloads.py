@@ -10,11 +10,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from steptrain.errors import DamagedError, SteptrainError, UnavailableError
+from steptrain.runs.catalog import RUN_ID
 from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Standing
-from steptrain.runs.ids import RUN_ID
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import Record
-from steptrain.runs.report import ClassScore
+from steptrain.runs.scores import ClassScore
 from steptrain.spec import Spec, parse_spec
 from steptrain.spec.document import parse_json
 from steptrain.spec.trials import first_trial_spec

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from steptrain.errors import SettingError
-from steptrain.runs.journal import Row
+from steptrain.runs.checkpoints import Row
 
 _LOSS_NAMES = {"batch": "train/loss", "epoch": "train/epoch_loss"}
 

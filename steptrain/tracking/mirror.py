@@ -15,7 +15,7 @@ from steptrain.runs.catalog import RunRecord
 from steptrain.runs.checkpoints import Manifest
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import Record, RunFolder, timestamp
-from steptrain.search.control import all_trials
+from steptrain.search.trial_runs import all_trials
 from steptrain.settings import Settings
 from steptrain.store import Store
 from steptrain.tracking import labels

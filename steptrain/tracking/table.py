@@ -6,9 +6,9 @@ import re
 
 from steptrain.runs import checkpoints, lifecycle
 from steptrain.runs.catalog import RunRecord
-from steptrain.runs.journal import Row
+from steptrain.runs.checkpoints import Row
 from steptrain.runs.records import RunFolder
-from steptrain.search.control import all_trials
+from steptrain.search.trial_runs import all_trials
 from steptrain.store import Store
 from steptrain.tracking.curves import scores, with_result
 

@@ -8,7 +8,7 @@ import torch
 
 from steptrain.errors import InputError
 from steptrain.spec import Spec
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 from steptrain.system.machine import usable_cores
 from steptrain.training import workers
 from steptrain.training.speed import spinning

@@ -3,8 +3,7 @@
 import math
 
 from steptrain.errors import InputError, UnknownMetricError
-from steptrain.runs.checkpoints import Standing
-from steptrain.runs.journal import Row
+from steptrain.runs.checkpoints import Row, Standing
 from steptrain.spec.monitor import TRAIN_LOSS, MonitorSpec
 from steptrain.training.cursor import Mean, Watch
 from steptrain.training.failures import DivergedError

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from steptrain.errors import InputError
 from steptrain.spec import Spec
-from steptrain.steps import permissions
+from steptrain.steps import limits
 from steptrain.steps.context import StepContext
 from steptrain.training import conditions
 from steptrain.training.adapters import adapter_for
@@ -35,7 +35,7 @@ class Runtime:
         """Check that this process may run the spec, and choose its device and threads."""
         settings = self.step.settings
         device, established = conditions.establish(spec.resources, model.conditions if model else None)
-        permissions.check_allowed(spec, settings)
+        limits.check_allowed(spec, settings)
         for key in spec.local_paths():
             raise InputError(f"{key}: the host opens no paths. Prepare the spec with Client.upload", field=key)
         if spec.project != self.step.project:

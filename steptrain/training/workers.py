@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from steptrain.errors import SettingError, UnavailableError
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 
 # limits.stall_seconds is what ends a step that hangs, so torch's own limit must not come first.
 _TIMEOUT = timedelta(days=1)

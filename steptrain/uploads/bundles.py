@@ -7,12 +7,15 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Annotated, BinaryIO, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field, FiniteFloat, NonNegativeInt
 
 from steptrain.errors import DamagedError, DataError, InputError, TooLargeError
+from steptrain.spec.materials import MAX_IMAGE_SIDE
 from steptrain.uploads.chunks import CHUNK_BYTES, Fetch, Manifest, Part, Put, read_manifest
+
+_Side = Annotated[int, Field(gt=0, le=MAX_IMAGE_SIDE)]
 
 WEIGHTS_FILE = "model.safetensors"
 PREPROCESSING_FILE = "preprocessing.json"
@@ -24,6 +27,16 @@ _UNSAFE_ANYWHERE = re.compile(r"[\x00-\x1f\\\ud800-\udfff]|^[A-Za-z]:")
 _UNSAFE_ON_WINDOWS = re.compile(r'[<>:"|?*]|[. ]$|^(?:con|prn|aux|nul|con(?:in|out)\$|(?:com|lpt)\w) *(?:\.|$)', re.I)
 
 Content = Path | bytes
+
+
+class WeightsPreprocessing(Part):
+    """The content of a weights bundle's preprocessing.json."""
+
+    mean: Annotated[list[FiniteFloat], Field(min_length=1)]
+    std: Annotated[list[Annotated[FiniteFloat, Field(gt=0)]], Field(min_length=1)]
+    image_size: tuple[_Side, _Side]
+    crop_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,19 @@
-"""A run's metrics as lines to draw, thinned to as many points as a chart can show."""
+"""The metrics of a run or of a search's trials as lines, thinned to as many points as a chart can show."""
 
+import contextlib
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
+from typing import Literal
 
+from steptrain.errors import DamagedError, NotFoundError
 from steptrain.runs import checkpoints, heartbeat
-from steptrain.runs.journal import Journal, Row
+from steptrain.runs.catalog import RunRecord
+from steptrain.runs.checkpoints import Journal, Manifest, Row
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import Record, RunFolder
+from steptrain.runs.records import READERS, Record, RunFolder
+from steptrain.search.trial_runs import TrialRun
+from steptrain.store import Store
 
 Curve = list[tuple[int, float]]
 """(batch, value)"""
@@ -21,11 +28,11 @@ class Curves(Record):
     """The run has fallen back to before the cursor, so these curves replace the earlier answers'."""
 
 
-def read(run: RunFolder, now: Transition, cursor: int, points: int) -> Curves:
-    beat, newest = heartbeat.read(run), checkpoints.newest_manifest(run, now)
+def read(run: RunFolder, transition: Transition, cursor: int, points: int) -> Curves:
+    beat, newest = heartbeat.read(run), checkpoints.newest_manifest(run, transition)
     journal, batch = (newest.books.metrics, newest.standing.position.batch) if newest else (Journal(), 0)
     reset = cursor > len(journal)
-    at_work = beat.rows if beat and beat.alive and beat.generation == now.generation else []
+    at_work = beat.rows if beat and beat.alive and beat.generation == transition.generation else []
     return Curves(
         curves=of_rows(journal.rows(run, 0 if reset else cursor), points),
         live=of_rows([row for row in at_work if row["batch"] > batch], points),
@@ -58,3 +65,31 @@ def thinned(curve: Curve, points: int) -> Curve:
         stretch = inner[number * len(inner) // stretches : (number + 1) * len(inner) // stretches]
         kept += sorted({min(stretch, key=itemgetter(1)), max(stretch, key=itemgetter(1))})
     return [*kept, curve[-1]]
+
+
+class TrialCurves(Record):
+    metric: str
+    mode: Literal["min", "max"]
+    curves: dict[int, Curve]
+    """By trial number. Empty for one that has not been validated yet."""
+
+
+def trial_curves(store: Store, record: RunRecord, numbers: list[int], points: int) -> TrialCurves:
+    search = record.spec.search
+    if search is None:
+        raise NotFoundError(f"run {record.id} is no search, so it has no trials", field="id")
+
+    def curve_of(number: int) -> Curve:
+        run = TrialRun(store, record, number).folder
+        # A trial's spec never changes, so all its checkpoints lie on one curve, and its state need not be read.
+        for name in checkpoints.stored_ids(run):
+            with contextlib.suppress(DamagedError):
+                if manifest := run.read(Manifest, f"checkpoints/{name}"):
+                    drawn = of_rows(manifest.books.metrics.rows(run), points)
+                    validated = [key.removeprefix("validation.") for key in drawn if key.startswith("validation.")]
+                    return drawn.get(f"validation.{record.spec.reported_name(search.metric, validated)}", [])
+        return []
+
+    with ThreadPoolExecutor(READERS) as pool:
+        found = dict(zip(numbers, pool.map(curve_of, numbers), strict=True))
+    return TrialCurves(metric=search.metric, mode="min" if search.sign == 1 else "max", curves=found)

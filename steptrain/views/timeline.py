@@ -66,12 +66,16 @@ def read(run: RunFolder, cursor: str | None = None, before: str | None = None) -
 def _changes(run: RunFolder, names: list[str]) -> Iterator[Event]:
     for name in names:
         with contextlib.suppress(DamagedError):
-            now = run.read(Transition, f"transitions/{name}")
-            if now is not None and now.state != "restarting":
-                begun = "start" if now.number == 1 else "resume"
+            transition = run.read(Transition, f"transitions/{name}")
+            if transition is not None and transition.state != "restarting":
+                begun = "start" if transition.number == 1 else "resume"
                 kinds = {"paused": "pause", "cancelled": "cancel", "completed": "complete", "failed": "fail"}
-                message = brief(now.error.message) if now.error else _CAUSES.get(now.cause or "")
+                message = brief(transition.error.message) if transition.error else _CAUSES.get(transition.cause or "")
                 yield Event.model_validate(
-                    {"id": f"transition-{now.number}", "kind": kinds.get(now.state, begun), "at": now.at}
+                    {
+                        "id": f"transition-{transition.number}",
+                        "kind": kinds.get(transition.state, begun),
+                        "at": transition.at,
+                    }
                     | {"message": message}
                 )

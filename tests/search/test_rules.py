@@ -4,11 +4,10 @@ from collections import Counter
 
 import pytest
 
-from steptrain.runs.lifecycle import Failure
-from steptrain.runs.rungs import Report
-from steptrain.search import brackets
+from steptrain.runs.lifecycle import Failure, RungReport
+from steptrain.search import searchers
 from steptrain.search.board import Board, next_board, ranked
-from steptrain.search.forecast import forecast
+from steptrain.search.searchers import forecast
 from steptrain.spec import parse_spec
 from steptrain.spec.space import Space
 
@@ -68,7 +67,7 @@ def test_random_draws_cover_their_ranges_evenly():
     ],
 )
 def test_trials_are_shared_among_brackets(total, divisor, rungs, expected):
-    assert brackets.share_trials(total, divisor, rungs) == expected
+    assert searchers.share_trials(total, divisor, rungs) == expected
 
 
 @pytest.mark.parametrize(
@@ -76,7 +75,7 @@ def test_trials_are_shared_among_brackets(total, divisor, rungs, expected):
     [(0, 3, [9, 3, 1], [3, 3, 3]), (11, 3, [9, 3, 1], [4, 4, 3]), (0, 4, [40, 10], [10, 10])],
 )
 def test_concurrency_is_shared_among_brackets(total, divisor, trials, expected):
-    assert brackets.share_concurrency(total, divisor, trials) == expected
+    assert searchers.share_concurrency(total, divisor, trials) == expected
 
 
 def asha(length, trials, concurrent, divisor, **more):
@@ -94,7 +93,7 @@ def asha(length, trials, concurrent, divisor, **more):
     ],
 )
 def test_brackets(spec, expected):
-    assert [(len(each.rungs), each.trials, each.concurrent) for each in brackets.brackets_of(spec)] == expected
+    assert [(len(each.rungs), each.trials, each.concurrent) for each in searchers.brackets_of(spec)] == expected
 
 
 @pytest.mark.parametrize(
@@ -102,15 +101,15 @@ def test_brackets(spec, expected):
     [(3, 9, 3, [1, 3, 9]), (4, 10, 2, [1, 2, 5, 10]), (1, 9, 3, [9]), (3, 900, 3, [100, 300, 900])],
 )
 def test_rungs(count, length, divisor, expected):
-    assert brackets.rung_lengths(count, length, divisor) == expected
+    assert searchers.rung_lengths(count, length, divisor) == expected
 
 
 def play(spec, loss):
     """The final board, where `loss(trial)` gives each report's metric."""
-    board, laid_out = Board(), brackets.brackets_of(spec)
+    board, laid_out = Board(), searchers.brackets_of(spec)
     while not board.is_decided:
         reports = {
-            trial.number: Report(metric=loss(trial), batches=laid_out[trial.bracket].rungs[len(trial.metrics)])
+            trial.number: RungReport(metric=loss(trial), batches=laid_out[trial.bracket].rungs[len(trial.metrics)])
             for trial in board.running
         }
         board = next_board(spec, board, reports, dict.fromkeys(reports, 0))
@@ -130,7 +129,7 @@ def test_where_each_trial_is_worse_than_the_last_only_the_first_is_trained_to_th
 
 def test_the_plan():
     spec = asha(900, 10, 5, 3, max_rungs=10)
-    assert [(each.rungs, each.trials, each.concurrent) for each in brackets.brackets_of(spec)] == [
+    assert [(each.rungs, each.trials, each.concurrent) for each in searchers.brackets_of(spec)] == [
         ([100, 300, 900], 7, 3),
         ([300, 900], 3, 2),
     ]
@@ -141,8 +140,8 @@ def test_the_plan():
 
 def test_a_failed_trial_takes_the_last_place_at_its_rung():
     spec = asha(9, 6, 6, 3, bracket_rungs=[2])
-    reports = {number: Report(metric=number, batches=3) for number in (2, 3, 4, 5, 6)}
-    reports[1] = Report(error=Failure(code="diverged", message="the loss is nan"))
+    reports = {number: RungReport(metric=number, batches=3) for number in (2, 3, 4, 5, 6)}
+    reports[1] = RungReport(error=Failure(code="diverged", message="the loss is nan"))
     board = next_board(spec, next_board(spec, Board(), {}, {}), reports, dict.fromkeys(reports, 0))
     assert [trial.state for trial in board.trials] == ["failed", "running", "running", "stopped", "stopped", "stopped"]
     assert ranked(spec, board.trials)[-1].number == 1

@@ -8,7 +8,8 @@ import torch
 from steptrain.control import verbs as runs
 from steptrain.errors import ConflictError, DataError, InputError, NotFoundError, UnavailableError
 from steptrain.runs import catalog
-from steptrain.search import boards, control
+from steptrain.search import trial_runs
+from steptrain.search.board import _read_board
 from steptrain.steps.context import StepContext
 from tests.support.rig import HookedStore, Killed, Rig, Tiny, raising, troubled
 from tests.support.search_rig import SearchRig
@@ -110,7 +111,7 @@ def test_a_damaged_board_is_decided_again(folder):
     search = paused(folder)
     for entry in folder.entries(f"{search.run.prefix}boards/"):
         folder.write(entry.key, b"{")
-    boards._read.cache_clear()
+    _read_board.cache_clear()
     search.resume()
     assert search.finish() == SearchRig(folder, asha()).finish()
 
@@ -118,9 +119,9 @@ def test_a_damaged_board_is_decided_again(folder):
 def test_a_cancel_covers_all_trials(folder):
     search = paused(folder)
     runs.cancel(search.settings, search.record)
-    control.settle_trials(folder, search.record)
+    trial_runs.settle_trials(folder, search.record)
     assert {search.trial(trial.number).now.state for trial in search.view().trials} == {"cancelled", "completed"}
-    assert "The best so far is" in control.no_winner(folder, search.record).message
+    assert "The best so far is" in trial_runs.no_winner(folder, search.record).message
 
 
 def test_trials_begun_while_their_search_is_deleted_are_taken_back(folder):

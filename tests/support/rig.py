@@ -14,17 +14,17 @@ import torch
 from torch import nn
 
 from orchestrators.training import train_run
-from steptrain.control import forks, verbs
+from steptrain.control import verbs
 from steptrain.executors import dispatch
 from steptrain.runs import catalog, checkpoints, logs
-from steptrain.runs.ids import new_run_id
+from steptrain.runs.catalog import new_run_id
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
 from steptrain.spec.validation import parse
 from steptrain.steps.context import StepContext
+from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import EvaluateRequest, RetryRequest, RunRef, TrainRequest
 from steptrain.steps.plan import Plan
-from steptrain.steps.starts import first_plan
 from steptrain.store import Store
 from steptrain.training import codec
 from steptrain.training.recipes.recipe import Recipe
@@ -232,7 +232,7 @@ class Rig:
         verbs.resume(self.settings, self.record, changes or {}, epochs)
 
     def fork(self, which="latest", changes=None):
-        record = forks.fork(self.settings, self.record, which, changes or {}, new_run_id(), None)
+        record = verbs.fork(self.settings, self.record, which, changes or {}, new_run_id(), None)
         return Rig(self.settings.store, recipe=self.recipe, record=record)
 
     def delete(self):

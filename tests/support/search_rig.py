@@ -6,12 +6,12 @@ from dataclasses import replace
 from orchestrators.search import search
 from orchestrators.training import train_run
 from steptrain.runs import catalog
-from steptrain.search import control
+from steptrain.search import trial_runs
 from steptrain.search.director import direct
 from steptrain.spec.validation import parse
+from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef, SearchRequest
-from steptrain.steps.starts import first_plan
-from steptrain.views.searches import search_view
+from steptrain.views.runs import search_view
 from tests.support.rig import Context, Rig
 
 
@@ -50,7 +50,7 @@ class SearchRig(Rig):
 
     def pause(self):
         super().pause()
-        control.settle_trials(self.settings.store, self.record)
+        trial_runs.settle_trials(self.settings.store, self.record)
 
     def view(self):
         return search_view(self.settings.store, self.record, super().view())

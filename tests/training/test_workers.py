@@ -11,11 +11,11 @@ from steptrain.control import verbs
 from steptrain.errors import InputError, SettingError
 from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.runs import heartbeat
-from steptrain.runs.gallery import Gallery
+from steptrain.runs.scores import Gallery
 from steptrain.settings import Settings
 from steptrain.spec import parse_spec
-from steptrain.spec.resources import ResourcesSpec
-from steptrain.steps import permissions
+from steptrain.spec.schema import ResourcesSpec
+from steptrain.steps import limits
 from steptrain.steps.context import StepContext
 from steptrain.steps.payloads import EstimateRequest, TrainRequest
 from steptrain.store import FolderStore
@@ -331,7 +331,7 @@ def test_what_cannot_be_shared_is_refused_before_training(folder, methods, remed
 def test_a_determined_trial_is_refused_workers_before_it_is_a_run(folder):
     spec = parse_spec({"resources": {"workers": 2}}).model_copy(update={"determined": object()})
     with pytest.raises(InputError, match=r"resources\.workers: a Determined trial"):
-        permissions.check_allowed(spec, Settings(folder, None))
+        limits.check_allowed(spec, Settings(folder, None))
 
 
 def test_a_dry_run_of_a_spec_for_a_cluster_says_what_it_has_measured(folder):

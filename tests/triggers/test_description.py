@@ -12,8 +12,8 @@ import function_app  # noqa: F401  (importing it registers the routes)
 from steptrain.errors import InputError
 from steptrain.spec import parse_spec
 from triggers.openapi import describe
-from triggers.operations import OPERATIONS, parse_query
 from triggers.runs import RunsQuery
+from triggers.web import OPERATIONS, parse_query
 
 ROOT = Path(__file__).parents[2]
 

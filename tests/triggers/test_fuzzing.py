@@ -29,7 +29,7 @@ from tests.support.programs import idle_host
 from tests.support.rig import Rig, Tiny, raising, troubled
 from tests.support.search_rig import SearchRig
 from tests.support.server import Server
-from triggers.operations import BYTES, OPERATIONS
+from triggers.web import BYTES, OPERATIONS
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,7 @@ from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder, sha256, timestamp
 from steptrain.spec import parse_spec
 from steptrain.uploads import holds
-from steptrain.uploads.chunks import chunk_key
-from steptrain.uploads.receiving import missing_chunks
+from steptrain.uploads.chunks import chunk_key, missing_chunks
 from tests.support.desk import until
 from tests.support.shelf import backdate, read_tree
 

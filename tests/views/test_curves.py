@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steptrain.runs import heartbeat
-from steptrain.runs.journal import Journal
+from steptrain.runs.checkpoints import Journal
 from steptrain.views import curves
-from steptrain.views.trial_curves import trial_curves
+from steptrain.views.curves import trial_curves
 from tests.support.desk import until
 from tests.support.rig import Rig, Tiny, troubled
 from tests.support.search_rig import SearchRig

@@ -3,20 +3,20 @@ import contextlib
 import pytest
 
 from steptrain.control import verbs
-from steptrain.views import overview
+from steptrain.views import summaries
 from steptrain.views.summaries import Headline, Selection, Summary, SummaryProgress
 from tests.support.rig import CountingStore, HookedStore, Killed, Rig
 
 
 def statuses(rig):
-    return {entry.summary.id: entry.summary.status for entry in overview.read(rig.settings).values()}
+    return {entry.summary.id: entry.summary.status for entry in summaries.read_overview(rig.settings).values()}
 
 
 def test_the_overview_follows_a_run_from_start_to_deletion(store):
     rig = Rig(store, {"tags": {"team": "a"}}, run_id="one")
     assert statuses(rig) == {"one": "pending"}
     result, *_ = rig.finish()
-    (entry,) = overview.read(rig.settings).values()
+    (entry,) = summaries.read_overview(rig.settings).values()
     assert (entry.live, entry.summary.fraction, entry.summary.tags) == (False, 1, {"team": "a"})
     assert entry.summary.best == Headline(metric="accuracy", value=result.accuracy, mode="max")
     rig.resume(epochs=4)
@@ -29,10 +29,10 @@ def test_the_overview_follows_a_run_from_start_to_deletion(store):
 def test_a_run_between_steps_keeps_its_time_left(folder):
     rig = Rig(folder, {"step": {"epochs": 1}})
     rig.deliver("TrainActivity", rig.plan().train_payload())
-    (entry,) = overview.read(rig.settings).values()
+    (entry,) = summaries.read_overview(rig.settings).values()
     assert entry.summary.progress.seconds_left is not None
     rig.pause()
-    (entry,) = overview.read(rig.settings).values()
+    (entry,) = summaries.read_overview(rig.settings).values()
     assert entry.summary.progress.seconds_left is None
 
 
@@ -40,7 +40,7 @@ def test_store_calls_do_not_grow_with_the_runs(folder):
     store, costs = CountingStore(folder), []
     for count in (3, 30):
         rigs = [Rig(store) for _ in range(count)]
-        overview.read(rigs[0].settings)
+        summaries.read_overview(rigs[0].settings)
         verbs.cancel(rigs[0].settings, rigs[0].record)
         store.calls.clear()
         assert statuses(rigs[0])[rigs[0].record.id] == "cancelled"

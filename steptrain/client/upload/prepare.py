@@ -24,9 +24,8 @@ from steptrain.spec.changes import nested
 from steptrain.spec.document import field_error
 from steptrain.spec.materials import BUILTIN_DATA
 from steptrain.uploads import bundles
-from steptrain.uploads.bundles import FILE_LIMITS, Bundle, Content
+from steptrain.uploads.bundles import FILE_LIMITS, Bundle, Content, WeightsPreprocessing
 from steptrain.uploads.chunks import read_manifest
-from steptrain.uploads.preprocessing import WeightsPreprocessing
 
 
 @dataclass(frozen=True)

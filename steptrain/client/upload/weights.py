@@ -14,8 +14,7 @@ from steptrain.errors import UnavailableError
 from steptrain.spec import Spec
 from steptrain.spec.document import field_error
 from steptrain.spec.materials import TORCHVISION
-from steptrain.uploads.bundles import PREPROCESSING_FILE, WEIGHTS_FILE, Content
-from steptrain.uploads.preprocessing import WeightsPreprocessing
+from steptrain.uploads.bundles import PREPROCESSING_FILE, WEIGHTS_FILE, Content, WeightsPreprocessing
 
 FIELD = "model.weights"
 

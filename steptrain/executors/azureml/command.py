@@ -22,7 +22,7 @@ from steptrain.executors.azureml import start
 from steptrain.executors.azureml.workspace import COMPUTE, Options
 from steptrain.executors.remote import package
 from steptrain.executors.remote.backend import Submission
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 
 _PROGRAM = "steptrain.pyz"
 _CPU_IMAGE = "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04"

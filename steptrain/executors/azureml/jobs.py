@@ -17,7 +17,7 @@ from steptrain.executors.azureml.client import TRANSPORT, NoTokenError, call, ma
 from steptrain.executors.azureml.command import Placement, command_job, place
 from steptrain.executors.azureml.workspace import ENVIRONMENT, Options
 from steptrain.executors.remote.backend import Backend, JobStatus, Submission
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 from steptrain.store import Store
 from steptrain.store.blob import BlobStore
 from steptrain.system.network import is_localhost

@@ -7,7 +7,7 @@ from steptrain.errors import SteptrainError
 from steptrain.executors.azureml.start import RESOURCES
 from steptrain.executors.remote.refusals import refusal
 from steptrain.executors.remote.work import work
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 from steptrain.training.workers import join_from_environment
 
 

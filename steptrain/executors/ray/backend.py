@@ -15,7 +15,7 @@ from steptrain.executors.ray.driver import JOB_OPTIONS, JobOptions
 from steptrain.executors.remote import package
 from steptrain.executors.remote.backend import Backend, JobStatus, Submission
 from steptrain.settings import Settings
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 from steptrain.store import FolderStore
 from steptrain.system.network import explain, has_host, is_localhost
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import ClassVar, Literal
 
 from steptrain.settings import Settings
-from steptrain.spec.resources import ResourcesSpec
+from steptrain.spec.schema import ResourcesSpec
 
 
 @dataclass(frozen=True)

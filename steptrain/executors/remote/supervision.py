@@ -15,10 +15,10 @@ from steptrain.runs import catalog, heartbeat, lifecycle, logs
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, Transition
 from steptrain.runs.records import RunFolder
-from steptrain.search.control import open_trials
+from steptrain.search.trial_runs import open_trials
 from steptrain.settings import Settings
 from steptrain.spec import Spec
-from steptrain.steps import outcome, permissions, tickets
+from steptrain.steps import generations, limits, tickets
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
 from steptrain.steps.tickets import JobReport, Ticket
 
@@ -44,9 +44,9 @@ def advance(settings: Settings, request: TrainRequest | EvaluateRequest, transit
     if latest is None and step.record() is None:  # deleted meanwhile, so undo what this call did
         stop_jobs(settings, step.run)
         step.run.clear()
-    elif latest is not None and (result.status == "waiting" or outcome.wanted(latest, step.ref)):
+    elif latest is not None and (result.status == "waiting" or generations.is_wanted(latest, step.ref)):
         return result
-    return outcome.of(latest, step.ref)
+    return generations.last_result(latest, step.ref)
 
 
 def stop_jobs(settings: Settings, run: RunFolder, *, spare_working: bool = False) -> None:
@@ -78,7 +78,7 @@ class _RemoteStep:
     def __init__(self, settings: Settings, request: TrainRequest | EvaluateRequest, transition: Transition) -> None:
         assert request.run is not None
         self._settings, self._request, self._spec, self.ref = settings, request, transition.spec, request.run
-        self._wanted = outcome.wanted(transition, self.ref)
+        self._wanted = generations.is_wanted(transition, self.ref)
         self.run, self._key = RunFolder(settings.store, self.ref.nonce), tickets.key_of(request)
         self._name = tickets.job_name(self.run, self._key)
 
@@ -134,11 +134,11 @@ class _RemoteStep:
 
     def _is_still_wanted(self) -> bool:
         latest = lifecycle.current(self.run)
-        return latest is not None and outcome.wanted(latest, self.ref)
+        return latest is not None and generations.is_wanted(latest, self.ref)
 
     def _submit(self, backend: Backend, ticket: Ticket) -> None:
         spec, queue_seconds = self._spec, self._spec.limits.queue_seconds
-        permissions.check_allowed(spec, self._settings)  # the host's settings may have changed since the run began
+        limits.check_allowed(spec, self._settings)  # the host's settings may have changed since the run began
         lifetime = queue_seconds + ticket.timeout_seconds + _SET_UP_SECONDS
         submission = Submission(
             name=self._name,

@@ -9,7 +9,7 @@ import torch
 import torchvision.models
 
 from steptrain.errors import UnavailableError
-from steptrain.uploads.preprocessing import WeightsPreprocessing
+from steptrain.uploads.bundles import WeightsPreprocessing
 
 # These were trained on inputs from -1 to 1. torchvision converts to that inside the network, but only in a
 # network that it has loaded the weights into itself.

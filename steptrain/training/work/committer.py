@@ -5,9 +5,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from steptrain.errors import UnavailableError
-from steptrain.runs import checkpoints, retention
-from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, Manifest, Standing
-from steptrain.runs.journal import Row
+from steptrain.runs import checkpoints
+from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, Manifest, Row, Standing
 from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
 from steptrain.training.loop import Loop
@@ -90,7 +89,7 @@ class Committer:
         attempt, weights_sha256 = self._attempt, capture.weights_sha256()
         model, optimizer = capture.to_bytes()
         manifest = Manifest(
-            id=checkpoints.new_id(attempt.generation.generation, standing.position),
+            id=checkpoints.new_id(attempt.transition.generation, standing.position),
             created_at=timestamp(),
             kind=kind,
             cause=cause,
@@ -115,7 +114,7 @@ class Committer:
         with contextlib.suppress(UnavailableError):  # the next commit tries again
             attempt.look()
             if attempt.in_force:
-                retention.prune(attempt.run, attempt.generation, newest)
+                checkpoints.prune(attempt.run, attempt.transition, newest)
             if newest.kind == "step":
                 longest = self._context.settings.function_timeout_seconds or _LONGEST_STEP_SECONDS
-                retention.sweep(attempt.run, time.time() - longest)
+                checkpoints.sweep(attempt.run, time.time() - longest)

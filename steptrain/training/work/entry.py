@@ -8,7 +8,7 @@ from steptrain.errors import UnavailableError
 from steptrain.runs import lifecycle
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
-from steptrain.steps import outcome
+from steptrain.steps import generations
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.context import StepContext
 from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RunRef, StepResult, TrainRequest, WorkRequest
@@ -57,8 +57,8 @@ def _in_run(runtime: Runtime, ref: RunRef, request: TrainRequest | EvaluateReque
     context, team = runtime.step, runtime.team
     run = RunFolder(context.settings.store, ref.nonce)
     transition = lifecycle.current(run)
-    if transition is None or not outcome.wanted(transition, ref):
-        return outcome.of(transition, ref)
+    if transition is None or not generations.is_wanted(transition, ref):
+        return generations.last_result(transition, ref)
     result: StepResult
     evaluating = isinstance(request, EvaluateRequest)
     with Attempt(context, ref.id, run, transition, "evaluation" if evaluating else "step") as attempt:
@@ -79,7 +79,7 @@ def _in_run(runtime: Runtime, ref: RunRef, request: TrainRequest | EvaluateReque
                     attempt.end("failed", error=result.error)
                 return result
     if not attempt.in_force:
-        return outcome.of(attempt.latest, ref)
+        return generations.last_result(attempt.current, ref)
     if context.interruption and result.status == "continue":
         message = f"the step process was told to stop ({context.interruption})"
         return StepResult(status="retry", error=Failure(code="interrupted", message=message))

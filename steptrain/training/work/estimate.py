@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from steptrain.errors import UnavailableError
-from steptrain.runs import budget
 from steptrain.spec import Spec
+from steptrain.steps import limits
 from steptrain.steps.context import StepContext
 from steptrain.steps.payloads import Estimate, EstimateRequest, EstimateResult
 from steptrain.system.machine import peak_memory_bytes, usable_memory_bytes
@@ -60,7 +60,7 @@ def dry_run(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
 def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     context = runtime.step
     spec = outside_a_run(request.read_spec(context.settings.store))
-    budget.check_ceiling(spec, context.settings)
+    limits.check_ceiling(spec, context.settings)
     loop = Loop(runtime, spec)
     start_seconds, batches = context.waited_seconds + context.elapsed_seconds, loop.learner.total_batches
     epochs = math.ceil(batches / loop.learner.batches_per_epoch)
@@ -174,7 +174,7 @@ def _concerns(context: StepContext, spec: Spec, total_seconds: float, peak_bytes
         concerns.append(f"The figures are this host's, and the run will train on {spec.resources.executor}.")
     if (workers := spec.resources.processes) > 1:
         concerns.append(f"The figures are for one worker with the whole batch, and the run will have {workers}.")
-    if total_seconds > (limit := budget.limit_seconds(spec, context.settings)):
+    if total_seconds > (limit := limits.limit_seconds(spec, context.settings)):
         concerns.append(f"The run would reach its compute limit of {limit / 3600:g} hours before its end.")
     usable = usable_memory_bytes()
     if peak_bytes and usable and peak_bytes > _CROWDED_MEMORY * usable:

@@ -5,12 +5,11 @@ import math
 from collections import Counter
 
 from steptrain.errors import DamagedError, UnavailableError
-from steptrain.runs import checkpoints, retention
-from steptrain.runs.gallery import Gallery
+from steptrain.runs import checkpoints
 from steptrain.runs.records import Record
-from steptrain.runs.report import Pairs, Report
+from steptrain.runs.scores import Gallery, Pairs, Report
 from steptrain.spec import Spec
-from steptrain.steps import outcome
+from steptrain.steps import generations
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.payloads import EvaluateRequest, EvaluateResult
 from steptrain.training import conditions, state
@@ -114,7 +113,7 @@ def evaluate_run(runtime: Runtime, attempt: Attempt, request: EvaluateRequest) -
         model = state.SavedModel.decode(request.model_state.fetch(run.store, "the final model"))
     except DamagedError as error:  # the retry goes through a step, which falls back and trains it again
         raise UnavailableError(error.message) from error
-    subject, partial = f"{attempt.generation.generation}/{request.model_state.sha256}", None
+    subject, partial = f"{attempt.transition.generation}/{request.model_state.sha256}", None
     with contextlib.suppress(DamagedError):
         if (stored := run.read(PartialEvaluation, "tally")) and stored.subject == subject:
             partial = stored
@@ -142,7 +141,7 @@ def evaluate_run(runtime: Runtime, attempt: Attempt, request: EvaluateRequest) -
 
 def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
     scored = evaluation.result()
-    newest = checkpoints.newest_manifest(attempt.run, attempt.generation)
+    newest = checkpoints.newest_manifest(attempt.run, attempt.transition)
     if newest is None or newest.weights_sha256 != scored.weights_sha256:
         raise UnavailableError("the model that was evaluated is not the run's newest checkpoint")
     metrics = scored.metrics or {}
@@ -158,8 +157,8 @@ def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
         with contextlib.suppress(UnavailableError):
             attempt.run.write(f"galleries/{newest.weights_sha256}", evaluation.gallery)
     details = {"per_class": scored.per_class, "confusion_matrix": scored.confusion_matrix}
-    attempt.end("completed", result=outcome.result_of(attempt.spec, newest, metrics).model_copy(update=details))
-    if attempt.latest is not None and attempt.latest.state == "completed":
+    attempt.end("completed", result=generations.result_of(attempt.spec, newest, metrics).model_copy(update=details))
+    if attempt.current is not None and attempt.current.state == "completed":
         with contextlib.suppress(UnavailableError):
-            retention.sweep_completed(attempt.run, newest)
+            checkpoints.sweep_completed(attempt.run, newest)
     return EvaluateResult(status="done")

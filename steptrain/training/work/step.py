@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from steptrain.runs import checkpoints, rungs
+from steptrain.runs import checkpoints, lifecycle
 from steptrain.runs.checkpoints import Kind
 from steptrain.runs.lifecycle import Leg
 from steptrain.steps.attempt import Attempt
@@ -19,7 +19,7 @@ from steptrain.training.work.committer import Committer
 class Step(Driver):
     def __init__(self, runtime: Runtime, attempt: Attempt, target: Target) -> None:
         self._attempt, self._context, self._team, self._target = attempt, runtime.step, runtime.team, target
-        self._spec, self._leg = attempt.spec, attempt.generation.leg
+        self._spec, self._leg = attempt.spec, attempt.transition.leg
         self._rung = self._leg.length if self._leg else None
         """In a search's trial: the length at which it stops and reports."""
         last = attempt.load_checkpoint()
@@ -181,8 +181,10 @@ class Step(Driver):
             return  # the commit was dropped, since this generation is over
         means = finite_or_none(cursor.validation.means())
         name = self._spec.reported_name(leg.metric, means)
-        report = rungs.Report(metric=None if name is None else means[name], validation=means, batches=cursor.batch)
-        rungs.write(self._attempt.run, leg.rung, report)
+        report = lifecycle.RungReport(
+            metric=None if name is None else means[name], validation=means, batches=cursor.batch
+        )
+        lifecycle.write_rung(self._attempt.run, leg.rung, report)
         self._attempt.end("paused", cause="rung")
 
     def _result(self) -> TrainResult:

@@ -6,7 +6,7 @@ import io
 import torch
 from PIL import Image
 
-from steptrain.runs.gallery import Gallery, Pick
+from steptrain.runs.scores import Gallery, Pick
 from steptrain.training.learner.scorer import Classified
 from steptrain.training.samples.base import Samples, Subset
 from steptrain.training.samples.preprocessing import Preprocessed

@@ -10,7 +10,7 @@ from steptrain.errors import ForbiddenError, InputError, SettingError, Unavailab
 from steptrain.executors import dispatch
 from steptrain.executors.remote import supervision
 from steptrain.runs import continuation
-from steptrain.search.control import settle_trials
+from steptrain.search.trial_runs import settle_trials
 from steptrain.spec import parse_spec
 from steptrain.steps import tickets
 from steptrain.steps.payloads import StepResult, TrainRequest

@@ -9,7 +9,7 @@ from steptrain.errors import DamagedError, InputError, NotFoundError
 from steptrain.runs import catalog, checkpoints
 from steptrain.runs.records import RunFolder
 from steptrain.store.folder import FolderStore
-from steptrain.views.downloads import PIECE_BYTES
+from steptrain.views.runs import PIECE_BYTES
 
 
 @pytest.fixture

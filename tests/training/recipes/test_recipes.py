@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from steptrain import Recipe
-from steptrain.runs.report import Report
+from steptrain.runs.scores import Report
 from steptrain.training import codec
 from tests.support.rig import Killed, Rig, Tiny, raising, troubled
 

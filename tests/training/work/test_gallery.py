@@ -11,9 +11,8 @@ from torch.utils.data import TensorDataset
 
 from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import UnavailableError
-from steptrain.runs import gallery
-from steptrain.runs.gallery import MISTAKES, SAMPLES, Gallery, Pick
-from steptrain.runs.report import Report
+from steptrain.runs import scores
+from steptrain.runs.scores import MISTAKES, SAMPLES, Gallery, Pick, Report
 from steptrain.store import open_store
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.work import thumbnails
@@ -29,7 +28,7 @@ def store(tmp_path):
 
 def shown(rig):
     weights = rig.now.result.weights_sha256
-    return gallery.view(rig.run, weights, rig.run.read(Report, f"evaluations/{weights}"))
+    return scores.gallery_view(rig.run, weights, rig.run.read(Report, f"evaluations/{weights}"))
 
 
 def finished(*arguments):

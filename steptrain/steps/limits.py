@@ -1,0 +1,53 @@
+"""What this host lets a run use: uploaded code, secrets and compute time."""
+
+from steptrain.errors import ForbiddenError, InputError
+from steptrain.runs.checkpoints import Manifest
+from steptrain.runs.heartbeat import Heartbeat
+from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, SECRETS, Settings
+from steptrain.spec import Spec
+
+
+def check_allowed(spec: Spec, settings: Settings) -> None:
+    # A job installs the requirements, which runs code as surely as an upload does.
+    installed = ["requirements"] if spec.requirements and spec.resources.is_remote else []
+    if (spec.entries or installed) and not settings.allow_code:
+        field = next(iter([*spec.entries, *installed]))
+        raise ForbiddenError(
+            f"{field}: this host does not run uploaded code. Whoever runs it can set {ALLOW_CODE}=1", field=field
+        )
+    if spec.determined is not None and spec.resources.processes > 1:
+        raise InputError(
+            "resources.workers: a Determined trial makes its updates itself, so it runs on one worker. For more, "
+            "write it as a steptrain.Recipe with a loss method",
+            field="resources.workers",
+        )
+    for name in spec.secrets:
+        if name not in settings.secrets:
+            raise InputError(f"secrets: {name} is not listed in the host's {SECRETS} setting", field="secrets")
+        if not settings.secrets[name]:
+            raise InputError(f"secrets: {name} is not set on the host", field="secrets")
+
+
+def check_ceiling(spec: Spec, settings: Settings) -> None:
+    asked, ceiling = spec.limits.compute_hours, settings.max_compute_hours
+    if asked is not None and ceiling is not None and asked > ceiling:
+        raise InputError(
+            f"limits.compute_hours: {asked:g} is over this host's ceiling of {ceiling:g} ({MAX_COMPUTE_HOURS})",
+            field="limits.compute_hours",
+        )
+
+
+def limit_seconds(spec: Spec, settings: Settings) -> float:
+    limits = (spec.limits.compute_hours, settings.max_compute_hours)
+    return 3600 * min((hours for hours in limits if hours is not None), default=float("inf"))
+
+
+def spent_seconds(manifest: Manifest | None, heartbeat: Heartbeat | None) -> float:
+    return max(manifest.books.compute_seconds if manifest else 0, heartbeat.compute_seconds if heartbeat else 0)
+
+
+def exhausted_message(spec: Spec, settings: Settings) -> str:
+    hours = limit_seconds(spec, settings) / 3600
+    own = settings.max_compute_hours is None or hours < settings.max_compute_hours
+    remedy = "Resume it with a higher limits.compute_hours" if own else f"Raise {MAX_COMPUTE_HOURS} on the host"
+    return f"The run has used its compute limit of {hours:g} hours. {remedy}."
