@@ -124,6 +124,7 @@ def test_a_run_with_a_damaged_record_hides_no_other_and_can_be_deleted(server, r
     server.json("GET", f"/api/runs/{damaged}", status=404)
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_be_reached_is_named(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -84,6 +84,7 @@ def test_a_running_host_checks_itself_and_shows_no_settings_value(desk, closed):
     assert statuses(keyless)["key"] == "broken"
 
 
+@pytest.mark.slow
 def test_a_host_that_is_away_is_told_from_one_that_refuses_the_key(desk, closed):
     away = statuses(desk.json("doctor", "--host", closed, code=1))
     with ScriptedHost((401, b"")) as host:
@@ -92,6 +93,7 @@ def test_a_host_that_is_away_is_told_from_one_that_refuses_the_key(desk, closed)
     assert (refusing["host"], refusing["key"], refusing["store"]) == ("ok", "broken", "skipped")
 
 
+@pytest.mark.slow
 def test_another_release_is_only_a_warning(desk):
     with ScriptedHost((200, {"version": "0.0.1", "findings": []}), (200, {"missing": []})) as host:
         found = by_check(desk.json("doctor", "--host", host.url))["host"]
@@ -104,6 +106,7 @@ def test_the_store_is_tried_and_left_clean(examine, store):
     assert store.entries("checkups/") == []
 
 
+@pytest.mark.slow
 def test_a_store_that_refuses_is_broken_and_its_address_stays_on_the_host(examine, tmp_path):
     with ScriptedHost((403, b"")) as host:  # which answers a PUT with 501
         account = f"BlobEndpoint={host.url}/private;SharedAccessSignature=sig=abc"
@@ -127,6 +130,7 @@ def test_limits_that_do_not_fit_are_warned_of(examine, folder):
 @pytest.mark.parametrize(
     ("answer", "status", "words"), [(ONE_NODE, "warning", "STEPTRAIN_STORE"), ((401, b""), "broken", "RAY_TOKEN")]
 )
+@pytest.mark.slow
 def test_an_executor_is_asked_where_its_settings_are_present(examine, folder, answer, status, words):
     with ScriptedHost(answer) as cluster:
         found = examine(folder, environ={"STEPTRAIN_RAY_ADDRESS": cluster.url})["ray"]

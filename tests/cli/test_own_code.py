@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.shelf import write_tree
 
 NET = """
@@ -13,6 +15,7 @@ TABLE = "x,y,label\n" + "".join(f"{row}.5,{row % 3}.25,{'ab'[row % 2]}\n" for ro
 SPEC = "model: net.py:build\ndata: rows.csv\nepochs: 1\nresources: {threads: 1}"
 
 
+@pytest.mark.slow
 def test_a_run_that_failed_on_a_bug_is_resumed_with_the_mended_code(desk):
     write_tree(desk.folder / "exp", {"net.py": NET, "rows.csv": TABLE, "spec.yaml": SPEC})
     _, said = desk.type("run", "exp/spec.yaml", "--id", "r", code=1)

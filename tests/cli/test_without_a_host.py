@@ -39,6 +39,7 @@ def test_the_version_is_the_installed_one(desk):
     assert desk.type("--version")[0] == f"steptrain {steptrain.__version__}\n"
 
 
+@pytest.mark.slow
 def test_login_asks_for_a_key_saves_it_and_forgets_it(desk):
     with ScriptedHost((401, b""), NO_RUNS) as host:
         desk.type("login", host.url, stdin="sesame\n")
@@ -48,6 +49,7 @@ def test_login_asks_for_a_key_saves_it_and_forgets_it(desk):
     assert [request.headers["x-functions-key"] for request in host.requests] == [None, "sesame", "sesame"]
 
 
+@pytest.mark.slow
 def test_login_saves_no_key_that_is_refused(desk):
     with ScriptedHost((401, b"")) as host:
         assert "refused the key" in desk.type("login", host.url, "--key", "wrong", code=1)[1]

@@ -26,6 +26,7 @@ NO_RUNS = (200, {"runs": [], "next": None})
         (HANG_UP, steptrain.UnavailableError, "cannot be reached"),
     ],
 )
+@pytest.mark.slow
 def test_each_bad_answer_is_named_and_the_key_is_not(answer, kind, message):
     with ScriptedHost(answer) as host:
         client = steptrain.Client(host.url, KEY)
@@ -43,6 +44,7 @@ def test_a_host_that_is_down_is_named():
             steptrain.Client(address).list()
 
 
+@pytest.mark.slow
 def test_a_redirect_is_not_followed():
     with (
         ScriptedHost(NO_RUNS) as other,
@@ -53,6 +55,7 @@ def test_a_redirect_is_not_followed():
     assert not other.requests
 
 
+@pytest.mark.slow
 def test_loopback_is_never_reached_through_a_proxy(monkeypatch):
     with ScriptedHost(NO_RUNS) as proxy, ScriptedHost(NO_RUNS) as host:
         monkeypatch.setenv("http_proxy", proxy.url)
@@ -62,6 +65,7 @@ def test_loopback_is_never_reached_through_a_proxy(monkeypatch):
     assert host.requests and not proxy.requests
 
 
+@pytest.mark.slow
 def test_a_start_whose_answer_is_lost_is_repeated_with_the_same_id():
     with ScriptedHost(HANG_UP, (202, {"id": "r1"}), (200, run_object())) as host:
         steptrain.Client(host.url).start()
@@ -69,12 +73,14 @@ def test_a_start_whose_answer_is_lost_is_repeated_with_the_same_id():
     assert "?id=" in host.requests[0].path
 
 
+@pytest.mark.slow
 def test_waiting_rides_out_an_outage():
     answers = (200, run_object()), (503, b""), HANG_UP, (200, run_object(status="completed"))
     with ScriptedHost(*answers) as host:
         assert steptrain.Client(host.url).get("r1").wait().status == "completed"
 
 
+@pytest.mark.slow
 def test_waiting_gives_up_on_an_outage_that_lasts(monkeypatch):
     monkeypatch.setattr("steptrain.client.connection.OUTAGE_LIMIT_SECONDS", 0.1)
     with ScriptedHost((200, run_object()), (503, b"")) as host, pytest.raises(steptrain.UnavailableError):

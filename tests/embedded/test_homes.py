@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from steptrain.embedded import processes
 from steptrain.embedded.launcher import Launcher, Need
@@ -18,6 +19,7 @@ def connect(desk, need=Need.NEW_RUN):
         return Launcher().connect(need).address
 
 
+@pytest.mark.slow
 def test_commands_that_race_settle_on_one_host_which_stop_ends(desk):
     desk.home.create()
     for command in [desk.launch("list") for _ in range(3)]:
@@ -29,6 +31,7 @@ def test_commands_that_race_settle_on_one_host_which_stop_ends(desk):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_home_keeps_its_key_private_and_stays_out_of_git(desk):
     desk.environ["AzureWebJobsStorage"] = "AccountKey=hunter2"
     connect(desk)
@@ -37,6 +40,7 @@ def test_a_home_keeps_its_key_private_and_stays_out_of_git(desk):
     assert not any(b"hunter2" in path.read_bytes() for path in desk.home.path.iterdir() if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_killed_host_is_replaced(desk):
     first = connect(desk)
     psutil.Process(first.pid).kill()
@@ -45,6 +49,7 @@ def test_a_killed_host_is_replaced(desk):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_home_can_be_copied_or_moved_while_it_is_served(desk, tmp_path_factory):
     original = connect(desk)
     with Desk(tmp_path_factory.mktemp("copy")) as copy, Desk(tmp_path_factory.mktemp("moved")) as moved:
@@ -58,6 +63,7 @@ def test_a_home_can_be_copied_or_moved_while_it_is_served(desk, tmp_path_factory
         until(lambda: is_gone(original.pid))
 
 
+@pytest.mark.slow
 def test_an_idle_host_with_other_settings_is_replaced_for_training_only(desk):
     first = connect(desk)
     desk.environ["STEPTRAIN_DATA_DIR"] = "elsewhere"
@@ -67,6 +73,7 @@ def test_an_idle_host_with_other_settings_is_replaced_for_training_only(desk):
     until(lambda: is_gone(first.pid))
 
 
+@pytest.mark.slow
 def test_a_background_host_ends_when_it_is_idle(desk):
     desk.home.create()
     program = "from steptrain.embedded.__main__ import serve_until_idle; serve_until_idle('', 0.1)"
@@ -85,12 +92,14 @@ def test_a_home_that_cannot_be_made_is_named(desk):
     assert "STEPTRAIN_HOME" in desk.type("run", code=1, STEPTRAIN_HOME="file/home")[1]
 
 
+@pytest.mark.slow
 def test_serve_names_a_port_in_use(desk):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         assert port in desk.type("serve", "--port", port, code=1)[1]
 
 
+@pytest.mark.slow
 def test_serve_takes_over_from_an_idle_host_and_gives_way_to_nobody(desk):
     connect(desk)
     server = desk.launch("serve", "--port", "0", "--json")

@@ -17,10 +17,11 @@ from steptrain.errors import (
 from steptrain.host import Host
 from tests.host.driver import KEY, eventually, gated
 
+pytestmark = pytest.mark.slow
+
 HEADER = "import azure.durable_functions as df\napp = df.DFApp()\n"
 
 
-@pytest.mark.slow
 def test_busy_follows_running_orchestrations_and_executing_activities(app):
     assert not app.host.busy()
     id = app.script({"event": "go"}, gated("a"))
@@ -36,7 +37,6 @@ def test_busy_follows_running_orchestrations_and_executing_activities(app):
     eventually(lambda: not app.host.busy())
 
 
-@pytest.mark.slow
 def test_a_host_with_unfinished_work_is_busy_from_its_start(launch):
     app = launch()
     app.script({"event": "go"})
@@ -44,7 +44,6 @@ def test_a_host_with_unfinished_work_is_busy_from_its_start(launch):
     assert launch().host.busy()
 
 
-@pytest.mark.slow
 def test_requests_reset_idleness_but_status_probes_do_not(app):
     eventually(lambda: app.host.idle_seconds() > 0.2)
     before = app.host.idle_seconds()
@@ -53,7 +52,6 @@ def test_requests_reset_idleness_but_status_probes_do_not(app):
     eventually(lambda: app.request("GET", "/api/echo/a").ok and app.host.idle_seconds() < before)
 
 
-@pytest.mark.slow
 def test_stop_frees_the_port_and_restores_the_import_path(launch):
     path = list(sys.path)
     app = launch()
@@ -63,7 +61,6 @@ def test_stop_frees_the_port_and_restores_the_import_path(launch):
     assert launch(port=urlsplit(app.url).port).url == app.url
 
 
-@pytest.mark.slow
 def test_a_port_in_use_is_named(launch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -71,14 +68,12 @@ def test_a_port_in_use_is_named(launch):
             launch(port=port)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("options", "message"), [({"bind": "a..b"}, "a..b"), ({"port": 70000}, "70000")])
 def test_a_bad_address_is_named(launch, options, message):
     with pytest.raises(InputError, match=message):
         launch(**options)
 
 
-@pytest.mark.slow
 def test_a_second_host_is_refused_and_leaves_the_first_alone(app, launch, tmp_path):
     with pytest.raises(ConflictError, match=r"host\.db is in use"):
         launch()
@@ -87,7 +82,6 @@ def test_a_second_host_is_refused_and_leaves_the_first_alone(app, launch, tmp_pa
     assert app.request("POST", "/api/jobs/job", json={"steps": []}).status_code == 202
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "error"),
     [("PRAGMA user_version = 2", NewerFormatError), ("CREATE TABLE t (a)", DamagedError)],
@@ -102,7 +96,6 @@ def test_a_newer_or_foreign_database_is_refused_untouched(launch, tmp_path, stat
     assert database.read_bytes() == before
 
 
-@pytest.mark.slow
 def test_an_unreadable_database_is_named(launch, tmp_path):
     (tmp_path / "junk.db").write_text("not a database " * 100)
     with pytest.raises(DamagedError, match=r"junk\.db"):

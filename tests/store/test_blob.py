@@ -61,6 +61,7 @@ def test_a_refusing_account_is_named_without_its_signature(port, call):
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.slow
 def test_a_silent_account_is_waited_for_only_once(port, call, requests_sent, monkeypatch):
     monkeypatch.setattr(account, "SILENCE_SECONDS", 0.1)
     port.listen()
@@ -69,6 +70,7 @@ def test_a_silent_account_is_waited_for_only_once(port, call, requests_sent, mon
     assert len(requests_sent) == 1
 
 
+@pytest.mark.slow
 def test_an_answer_that_is_cut_short_is_not_taken_for_the_blob(port):
     port.listen()
     port.settimeout(60)
@@ -95,6 +97,7 @@ def test_a_wrong_key_is_not_taken_for_an_empty_store(blob_settings):
 
 
 @pytest.mark.parametrize("size", [10, 1_000_000])
+@pytest.mark.slow
 def test_a_create_whose_answer_is_lost_still_wins(store, size, monkeypatch):
     store.write("container", b"")
     send, statuses = RequestsTransport.send, []
@@ -112,6 +115,7 @@ def test_a_create_whose_answer_is_lost_still_wins(store, size, monkeypatch):
     assert store.read("a") == bytes(size)
 
 
+@pytest.mark.slow
 def test_reading_many_records_at_once_drops_no_connection(store, caplog):
     store.write("a", b"kept")
     with ThreadPoolExecutor(READERS) as pool:
@@ -119,11 +123,13 @@ def test_reading_many_records_at_once_drops_no_connection(store, caplog):
     assert "pool is full" not in caplog.text
 
 
+@pytest.mark.slow
 def test_reading_creates_no_container(store):
     store.read("a")
     assert not store.container.exists()
 
 
+@pytest.mark.slow
 def test_blobs_that_are_not_keys_are_not_listed(store):
     store.write("a/b", b"")
     store.container.upload_blob("a/.DS_Store", b"")

@@ -53,6 +53,7 @@ def test_a_spec_with_nothing_local_comes_back_as_it_is_and_starts_no_host(desk):
     assert not list(desk.folder.iterdir())
 
 
+@pytest.mark.slow
 def test_paths_in_a_file_start_from_its_folder_and_each_thing_travels_once(client, desk, fetch, tmp_path_factory):
     spec = "recipe: src/net.py:Net\ndata: {source: rows.csv, test: more.csv}\nfiles: [base, input.txt]"
     files = {"src/net.py": NET, "rows.csv": TABLE, "more.csv": TABLE, "base/.hidden": "1", "input.txt": "text"}
@@ -73,6 +74,7 @@ def test_paths_in_assignments_start_from_the_working_folder(desk):
     assert document["data"] == {"source": str(desk.folder / "exp/photos"), "test": str(desk.folder / "more")}
 
 
+@pytest.mark.slow
 def test_the_project_is_code_or_the_working_folder_or_the_entrys_own(client, desk, fetch, tmp_path_factory):
     write_tree(desk.folder, {"src/net.py": NET, "readme.md": ""})
     far = write_tree(tmp_path_factory.mktemp("far"), {"net.py": NET, "far.py": ""})
@@ -86,6 +88,7 @@ def test_the_project_is_code_or_the_working_folder_or_the_entrys_own(client, des
         assert (uploaded["model"]["name"], names_in(uploaded["code"], fetch)) == (name, names)
 
 
+@pytest.mark.slow
 def test_new_code_leaves_out_what_the_first_snapshot_did(client, desk, fetch):
     write_tree(desk.folder, {"net.py": NET, "input.txt": "text"})
     first = client.upload({"recipe": "net.py:Net", "files": "input.txt"})
@@ -94,6 +97,7 @@ def test_new_code_leaves_out_what_the_first_snapshot_did(client, desk, fetch):
     assert names_in(changes["code"], fetch) == ["fix.py", "net.py"]
 
 
+@pytest.mark.slow
 def test_photos_that_a_map_points_to_do_not_travel_as_code(client, desk, fetch, capsys):
     fill(desk.folder, {"images": 2, "new": 1})
     write_tree(desk.folder, {"net.py": NET, "lists/trainmap.txt": "../images/0.png a\n../images/1.png b\n"})
@@ -101,6 +105,7 @@ def test_photos_that_a_map_points_to_do_not_travel_as_code(client, desk, fetch, 
     assert "Left out of the code: data, media and dot files (2 in images/, 1 in new/)" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_files_folder_travels_whole_with_a_warning_of_its_secrets(client, desk, fetch):
     names = [".git/config", "sub/token.json", "tokenizer.json"]
     write_tree(desk.folder, {"net.py": NET} | {f"base/{name}": "x" for name in names})
@@ -125,6 +130,7 @@ def test_a_spec_in_a_subfolder_is_told_where_its_paths_start(desk, spec, hint):
     assert caught.value.message.endswith(f"Paths in a spec file start from its folder, configs.{hint}")
 
 
+@pytest.mark.slow
 def test_an_upload_that_was_cut_off_sends_only_the_rest(client, desk, monkeypatch):
     write_tree(desk.folder, {"net.py": NET, "big": os.urandom(2 * CHUNK_BYTES + 1)})
     spec, send, sent = {"recipe": "net.py:Net", "files": "big"}, Connection.send, []
@@ -146,6 +152,7 @@ def test_an_upload_that_was_cut_off_sends_only_the_rest(client, desk, monkeypatc
     assert len(sent) == len(set(sent)) > 2
 
 
+@pytest.mark.slow
 def test_a_class_in_a_file_stands_for_its_name(client, desk, monkeypatch):
     module = imported(write_tree(desk.folder, {"own.py": "class Net: pass"}) / "own.py", monkeypatch)
     assert client.upload({"model": {"name": module.Net, "args": {"n": 1}}})["model"]["name"] == "own.py:Net"

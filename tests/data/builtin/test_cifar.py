@@ -54,6 +54,7 @@ def check(dataset):
     assert dataset.test.inputs.flags.writeable and dataset.classes[3] == "cat"
 
 
+@pytest.mark.slow
 def test_the_archive_is_downloaded_once(archive, mirror, tmp_path):
     served = write(tmp_path / "web" / "cifar10" / CIFAR_ARCHIVE, archive)
     check(load_builtin("cifar10", tmp_path / "data", mirror=mirror))
@@ -61,6 +62,7 @@ def test_the_archive_is_downloaded_once(archive, mirror, tmp_path):
     check(load_builtin("cifar10", tmp_path / "data", mirror=mirror))
 
 
+@pytest.mark.slow
 def test_a_wrong_download_is_not_kept(archive, mirror, tmp_path):
     write(tmp_path / "web" / "cifar10" / CIFAR_ARCHIVE, archive[:-1])
     with pytest.raises(DataError, match="checksum is wrong"):

@@ -52,6 +52,7 @@ def saved(data_dir):
     return {path.relative_to(data_dir).as_posix() for path in files}
 
 
+@pytest.mark.slow
 def test_files_are_downloaded_once_with_progress(mirror, data_dir):
     progress = []
     for _ in range(2):
@@ -60,6 +61,7 @@ def test_files_are_downloaded_once_with_progress(mirror, data_dir):
     assert (mirror.asked, saved(data_dir), len(progress)) == (ALL_FILES, set(ALL_FILES), 4)
 
 
+@pytest.mark.slow
 def test_a_second_loader_waits_for_the_first_and_shows_that_it_is_alive(mirror, data_dir):
     # The mirror holds its answers back until one of the two reports progress while it waits for the other.
     mirror.open.clear()
@@ -69,6 +71,7 @@ def test_a_second_loader_waits_for_the_first_and_shows_that_it_is_alive(mirror, 
     assert mirror.asked == ALL_FILES
 
 
+@pytest.mark.slow
 def test_an_error_from_the_progress_callback_ends_the_download(mirror, data_dir):
     def cancel():
         raise InterruptedError
@@ -78,6 +81,7 @@ def test_an_error_from_the_progress_callback_ends_the_download(mirror, data_dir)
     assert saved(data_dir) == set()
 
 
+@pytest.mark.slow
 def test_a_failed_mirror_gives_way_to_the_next(mirror, data_dir, monkeypatch):
     mirrors = (f"{mirror.url}/gone", f"{mirror.url}/mnist")
     monkeypatch.setitem(PUBLISHED, "mnist", dataclasses.replace(PUBLISHED["mnist"], mirrors=mirrors))
@@ -85,6 +89,7 @@ def test_a_failed_mirror_gives_way_to_the_next(mirror, data_dir, monkeypatch):
     assert mirror.asked == [f"gone/{FILE_NAMES[0]}.gz", *ALL_FILES]
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_written_is_replaced_by_a_cache(mirror, data_dir, tmp_path):
     # Permission bits would not stop root.
     data_dir.write_text("not a folder")
@@ -94,6 +99,7 @@ def test_a_folder_that_cannot_be_written_is_replaced_by_a_cache(mirror, data_dir
     assert (mirror.asked, saved(cache)) == (ALL_FILES, set(ALL_FILES))
 
 
+@pytest.mark.slow
 def test_the_other_data_set_is_left_alone_by_a_download(mirror, small, data_dir):
     data_dir.mkdir()
     for name, content in small["fashion-mnist"].items():
@@ -102,6 +108,7 @@ def test_the_other_data_set_is_left_alone_by_a_download(mirror, small, data_dir)
     assert load_builtin("fashion-mnist", data_dir).test.labels.tolist() == [0, 8]
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_named_and_never_overwritten(mirror, data_dir):
     damaged = data_dir / FIRST_FILE
     damaged.parent.mkdir(parents=True)
@@ -123,6 +130,7 @@ def test_a_damaged_file_is_named_and_never_overwritten(mirror, data_dir):
     ],
     ids=["missing", "portal", "truncated", "endless", "bomb"],
 )
+@pytest.mark.slow
 def test_a_bad_download_is_named_and_not_kept(mirror, data_dir, monkeypatch, body, problem):
     monkeypatch.setattr(download.PublishedFiles, "_max_bytes", 5000)
     mirror.files[FIRST_FILE] = body
@@ -140,6 +148,7 @@ def test_with_no_network_the_error_says_what_to_do(small, data_dir):
     assert "hunter2" not in caught.value.message
 
 
+@pytest.mark.slow
 def test_a_silent_mirror_is_given_up(small, data_dir, monkeypatch):
     monkeypatch.setattr(download, "SILENCE_SECONDS", 0.1)
     with (

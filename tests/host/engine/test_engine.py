@@ -10,6 +10,8 @@ import pytest
 from steptrain.host.engine.database import Database
 from tests.host.driver import KEY, SAMPLE_APP, Driver, eventually, gated
 
+pytestmark = pytest.mark.slow
+
 SERVE = """
 import sys
 from pathlib import Path
@@ -70,7 +72,6 @@ def test_a_process_exits_cleanly_with_an_activity_still_running(tmp_path):
         assert (process.returncode, app.calls("ends")) == (0, [])
 
 
-@pytest.mark.slow
 def test_an_activity_abandoned_by_stop_is_delivered_again_even_in_a_moved_home(launch, tmp_path):
     app = launch()
     app.request("POST", "/api/jobs/job", json={"steps": [gated("a")]})
@@ -84,7 +85,6 @@ def test_an_activity_abandoned_by_stop_is_delivered_again_even_in_a_moved_home(l
     assert app.request("POST", "/api/jobs/job/status").json()["output"] == ["a"]
 
 
-@pytest.mark.slow
 def test_runs_take_turns_at_a_single_slot(launch):
     app = launch(slots=1)
     ids = [app.script(gated(f"{run}1"), {"label": f"{run}2"}) for run in "abc"]
@@ -97,7 +97,6 @@ def test_runs_take_turns_at_a_single_slot(launch):
     assert app.calls() == ["a1", "b1", "c1", "a2", "b2", "c2"]
 
 
-@pytest.mark.slow
 def test_functions_and_orchestrators_do_not_wait_behind_activities(launch):
     app = launch(slots=40)
     app.script({"all": [gated("a")] * 45})
@@ -107,7 +106,6 @@ def test_functions_and_orchestrators_do_not_wait_behind_activities(launch):
     assert len(app.calls()) == 40
 
 
-@pytest.mark.slow
 def test_a_timed_out_activity_fails_frees_its_slot_and_is_not_heard_again(launch):
     app = launch(slots=1, timeout="00:00:01")
     id = app.script(gated("slow", catch=True), {"label": "next"}, {"event": "go"})
@@ -120,7 +118,6 @@ def test_a_timed_out_activity_fails_frees_its_slot_and_is_not_heard_again(launch
     assert app.history(id).count("TaskCompleted") == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("method", "path"), [("POST", "instances/job/terminate"), ("DELETE", "instances/job")])
 def test_a_late_result_never_reaches_a_new_instance_with_the_same_id(launch, method, path):
     app = launch(slots=1)
@@ -133,7 +130,6 @@ def test_a_late_result_never_reaches_a_new_instance_with_the_same_id(launch, met
     assert (app.output("job"), app.calls()) == (["new"], ["old", "new"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("verb", "status"), [("terminate", "Terminated"), ("suspend", "Suspended")])
 def test_a_signal_in_the_middle_of_a_turn_discards_that_turn(app, verb, status):
     id = app.start("SlowTurn")
@@ -144,7 +140,6 @@ def test_a_signal_in_the_middle_of_a_turn_discards_that_turn(app, verb, status):
     assert (app.status(id)["runtimeStatus"], app.calls()) == (status, ["turn"])
 
 
-@pytest.mark.slow
 def test_a_locked_database_delays_work_but_loses_none(app, tmp_path, caplog):
     id = app.script(gated("a"), {"label": "b"})
     app.await_call("a")
@@ -156,7 +151,6 @@ def test_a_locked_database_delays_work_but_loses_none(app, tmp_path, caplog):
     assert (app.output(id), app.calls()) == (["a", "b"], ["a", "b"])
 
 
-@pytest.mark.slow
 def test_a_full_disk_delays_work_and_refuses_new_work_until_there_is_room(launch, monkeypatch, caplog):
     page_limit = [1_000_000]
     writing = Database._writing
@@ -180,7 +174,6 @@ def test_a_full_disk_delays_work_and_refuses_new_work_until_there_is_room(launch
     assert app.manage("GET", "instances/late").status_code == 404
 
 
-@pytest.mark.slow
 def test_the_database_is_no_larger_after_2000_steps_than_after_20(launch, tmp_path):
     def size_after(steps):
         database = tmp_path / f"{steps}.db"

@@ -22,7 +22,8 @@ def _refuse(attempt):
 
 
 def _listen(self, *backlog):
-    _refuse(f"process {os.getpid()} tried to listen on {self.getsockname()}")
+    if self.family in (socket.AF_INET, socket.AF_INET6):  # a loader worker hands tensors over through a Unix socket
+        _refuse(f"process {os.getpid()} tried to listen on {self.getsockname()}")
     super(socket.socket, self).listen(*backlog)
 
 

@@ -9,6 +9,8 @@ import torch
 import steptrain
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 BASE = """
 import torch
 from torch import nn

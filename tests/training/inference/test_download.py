@@ -11,6 +11,8 @@ from steptrain.runs.records import RunFolder
 from steptrain.store.folder import FolderStore
 from steptrain.views.runs import PIECE_BYTES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def copy(digits_run, server):
@@ -20,7 +22,6 @@ def copy(digits_run, server):
     return run, RunFolder(store, catalog.get(store, run.id).nonce)
 
 
-@pytest.mark.slow
 def test_the_pieces_add_up_to_the_file_that_is_described(server, digits_run):
     folder = f"/api/runs/{digits_run.id}/checkpoints"
     latest, best = (server.json("GET", f"{folder}/{name}") for name in ("latest", "best"))
@@ -32,7 +33,6 @@ def test_the_pieces_add_up_to_the_file_that_is_described(server, digits_run):
     assert hashlib.sha256(b"".join(pieces)).hexdigest() == best["model"]["sha256"]
 
 
-@pytest.mark.slow
 def test_a_request_for_what_is_not_there_is_refused(server, digits_run):
     folder, kept = f"/api/runs/{digits_run.id}/checkpoints", digits_run.checkpoints()[0]["id"]
     for path, status, field in [

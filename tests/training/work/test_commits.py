@@ -90,10 +90,10 @@ def paused_at_batch_9(store, changes):
     ("store_settings", "part", "how"),
     [
         *itertools.product(["folder"], ["manifest", "model", "optimizer"], DAMAGE),
-        ("blob", "manifest", "truncated"),
-        ("blob", "model", "empty"),
-        ("blob", "model", "flipped"),
-        ("blob", "optimizer", "deleted"),
+        pytest.param("blob", "manifest", "truncated", marks=pytest.mark.slow),
+        pytest.param("blob", "model", "empty", marks=pytest.mark.slow),
+        pytest.param("blob", "model", "flipped", marks=pytest.mark.slow),
+        pytest.param("blob", "optimizer", "deleted", marks=pytest.mark.slow),
     ],
     indirect=["store_settings"],
 )
