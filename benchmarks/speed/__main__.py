@@ -1,6 +1,6 @@
 """The figures of docs/performance.md.
 
-python -m benchmarks.speed [--repeats N] [mnist] [photos] [overheads] [profile]
+python -m benchmarks.speed [--repeats N] [mnist] [photos] [overheads] [profile] [tricks]
 """
 
 import argparse
@@ -10,11 +10,17 @@ import re
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import mnist, overheads, photos
+from benchmarks.speed import mnist, overheads, photos, tricks
 from benchmarks.speed.race import Track
 from steptrain.system.machine import usable_cores
 
-SECTIONS = {"mnist": mnist.measure, "photos": photos.measure, "overheads": overheads.measure, "profile": mnist.profile}
+SECTIONS = {
+    "mnist": mnist.measure,
+    "photos": photos.measure,
+    "overheads": overheads.measure,
+    "profile": mnist.profile,
+    "tricks": tricks.measure,
+}
 
 
 def machine() -> str:

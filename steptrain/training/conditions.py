@@ -67,7 +67,7 @@ def describe_change(earlier: Conditions, now: Conditions) -> str | None:
     if not changes:
         return None
     return (
-        f"The conditions of exactness changed ({', '.join(changes)}). Training goes on correctly, "
+        f"The conditions of exactness changed ({', '.join(changes)}). Training continues correctly, "
         "but its bits may differ from an undisturbed run's."
     )
 

@@ -63,6 +63,8 @@ CASES = {
     "two_workers_batchnorm": on(NET, workers=2),
     "two_workers_micro_batches": on(POINTS, workers=2) | {"micro_batch_size": 5, "clip_norm": 0.5},
     "three_workers": on(VALIDATED, workers=3) | {"model": CNN["model"], "batches": 60},
+    # 28 MB of gradients, which are reduced in several buffers.
+    "three_workers_large": on(MLP, workers=3) | {"model": {"name": "mlp", "args": {"hidden": 9000}}, "batches": 20},
 }
 
 

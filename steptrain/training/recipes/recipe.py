@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from steptrain.spec import Spec
 from steptrain.training.recipes import networks
 from steptrain.training.recipes.context import RecipeContext
-from steptrain.training.speed import fusing
+from steptrain.training.speed import uncompiled
 
 
 class Recipe:
@@ -53,7 +53,7 @@ class Recipe:
         self._recipe_context.used_sections.add("optimizer")
         spec = self._recipe_context.spec.optimizer
         options = spec.model_dump(exclude={"name"}, exclude_none=True)
-        return fusing.stock(spec.name)(model.parameters(), **options)
+        return uncompiled.optimizer_class(spec.name)(model.parameters(), **options)
 
     def build_scheduler(self, optimizer: Any) -> Any:
         """A torch scheduler, or a list or dict of them, stepped once in each `scheduler_interval`.

@@ -1,39 +1,16 @@
-"""Faster optimizers: fused kernels wherever they are safe, and no wait for torch's compiler."""
-
-import functools
-import inspect
-import sys
+"""Switching Adam, AdamW and SGD to their fused kernels, wherever that is safe."""
 
 import torch
 from torch.optim import Optimizer
 
-STOCK: dict[str, type[Optimizer]] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+from steptrain.training.speed import uncompiled
 
 _FUSED_DTYPES = (torch.float32, torch.float64)
 
 
-def stock(name: str) -> type[Optimizer]:
-    """The class for an optimizer that a spec names."""
-    return STOCK[name] if "torch._dynamo" in sys.modules else _uncompiled(name)
-
-
-@functools.cache
-def _uncompiled(name: str) -> type[Optimizer]:
-    """The same methods, without the wrappers that hide them from torch.compile.
-
-    Those import the compiler, which takes almost as long as torch itself.
-    """
-    kind, names = STOCK[name], ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
-    methods = {method: inspect.unwrap(getattr(kind, method)) for method in names}
-    methods["step"] = torch.no_grad()(inspect.unwrap(kind.step))
-    methods["__reduce__"] = lambda optimizer: (object.__new__, (kind,), optimizer.__getstate__())  # as the stock one
-    return type(kind.__name__, (kind,), methods)
-
-
 def fuse(optimizer: Optimizer) -> None:
     """Use the fused kernel in each group that has not chosen one. A subclass may rely on another, and is left."""
-    known = [*STOCK.values(), *map(_uncompiled, STOCK)]
-    if type(optimizer) not in known or not all(map(_undecided, optimizer.param_groups)):
+    if not uncompiled.is_stock(optimizer) or not all(map(_undecided, optimizer.param_groups)):
         return
     for group in optimizer.param_groups:
         group["fused"] = True

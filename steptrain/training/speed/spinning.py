@@ -14,9 +14,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-_LOOK_SECONDS = 0.25
+import psutil
+
+_POLL_SECONDS = 0.25
 # The share of a core that other processes may take from torch's threads before these stop spinning.
 _TOLERATED_CORES = 0.3
 
@@ -25,37 +26,36 @@ class Governor:
     def __init__(self, cpus: set[int], start_team: Callable[[int], None]) -> None:
         self.threads = 1
         self._cpus, self._start_team = cpus, start_team
-        self._dismiss: threading.Event | None = None
+        self._release: threading.Event | None = None
 
     def watch(self) -> None:
+        """Poll how busy the cores are, for as long as the process lives."""
         with contextlib.suppress(OSError, ValueError):
             then, before = time.monotonic(), self._others_seconds()
             while True:
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
                 now, used = time.monotonic(), self._others_seconds()
                 self.adjust((used - before) / (now - then))
                 then, before = now, used
 
     def adjust(self, others_cores: float) -> None:
         crowded = self.threads > 1 and others_cores > len(self._cpus) - self.threads + _TOLERATED_CORES
-        if crowded and self._dismiss is None:
-            self._dismiss = threading.Event()
-            threading.Thread(target=self._keep_team, args=[self._dismiss], name="idle-team", daemon=True).start()
-        elif not crowded and self._dismiss is not None:
-            self._dismiss.set()
-            self._dismiss = None
+        if crowded and self._release is None:
+            self._release = threading.Event()
+            threading.Thread(target=self._keep_team, args=[self._release], name="idle-team", daemon=True).start()
+        elif not crowded and self._release is not None:
+            self._release.set()
+            self._release = None
 
-    def _keep_team(self, dismiss: threading.Event) -> None:
+    def _keep_team(self, release: threading.Event) -> None:
         """A team lasts as long as the thread that started it."""
         self._start_team(len(self._cpus) + 1)
-        dismiss.wait()
+        release.wait()
 
     def _others_seconds(self) -> float:
         """The time that other processes have had on our CPUs, give or take a constant."""
-        names = {f"cpu{number}" for number in self._cpus}
-        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines() if line.startswith("cpu")]
-        ticks = sum(int(value) for row in rows if row[0] in names for value in row[1:4])  # user, nice, system
-        return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+        times = [each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
+        return sum(each.user + each.nice + each.system for each in times) - time.process_time()
 
 
 def govern(threads: int) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from steptrain.training.speed import fusing
+from steptrain.training.speed import fusing, uncompiled
 
 
 class Late(nn.Module):
@@ -81,7 +81,7 @@ def test_a_closure_is_not_fused_since_its_gradients_cannot_be_checked():
 
 
 def test_the_default_optimizer_is_copied_as_torchs_own():
-    optimizer = fusing._uncompiled("adam")([torch.zeros(1, requires_grad=True)], lr=0.5)
+    optimizer = uncompiled._subclass("adam")([torch.zeros(1, requires_grad=True)], lr=0.5)
     twin = pickle.loads(pickle.dumps(optimizer))
     assert (type(twin), twin.param_groups[0]["lr"]) == (torch.optim.Adam, 0.5)
 

@@ -156,3 +156,11 @@ def test_a_copy_of_the_model_resumes_exactly(folder):
             return loss + (model(batch[0]) - self.teacher(batch[0]).detach()).abs().mean() if model.training else loss
 
     assert Rig(folder, {"step": {"batches": 4}}, Distilled).finish() == Rig(folder, {}, Distilled).finish()
+
+
+def test_without_torchs_internals_the_layout_is_plain(folder, monkeypatch):
+    monkeypatch.setattr(layout, "_TORCH_HAS_INTERNALS", False)
+    rig = Rig(folder, {}, recipe_with(FLATTENERS["view"][0]))
+    rig.finish()
+    assert codec.decode(rig.newest().model)["layout"] == "plain"
+    assert not Net.fast[-1]

@@ -1,5 +1,7 @@
+import ctypes
 import threading
 
+from steptrain.training.speed import spinning
 from steptrain.training.speed.spinning import Governor
 from tests.support.desk import until
 
@@ -9,7 +11,7 @@ def test_spinning_stops_while_others_need_the_cores_and_then_comes_back():
     governor = Governor({0, 1, 2, 3}, lambda size: teams.append((size, threading.current_thread())))
     governor.threads = 3
     governor.adjust(others_cores=1.1)
-    assert governor._dismiss is None
+    assert governor._release is None
 
     governor.adjust(others_cores=2)
     governor.adjust(others_cores=2)
@@ -19,3 +21,8 @@ def test_spinning_stops_while_others_need_the_cores_and_then_comes_back():
 
     governor.adjust(others_cores=0)
     until(lambda: not keeper.is_alive())
+
+
+def test_without_gnu_openmp_nothing_is_governed(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda _name: object())
+    assert spinning._governor.__wrapped__() is None

@@ -1,0 +1,22 @@
+"""Switches one of steptrain's tricks off in every process: WITHOUT names a module of steptrain.training.speed."""
+
+import importlib.machinery
+import os
+
+SWITCHES = {
+    "fusing": "def fuse(optimizer): pass",
+    "gloo_threads": "def lower_priority(): pass",
+    "layout": "_TORCH_HAS_INTERNALS = False",
+    "spinning": "def govern(threads): pass",
+    "uncompiled": "optimizer_class = STOCK.get",
+}
+trick, load = os.environ["WITHOUT"], importlib.machinery.SourceFileLoader.exec_module
+
+
+def exec_module(loader, module):
+    load(loader, module)
+    if module.__name__ == f"steptrain.training.speed.{trick}":
+        exec(SWITCHES[trick], vars(module))
+
+
+importlib.machinery.SourceFileLoader.exec_module = exec_module
