@@ -11,13 +11,12 @@ from steptrain.data.arrays.array_source import ArraySource, role_of
 from steptrain.data.arrays.stored import stored_arrays
 from steptrain.data.idx import starts_as_idx
 from steptrain.data.images.decoding import is_image, measure
-from steptrain.data.images.folders import ClassFolders, image_folders
 from steptrain.data.images.maps import find_maps, find_unnamed_maps, is_map, open_maps
-from steptrain.data.images.photos import Photos, children
-from steptrain.data.names import is_hidden, split_of, words_of
+from steptrain.data.images.photos import ClassFolders, Photos, children, image_folders
+from steptrain.data.names import Shortlist, is_hidden, split_of, words_of
 from steptrain.data.options import PackOptions
 from steptrain.data.packed import SPLITS
-from steptrain.data.source import Shortlist, Source
+from steptrain.data.source import Source
 from steptrain.data.tables.table import spreadsheet_error
 from steptrain.data.tables.table_source import TableSource
 from steptrain.data.unpacking import first_bytes, reporting_damage
@@ -98,7 +97,7 @@ def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
     if options.label_column:
         unused.append("data.label_column")
     if unused:
-        photos.warnings.append(f"The labels are the names of folders. Not used: {Shortlist.of(unused)}.")
+        photos.warnings.append(f"The labels are the names of folders. Not used: {Shortlist(unused)}.")
     return photos
 
 

@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 from steptrain.data.arrays.array_source import finite_sample, input_blocks, role_of, stored_dtype
 from steptrain.data.arrays.stored import StoredArray, stored_arrays
 from steptrain.data.discovery import File, find_files, has_photos
-from steptrain.data.images.decoding import is_image, quiet_pillow
-from steptrain.data.images.framing import Frame
+from steptrain.data.images.decoding import Frame, is_image, quiet_pillow
 from steptrain.data.images.photos import Photo, Photos, holds_images, walk
 from steptrain.data.names import encodable
 from steptrain.data.packed import Form
 from steptrain.data.pixels import NOT_FINITE, ValueLayout, flat_layout, image_layout, square_shape
 from steptrain.data.source import DataProblem, Problems
 from steptrain.data.tables.cells import PLAIN_NAMES, is_label_name, name_key, whole_number
-from steptrain.data.tables.columns import data_columns, is_blank, label_by_values, match_names
+from steptrain.data.tables.columns import data_columns, label_by_values, match_names
 from steptrain.data.tables.table import Table, spreadsheet_error
 from steptrain.data.tables.table_source import ValueReader, surveyed_values
 from steptrain.errors import DataError
@@ -37,7 +36,7 @@ def read_inputs(paths: Sequence[Path], form: Form, encoding: str | None = None) 
         try:
             yield from _read_path(path, form, encoding, problems)
         except DataError as error:
-            problems.refuse(error.message)
+            problems.fatal.add(error.message)
     problems.check("The input", offer_skipping=False)
 
 
@@ -133,7 +132,7 @@ def _feature_columns(table: Table, form: Form) -> list[int]:
         # Training may have resized the images.
         return columns == count or (form.kind == "image" and not form.columns and bool(square_shape(columns)))
 
-    filled = [column for column in range(table.width) if not is_blank(table, column)]
+    filled = [column for column in range(table.width) if column not in table.blank]
     if not table.names and len(filled) == count:
         return filled
     columns = data_columns(table)
@@ -162,10 +161,8 @@ def _label_column(table: Table, columns: list[int], form: Form, needed: bool) ->
         return guess[0] if guess else None
     # The extra column may be something else, so it must hold labels that training knew.
     column, classes = int(trained) - 1, set(map(str, form.classes))
-    known = (
-        cell in classes or str(whole_number(cell, table.marks[column])) in classes for cell in table.values(column)
-    )
-    return column if all(known) else None
+    spellings = ({cell, str(whole_number(cell, table.marks[column]))} for cell in table.values(column))
+    return None if any(map(classes.isdisjoint, spellings)) else column
 
 
 def _read_array(array: StoredArray, form: Form) -> Iterator[Named]:

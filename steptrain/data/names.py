@@ -1,9 +1,12 @@
-"""Interprets and normalises the names of users' files, folders and labels."""
+"""Interprets and normalises the names of users' files, folders and labels, and lists them in messages."""
 
 import contextlib
 import re
 import unicodedata
+from collections.abc import Iterable
 
+_LISTED = 50
+_NAMED = 5
 _STEMS = {
     "train": ("train", "training"),
     "validation": ("val", "valid", "validate", "validation", "dev"),
@@ -16,20 +19,9 @@ _SPLIT_OF_WORD = {
     for word in (stem, f"{stem}set", f"{stem}data", f"{stem}map", f"{stem}list", f"x{stem}", f"y{stem}")
 }
 _MISSING = frozenset({"", "?", "na", "n/a", "nan", "<na>", "null", "#n/a", "#value!", "#ref!", "#div/0!", "#name?"})
-_SYSTEM_NAMES = frozenset(
-    {
-        "__macosx",
-        "__pycache__",
-        "thumbs.db",
-        "ehthumbs.db",
-        "desktop.ini",
-        "icon\r",
-        "@eadir",
-        "$recycle.bin",
-        "system volume information",
-        "lost+found",
-    }
-)
+_SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_SYSTEM_NAMES = _SYSTEM_FILES | _SYSTEM_FOLDERS
 
 
 def words_of(name: str) -> list[str]:
@@ -75,3 +67,33 @@ def normal_label(text: str) -> str:
 def encodable(text: str) -> str:
     """Escape the bytes of a file name that is not valid Unicode, which JSON cannot carry."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+class Shortlist:
+    """Counts items but keeps only the first few, so that memory stays bounded."""
+
+    def __init__(self, items: Iterable[str] = ()) -> None:
+        self.count = 0
+        self.first: list[str] = []
+        for item in items:
+            self.add(item)
+
+    def add(self, item: str) -> None:
+        self.count += 1
+        if len(self.first) < _LISTED:
+            self.first.append(item)
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def __str__(self) -> str:
+        more = f" and {self.count - _NAMED:,} more" if self.count > _NAMED else ""
+        return ", ".join(self.first[:_NAMED]) + more
+
+    def lines(self) -> list[str]:
+        more = self.count - len(self.first)
+        return [*self.first, f"... and {more:,} more"] if more else self.first

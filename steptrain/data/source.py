@@ -1,17 +1,14 @@
 """What a reader gives the packer: samples, and problems, which are collected and reported together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from steptrain.data.names import encodable
+from steptrain.data.names import Shortlist, encodable, plural
 from steptrain.errors import DataError
-
-_LISTED = 50
-_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -52,37 +49,6 @@ class Source(ABC):
         """Decode the samples one by one, without holding them all in memory."""
 
 
-@dataclass
-class Shortlist:
-    """Counts items but keeps only the first few, so that memory stays bounded."""
-
-    count: int = 0
-    first: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, items: Iterable[str]) -> "Shortlist":
-        shortlist = cls()
-        for item in items:
-            shortlist.add(item)
-        return shortlist
-
-    def add(self, item: str) -> None:
-        self.count += 1
-        if len(self.first) < _LISTED:
-            self.first.append(item)
-
-    def __bool__(self) -> bool:
-        return self.count > 0
-
-    def __str__(self) -> str:
-        more = f" and {self.count - _NAMED:,} more" if self.count > _NAMED else ""
-        return ", ".join(self.first[:_NAMED]) + more
-
-    def lines(self) -> list[str]:
-        more = self.count - len(self.first)
-        return [*self.first, f"... and {more:,} more"] if more else self.first
-
-
 class Problems:
     """Collects a data set's problems, to report them all at once."""
 
@@ -94,29 +60,22 @@ class Problems:
     def add(self, problem: DataProblem) -> None:
         (self._skippable if problem.skippable else self.fatal).add(problem.message)
 
-    def refuse(self, message: str) -> None:
-        self.fatal.add(message)
-
     def check(self, subject: str, *, offer_skipping: bool = True) -> None:
         """Raise a DataError that lists the problems, unless all may be skipped."""
         if not self.fatal and (self._skip_bad or not self._skippable):
             return
-        count = counted(self.fatal.count + self._skippable.count, "problem")
+        count = plural(self.fatal.count + self._skippable.count, "problem")
         lines = "".join(f"\n  {line}" for line in [*self.fatal.lines(), *self._skippable.lines()])
         advice = ""
         if offer_skipping and self._skippable and not self._skip_bad:
-            advice = f"\nSet data.skip_bad to true to leave out {counted(self._skippable.count, 'bad sample')}."
+            advice = f"\nSet data.skip_bad to true to leave out {plural(self._skippable.count, 'bad sample')}."
         raise DataError(encodable(f"{subject} has {count}:{lines}{advice}"), field="data")
 
     def skipped(self) -> list[str]:
         """Return a warning that lists the skipped samples, if there are any."""
         if not self._skippable:
             return []
-        return ["\n  ".join([f"Skipped {counted(self._skippable.count, 'bad sample')}:", *self._skippable.lines()])]
-
-
-def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+        return ["\n  ".join([f"Skipped {plural(self._skippable.count, 'bad sample')}:", *self._skippable.lines()])]
 
 
 def not_classes(where: str, example: str) -> DataError:

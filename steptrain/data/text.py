@@ -6,12 +6,12 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from functools import partial
 from itertools import filterfalse, islice
+from pathlib import Path
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
-from steptrain.data.unpacking import Opener
+from steptrain.data.unpacking import first_bytes, open_unpacked
 from steptrain.errors import DataError
 
 MAX_LINE_CHARACTERS = 2**26
@@ -27,9 +27,9 @@ _WORD = re.compile(r"(?:[\x80-\xff][0-~]?|[A-Za-z])+")
 _ADVICE = "Set data.encoding to its encoding, such as cp1252 or gbk, or save it as UTF-8."
 
 
-def read_lines(opener: Opener, encoding: str, name: str) -> Iterator[str]:
+def read_lines(path: Path, encoding: str, name: str) -> Iterator[str]:
     """Yield the lines of a file of any size, each with `\\n` for its line end."""
-    with opener() as file:
+    with open_unpacked(path) as file:
         text = io.TextIOWrapper(file, encoding)
         try:
             while line := text.readline(MAX_LINE_CHARACTERS):
@@ -41,30 +41,30 @@ def read_lines(opener: Opener, encoding: str, name: str) -> Iterator[str]:
             raise DataError(f"{name} is not valid {encoding} text. {_ADVICE}", field="data.encoding") from error
 
 
-def candidate_encodings(opener: Opener, name: str, stated: str | None = None) -> Iterator[tuple[str, str | None]]:
-    """Yield the encodings that fit the file, likeliest first, each with a warning if it is a guess.
+def candidate_encodings(path: Path, name: str, stated: str | None = None) -> list[tuple[str, str | None]]:
+    """Return the encodings that fit the file, likeliest first, each with a warning if it is a guess.
 
     `stated` is data.encoding, which only UTF-8's byte order mark overrides. Raises DataError if nothing fits.
     """
-    with opener() as file:
-        head = file.read(_SAMPLE_BYTES)
-    if head.startswith(codecs.BOM_UTF8):
-        stated = "utf-8"
-    if stated:
-        yield stated, None
-        return
+    head = first_bytes(path, _SAMPLE_BYTES)
+    if stated := "utf-8" if head.startswith(codecs.BOM_UTF8) else stated:
+        return [(stated, None)]
     if b"\0" in head:
         # Only UTF-16 and UTF-32 have zero bytes. Surrogates are masked, because the sample may end inside a pair.
-        sample, untried = re.sub(rb"[\xd8-\xdf]", b"N", head), [*_WIDE]
+        sample, allowed = re.sub(rb"[\xd8-\xdf]", b"N", head), list(_WIDE)
     else:
-        sample, untried = _sample_words(opener, name), ["utf_8", *_LEGACY, *_RARE]
-    if (encoding := _best_encoding(sample, untried)) is None:
+        sample, allowed = _sample_words(path, name), ["utf_8", *_LEGACY, *_RARE]
+    # Given several encodings at once, the library stops at the first good one, and a map file needs them all.
+    ranked = sorted(
+        (rank, encoding)
+        for position, encoding in enumerate(allowed)
+        for match in from_bytes(sample, cp_isolation=[encoding], threshold=math.inf, preemptive_behaviour=False)
+        if (rank := _rank(match, position))
+    )
+    if not ranked:
         raise DataError(f"{name} is not a text file in a known encoding. {_ADVICE}", field="data.encoding")
-    while encoding:
-        guess = f"{name} is not UTF-8 and was read as {encoding}. If names look wrong, save it as UTF-8."
-        yield encoding, None if encoding.startswith("utf") else guess
-        untried.remove(encoding)
-        encoding = _best_encoding(sample, untried) if untried else None
+    guess = "{} is not UTF-8 and was read as {}. If names look wrong, save it as UTF-8."
+    return [(encoding, None if encoding.startswith("utf") else guess.format(name, encoding)) for _, encoding in ranked]
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:
@@ -75,28 +75,23 @@ def split_cells(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
-def _sample_words(opener: Opener, name: str) -> bytes:
-    """Collect the file's distinct non-ASCII words, which the numbers of a table would otherwise drown."""
-    lines = partial(read_lines, opener, "latin-1", name)  # one character for each byte
+def _sample_words(path: Path, name: str) -> bytes:
+    """Collect the file's distinct non-ASCII words, which a table's numbers would outweigh. Latin-1 keeps the bytes."""
     # The first few words are taken even if they are ASCII, or the library finds the share of accents suspicious.
-    words = dict.fromkeys(_WORD.findall("".join(islice(lines(), 10)))[:5])
-    for line in filterfalse(str.isascii, lines()):
+    words = dict.fromkeys(_WORD.findall("".join(islice(read_lines(path, "latin-1", name), 10)))[:5])
+    for line in filterfalse(str.isascii, read_lines(path, "latin-1", name)):
         words |= dict.fromkeys(filterfalse(str.isascii, _WORD.findall(line)))
         if len(words) > _SAMPLE_WORDS:
             break
     return " ".join(words).encode("latin-1") or b"0"
 
 
-def _best_encoding(sample: bytes, allowed: list[str]) -> str | None:
-    """Choose among the library's matches. Its own order breaks ties by name, and a few short words mostly tie."""
-    ranked = []
-    for match in from_bytes(sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False):
-        encoding, text = min(match.could_be_from_charset, key=allowed.index), str(match)
-        # A wrong code page makes two characters of one, and a wrong byte order makes CJK characters of digits.
-        non_ascii = sum(not character.isascii() for character in text)
-        if encoding not in _WIDE:
-            cost = match.chaos + non_ascii / len(sample) / 5 + allowed.index(encoding) / 100
-            ranked.append((encoding != "utf_8", encoding in _RARE, cost, encoding))
-        elif "\0" not in text and (match.bom or non_ascii < len(text) * 7 / 8):
-            ranked.append((False, False, non_ascii, encoding))
-    return min(ranked)[-1] if ranked else None
+def _rank(match: CharsetMatch, position: int) -> tuple[bool, bool, float] | None:
+    """Return a sort key, or None to reject the match. The library breaks ties by name, and short words mostly tie."""
+    text = str(match)
+    # A wrong code page makes two characters of one, and a wrong byte order makes CJK characters of digits.
+    non_ascii = sum(not character.isascii() for character in text)
+    if match.encoding in _WIDE:
+        return (False, False, non_ascii) if "\0" not in text and (match.bom or non_ascii < len(text) * 7 / 8) else None
+    cost = match.chaos + non_ascii / len(match.raw) / 5 + position / 100
+    return match.encoding != "utf_8", match.encoding in _RARE, cost

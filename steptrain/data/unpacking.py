@@ -5,15 +5,13 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from steptrain.data.idx import GZIP_MAGIC
 from steptrain.errors import DataError
-
-Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 ALWAYS_ALLOWED_BYTES = 2**28
 # MNIST as CSV packs 8 to 1, and a gzip bomb 1,000 to 1.

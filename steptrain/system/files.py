@@ -43,6 +43,15 @@ def create_file(path: Path, data: bytes, lock_path: Path) -> bool:
     return True
 
 
+def file_start(path: Path, count: int) -> bytes:
+    """Return a file's first bytes, or none if it is not a readable plain file."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(count)
+    return b""
+
+
 def make_folders(folder: Path) -> None:
     """Create a folder and its parents, durably. FileExistsError means that a file is in the way."""
     if folder.is_dir():

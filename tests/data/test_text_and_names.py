@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from functools import partial
 
 import pytest
 
@@ -14,9 +13,8 @@ from tests.support.photos import Packed, fill
 
 
 def read_text(path, stated=None):
-    opener = partial(path.open, "rb")
-    encoding, warning = next(text.candidate_encodings(opener, path.name, stated))
-    return "".join(text.read_lines(opener, encoding, path.name)), warning
+    encoding, warning = text.candidate_encodings(path, path.name, stated)[0]
+    return "".join(text.read_lines(path, encoding, path.name)), warning
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

@@ -5,8 +5,8 @@ import io
 import math
 import tokenize
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,18 +15,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steptrain.data import idx
+from steptrain.data import idx, unpacking
 from steptrain.data.names import is_hidden
-from steptrain.data.unpacking import (
-    Opener,
-    check_download,
-    check_unpacked_size,
-    first_bytes,
-    is_gzipped,
-    open_unpacked,
-    reporting_damage,
-)
 from steptrain.errors import DataError
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 MAX_SAMPLE_VALUES = 2**26
 MAX_COLUMN_MAJOR_BYTES = 2**31
@@ -100,20 +93,20 @@ class StoredArray:
 
 def stored_arrays(path: Path, name: str) -> list[StoredArray]:
     """List a file's arrays, reading only their headers. The content decides the format."""
-    start = first_bytes(path, 512)
+    start, opener = unpacking.first_bytes(path, 512), partial(unpacking.open_unpacked, path)
     if start.startswith(b"PK"):
         return _npz_arrays(path, name)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
-        array = _npy_array(partial(open_unpacked, path), name, "")
+        array = _npy_array(opener, name, "")
     elif idx.starts_as_idx(start):
-        with open_unpacked(path) as file:
+        with unpacking.open_unpacked(path) as file:
             dtype, shape = idx.read_header(file, name)
-        array = StoredArray(name, "", dtype, shape, False, partial(open_unpacked, path), 4 + 4 * len(shape))
+        array = StoredArray(name, "", dtype, shape, False, opener, 4 + 4 * len(shape))
     else:
-        check_download(start, name)
+        unpacking.check_download(start, name)
         raise DataError(f"{name} is not an IDX, npz or npy file")
-    if is_gzipped(path):
-        check_unpacked_size(array.size_bytes, path.stat().st_size, name)
+    if unpacking.is_gzipped(path):
+        unpacking.check_unpacked_size(array.size_bytes, path.stat().st_size, name)
     elif not array.dtype.hasobject and array.header_bytes + array.size_bytes > path.stat().st_size:
         raise _cut_short(array)
     return [array]
@@ -127,7 +120,7 @@ def _cut_short(array: StoredArray) -> DataError:
 
 
 def _npz_arrays(path: Path, name: str) -> list[StoredArray]:
-    with reporting_damage(name), zipfile.ZipFile(path) as archive:
+    with unpacking.reporting_damage(name), zipfile.ZipFile(path) as archive:
         members = [
             member
             for member in archive.namelist()
@@ -136,13 +129,13 @@ def _npz_arrays(path: Path, name: str) -> list[StoredArray]:
     arrays = [_npy_array(partial(_open_member, path, member), name, member.removesuffix(".npy")) for member in members]
     if not arrays:
         raise DataError(f"{name} holds no NumPy arrays")
-    check_unpacked_size(sum(array.size_bytes for array in arrays), path.stat().st_size, name)
+    unpacking.check_unpacked_size(sum(array.size_bytes for array in arrays), path.stat().st_size, name)
     return arrays
 
 
 @contextmanager
 def _open_member(path: Path, member: str) -> Iterator[IO[bytes]]:
-    with reporting_damage(path.name), zipfile.ZipFile(path) as archive:
+    with unpacking.reporting_damage(path.name), zipfile.ZipFile(path) as archive:
         try:
             file = archive.open(member)
         except RuntimeError as error:

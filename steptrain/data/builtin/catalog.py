@@ -6,12 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 DIGITS = tuple("0123456789")
-FILE_NAMES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
+_CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+FILE_NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 # The largest of those files, unpacked, is 47,040,016 bytes.
 MAX_FILE_BYTES = 48_000_000
 CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
@@ -77,18 +73,7 @@ PUBLISHED = {
     ),
     "fashion-mnist": Published(
         name="fashion-mnist",
-        classes=(
-            "T-shirt/top",
-            "Trouser",
-            "Pullover",
-            "Dress",
-            "Coat",
-            "Sandal",
-            "Shirt",
-            "Sneaker",
-            "Bag",
-            "Ankle boot",
-        ),
+        classes=_CLOTHES,
         torchvision_folder="FashionMNIST",
         mirrors=(
             "https://storage.googleapis.com/tensorflow/tf-keras-datasets",

@@ -1,4 +1,7 @@
-"""Decodes one image file as a viewer would show it. The content decides the format, never the suffix."""
+"""Decodes an image file as a viewer shows it, and fits it to one size, the same way in training and prediction.
+
+The content decides the format, never the suffix.
+"""
 
 import contextlib
 import functools
@@ -8,16 +11,26 @@ import math
 import os
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from steptrain.data.images.framing import Frame, Size
+from steptrain.errors import DataError
 
+Size = tuple[int, int]
+"""Height, then width."""
+
+LARGE_PIXELS = 256 * 256
+"""Images with more are scaled down unless a size is asked for."""
+DEFAULT_SIDE = 224
+
+# ITU-R 601, as in Pillow's conversion to grey.
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 MAX_PIXELS = 120_000_000
 """In one image file. Above the 108 megapixels of a phone's sensor, and below where Pillow gives up."""
 # Photos that Pillow opens only with a plug-in. They are reported as errors, not skipped like a text file.
@@ -39,6 +52,71 @@ _HUGE_PIXELS = 16_000_000
 _huge_image = threading.Lock()
 _GREY_MODES = {"1", "L", "LA", "La"}
 _PREMULTIPLIED = {"La": "LA", "RGBa": "RGBA"}
+
+
+@dataclass(frozen=True)
+class Frame:
+    size: Size
+    channels: int | None = None
+    """None leaves each image the channels that it has."""
+    crop_share: float = 1.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+
+    def scale(self, size: Size) -> float:
+        """Return the factor by which an image of this size is scaled."""
+        return max(self.size[0] / size[0], self.size[1] / size[1]) / self.crop_share
+
+    def fit_image(self, image: Image.Image) -> NDArray[Any]:
+        """Return [C, H, W] from an image in mode L or RGB."""
+        if self.channels == 1 and image.mode == "RGB":
+            image = image.convert("L")
+        pixels = np.atleast_3d(np.asarray(self._scale_and_crop(image))).transpose(2, 0, 1)
+        return self._expand_channels(pixels)
+
+    def fit_array(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Return [C, H, W] from [C, h, w], in the same dtype."""
+        if self.channels == 1 and len(values) == 3:
+            if values.dtype == np.uint8:
+                return self.fit_image(Image.fromarray(values.transpose(1, 2, 0)))
+            values = np.tensordot(_LUMA, values, 1)[np.newaxis]
+        if values.shape[1:] != self.size or self.crop_share != 1:
+            values = np.stack([np.asarray(self._scale_and_crop(Image.fromarray(plane))) for plane in values])
+        return self._expand_channels(values)
+
+    def _scale_and_crop(self, image: Image.Image) -> Image.Image:
+        """Scale to cover the frame, and keep the centre."""
+        if (image.height, image.width) == self.size and self.crop_share == 1:
+            return image
+        scale = self.scale((image.height, image.width))
+        top = max(0.0, (image.height - self.size[0] / scale) / 2)
+        left = max(0.0, (image.width - self.size[1] / scale) / 2)
+        box = (left, top, image.width - left, image.height - top)
+        return image.resize(self.size[::-1], Image.Resampling[self.interpolation.upper()], box)
+
+    def _expand_channels(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.channels is None or self.channels == len(values):
+            return np.array(values, order="C")
+        if len(values) != 1:
+            problem = f"the images have {len(values)} channels, and the model takes {self.channels}"
+            raise DataError(problem, field="data")
+        return np.repeat(values, self.channels, axis=0)
+
+
+def choose_size(sizes: Counter[Size], natural: Size | None) -> Size:
+    """Choose one size for images of these `sizes`, when none is asked for. `natural` is the model's own."""
+    if not sizes:
+        return natural or (DEFAULT_SIDE, DEFAULT_SIDE)
+    commonest = max(sizes, key=lambda size: (sizes[size], size))
+    is_small = commonest[0] * commonest[1] <= LARGE_PIXELS
+    if is_small and len(sizes) == 1:
+        return commonest
+    if natural:
+        return natural
+    if is_small and 2 * sizes[commonest] > sizes.total():
+        return commonest
+    short_sides = sorted(min(size) for size in sizes.elements())
+    side = min(DEFAULT_SIDE, short_sides[len(short_sides) // 2])
+    return side, side
 
 
 class BadImageError(Exception):
@@ -100,9 +178,8 @@ def quiet_pillow() -> Iterator[None]:
 @functools.cache
 def _image_suffixes() -> frozenset[str]:
     known = Image.registered_extensions().items()
-    return frozenset(
-        {suffix for suffix, name in known if name in Image.OPEN.keys() - _STUB_FORMATS} | _FOREIGN_SUFFIXES
-    )
+    readable = Image.OPEN.keys() - _STUB_FORMATS
+    return frozenset({suffix for suffix, name in known if name in readable} | _FOREIGN_SUFFIXES)
 
 
 @contextlib.contextmanager

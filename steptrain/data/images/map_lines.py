@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
@@ -162,11 +163,8 @@ def trimmed(line: str) -> str:
 
 def named_image(line: str) -> str | None:
     """Return the part of a line that looks like an image's path, whether or not there is such a file."""
-    for fields in _delimited(line):
-        for field in fields:
-            if has_image_suffix(field):
-                return field
-    return next((path for written, _ in _cuts(trimmed(line)) if has_image_suffix(path := _unquoted(written))), None)
+    paths = (_unquoted(written) for written, _ in _cuts(trimmed(line)))
+    return next(filter(has_image_suffix, chain(*_delimited(line), paths)), None)
 
 
 def _delimited(line: str) -> Iterator[list[str]]:

@@ -6,18 +6,17 @@ A map states neither its encoding nor where its paths start. Both are chosen by 
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
 from steptrain.data.images.map_lines import LineParser, Locator, fields_of, named_image, trimmed
 from steptrain.data.images.photos import Photo, Photos, children, walk
-from steptrain.data.names import split_of
+from steptrain.data.names import Shortlist, plural, split_of
 from steptrain.data.options import PackOptions
-from steptrain.data.source import DataProblem, Shortlist, counted
+from steptrain.data.source import DataProblem
 from steptrain.data.text import candidate_encodings, read_lines
-from steptrain.data.unpacking import open_unpacked
 from steptrain.errors import DataError
+from steptrain.system.files import file_start
 
 _NAME = re.compile(r"(?:map[-_ ]?)?(.+?)[-_ .]?(?:map|list|labels)?(?:\.(?:txt|csv|tsv|lst|map))+", re.I)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
@@ -42,11 +41,7 @@ def is_map(file: Path) -> bool:
     """True if it is named as a map, or its first lines name images or their ids beside only a few other values."""
     if _split_of_map(file.name) and "map" in file.name.lower():
         return True
-    try:
-        with file.open("rb") as stream:
-            start = stream.read(_SNIFF_BYTES)
-    except OSError:
-        return False
+    start = file_start(file, _SNIFF_BYTES)
     # Suffixes are ASCII in every encoding, once UTF-16 has lost its zeros.
     lines = start.replace(b"\0", b"").decode("latin-1").splitlines()[:20]
     return any(len(re.findall(r"[,;\t]", line)) < 8 and named_image(line) for line in lines) or _lists_ids(file, lines)
@@ -70,9 +65,9 @@ def open_maps(files: list[Path], options: PackOptions, *, whole_folder: bool) ->
     if whole_folder:
         listed = {photo.file for photo in found if isinstance(photo, Photo)}
         present = (photo for photo in walk(files[0].parent, "") if isinstance(photo, Photo))
-        if rest := Shortlist.of(p.origin for p in present if p.file not in listed and has_image_suffix(p.file)):
-            warnings.append(f"Left out {counted(rest.count, 'image')} that no map gives a label: {rest}.")
-    elif "train" in seen and (others := Shortlist.of(f.name for f in find_maps(files[0].parent) if f != files[0])):
+        if rest := Shortlist(p.origin for p in present if p.file not in listed and has_image_suffix(p.file)):
+            warnings.append(f"Left out {plural(rest.count, 'image')} that no map gives a label: {rest}.")
+    elif "train" in seen and (others := Shortlist(f.name for f in find_maps(files[0].parent) if f != files[0])):
         warnings.append(f"The data is {files[0].name} alone. Give its folder to have {others} found too.")
     return Photos(lambda: found, warnings)
 
@@ -85,8 +80,7 @@ def _split_of_map(name: str) -> str | None:
 def _read_map(file: Path, split: str, options: PackOptions, warnings: list[str]) -> list[Photo | DataProblem]:
     lines = _decoded_lines(file, options.encoding, warnings)
     locator = _find_base(file, split, _sample_lines(lines), warnings)
-    label_column = options.label_column
-    parser = LineParser(locator, label_column)
+    parser = LineParser(locator, options.label_column)
     found: list[Photo | DataProblem] = []
     unlabelled, last_title = 0, ""
     for number, line in enumerate(lines, 1):
@@ -125,7 +119,7 @@ def _read_map(file: Path, split: str, options: PackOptions, warnings: list[str])
 
     if locator.moved_from is not None:
         warnings.append(f"The absolute paths in {file.name} lead nowhere, so their ends were looked up beside it.")
-    if label_column and parser.label_index is None:
+    if (label_column := options.label_column) and parser.label_index is None:
         raise DataError(f'{file.name} has no header with the column "{label_column}" that data.label_column names')
     if unlabelled == len(found):
         lack = "has no labels" if found else "lists no images"
@@ -168,22 +162,21 @@ def _without_contradictions(found: list[Photo | DataProblem]) -> list[Photo | Da
 
 def _decoded_lines(file: Path, stated: str | None, warnings: list[str]) -> list[str]:
     """Decode a map in the candidate encoding in which most of its files exist."""
-    opener, locators = partial(open_unpacked, file), _locators(file)
+    locators = _locators(file)
 
     def decoded(encoding: str) -> list[str]:
-        return [line.removesuffix("\n") for line in read_lines(opener, encoding, file.name)]
+        return [line.removesuffix("\n") for line in read_lines(file, encoding, file.name)]
 
     def hits(lines: list[str]) -> int:
         lines = _sample_lines([line for line in lines if not line.isascii()])
         return next((count for locator in locators if (count := _hits(locator, lines))), 0)
 
-    candidates = candidate_encodings(opener, file.name, stated)
-    encoding, warning = next(candidates)
+    (encoding, warning), *others = candidate_encodings(file, file.name, stated)
     lines = decoded(encoding)
     # Even valid UTF-8 is no proof: the two bytes of 猫 in GBK are also è.
     if not all(map(str.isascii, lines)):
         most = hits(lines)
-        for encoding, _ in candidates:
+        for encoding, _ in others:
             with suppress(DataError):  # a candidate may fit only the part of the file that was sampled
                 if (count := hits(other := decoded(encoding))) > most:
                     lines, most = other, count
@@ -220,9 +213,7 @@ def _find_base(file: Path, split: str, lines: list[str], warnings: list[str]) ->
         return Locator(file.parent)
     if len(best) > 1:
         one, other = (locator.base.name for locator in best[:2])
-        raise DataError(
-            f"the paths in {file.name} fit both {one}/ and {other}/. TableStart them with the folder's name"
-        )
+        raise DataError(f"the paths in {file.name} fit both {one}/ and {other}/. Start them with the folder's name")
     where = "the folder above it" if best[0].base == file.parent.parent else f"{best[0].base.name}/"
     warnings.append(f"The paths in {file.name} were taken to start in {where}.")
     return best[0]

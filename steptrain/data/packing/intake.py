@@ -3,20 +3,23 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steptrain.data.images.framing import Frame, Size, choose_size, describe_resizing
-from steptrain.data.images.photos import Photos
+from steptrain.data.images.decoding import Frame, Size, choose_size, measure
+from steptrain.data.images.photos import Photo, Photos
+from steptrain.data.names import Shortlist
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packed import SPLITS, Form, Label
 from steptrain.data.packing.spool import Spool
-from steptrain.data.source import DataProblem, Problems, RawSample, Shortlist, Source
+from steptrain.data.source import DataProblem, Problems, RawSample, Source
 from steptrain.errors import DataError
+
+T = TypeVar("T")
 
 _REPORT_EVERY = 64
 # docs/own-data.md states the same limits.
@@ -47,8 +50,8 @@ class Intake:
         self._columns: list[str] | None = None
         self._label_column: str | None = None
 
-    def take_main(self, source: Photos | Source, replaced: Collection[str]) -> None:
-        """Take all splits but those that other data replaces."""
+    def add_main(self, source: Photos | Source, replaced: Collection[str]) -> None:
+        """Add all splits but those that other data replaces."""
         dropped = set()
         for sample in self._samples(source, ""):
             if sample.split in replaced:
@@ -59,7 +62,7 @@ class Intake:
             self._columns, self._label_column = source.columns, source.label_column
         self.warnings += (f"The data's own {split} split is not used: data.{split} is." for split in sorted(dropped))
 
-    def take_as(self, split: str, source: Photos | Source) -> None:
+    def add_split(self, split: str, source: Photos | Source) -> None:
         prefix = f"data.{split}: "
         found: set[str] = set()
         order: list[int] | None = None
@@ -70,9 +73,11 @@ class Intake:
             values = sample.values if order is None else sample.values[order]
             self._add(replace(sample, values=values, origin=prefix + sample.origin), split)
         if len(found) > 1:
-            self.problems.refuse(f"{prefix}it has the splits {' and '.join(sorted(found))}. Give the path of only one")
+            self.problems.fatal.add(
+                f"{prefix}it has the splits {' and '.join(sorted(found))}. Give the path of only one"
+            )
         elif not found:
-            self.problems.refuse(f"{prefix}it has no labelled samples")
+            self.problems.fatal.add(f"{prefix}it has no labelled samples")
 
     def form(self, classes: list[Label]) -> Form:
         assert self._widest is not None
@@ -92,9 +97,16 @@ class Intake:
         if self._frame is None:
             unused = self._options.image_size is not None
             return ["The image size is not used, since the samples are features and not images."] if unused else []
-        if self._options.image_size and len(self._sizes) < 2:
+        sizes, size = self._sizes, self._frame.size
+        resized = sizes.total() - sizes[size]
+        if not resized or (self._options.image_size and len(sizes) < 2):
             return []
-        return [warning] if (warning := describe_resizing(self._sizes, self._frame.size)) else []
+        by_area = [f"{height}x{width}" for height, width in sorted(sizes, key=lambda size: (math.prod(size), size))]
+        found = f"mixed sizes, from {by_area[0]} to" if len(sizes) > 1 else "the large size"
+        return [
+            f"The images have {found} {by_area[-1]} (height x width). {resized:,} of {sizes.total():,} were "
+            f"resized to {size[0]}x{size[1]} and cropped at the centre. Set data.image_size to choose the size."
+        ]
 
     def _samples(self, source: Photos | Source, prefix: str) -> Iterator[RawSample]:
         total: int | None
@@ -103,10 +115,8 @@ class Intake:
             results = source.read(frame)
         else:
             total, results = source.expected_samples, self._fitted(source)
-        done, is_room_checked = 0, False
-        for done, result in enumerate(results, 1):
-            if done % _REPORT_EVERY == 1:
-                self._on_progress("Reading", done, total and max(total, done))
+        is_room_checked = False
+        for result in self._with_progress("Reading", results, total):
             if isinstance(result, DataProblem):
                 self.problems.add(replace(result, message=prefix + result.message))
                 continue
@@ -115,7 +125,6 @@ class Intake:
                 self._spool.check_room(result.values.nbytes * total)
                 is_room_checked = True
             yield result
-        self._on_progress("Reading", done, done)
         if isinstance(source, Photos):
             self._sizes += source.sizes
         self.warnings += (prefix + warning for warning in source.warnings)
@@ -124,15 +133,17 @@ class Intake:
         """Count the files and, if the size is not chosen yet, choose it from their headers."""
         if self._frame or self._options.image_size:
             return sum(1 for _ in photos.listing()), self._frame_for(Counter())
-        sizes: Counter[Size] = Counter()
+        listing = self._with_progress("Scanning", photos.listing(), None)
+        sizes = Counter(measure(photo.file) if isinstance(photo, Photo) else None for photo in listing)
+        return sizes.total(), self._frame_for(Counter({size: count for size, count in sizes.items() if size}))
+
+    def _with_progress(self, phase: str, items: Iterable[T], total: int | None) -> Iterator[T]:
         done = 0
-        for done, size in enumerate(photos.survey(), 1):
+        for done, item in enumerate(items, 1):
             if done % _REPORT_EVERY == 1:
-                self._on_progress("Scanning", done, None)
-            if size:
-                sizes[size] += 1
-        self._on_progress("Scanning", done, done)
-        return done, self._frame_for(sizes)
+                self._on_progress(phase, done, total and max(total, done))
+            yield item
+        self._on_progress(phase, done, done)
 
     def _frame_for(self, sizes: Counter[Size]) -> Frame:
         if self._frame is None:
@@ -157,7 +168,7 @@ class Intake:
         if not ours or not theirs or ours == theirs or source.kind != "features":
             return None
         if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
-            differing = Shortlist.of(sorted(set(ours) ^ set(theirs)))
+            differing = Shortlist(sorted(set(ours) ^ set(theirs)))
             raise DataError(f"{prefix}its columns are not those of the training data: {differing}", field="data")
         return [theirs.index(name) for name in ours]
 
@@ -218,13 +229,13 @@ class Labels:
         if are_integers:
             trained.sort(key=int)
         if len(trained) == 1:
-            problems.refuse(f'all training samples have the label "{trained[0]}", and it takes two classes or more')
+            problems.fatal.add(f'all training samples have the label "{trained[0]}", and it takes two classes or more')
 
         spellings = defaultdict(list)
         for label in trained:
             spellings[_spelling_key(label)].append(label)
         groups = (" and ".join(f'"{label}"' for label in alike) for alike in spellings.values() if len(alike) > 1)
-        if similar := Shortlist.of(groups):
+        if similar := Shortlist(groups):
             warnings.append(f"Some labels differ only in spelling, and are separate classes: {similar}.")
 
         indices = {label: index for index, label in enumerate(trained)}
@@ -237,9 +248,8 @@ class Labels:
                     indices[label] = indices[alike[0]]
                     respelt.add(f'"{label}" as "{alike[0]}"')
                 elif trained:
-                    problems.refuse(
-                        f'{origin}: the class "{label}" is in the {split} data but not in the training data'
-                    )
+                    problem = f'the class "{label}" is in the {split} data but not in the training data'
+                    problems.fatal.add(f"{origin}: {problem}")
         if respelt:
             warnings.append(f"Some labels were read as the training data spells them: {respelt}.")
         classes: list[Label] = [int(label) if are_integers else label for label in trained]

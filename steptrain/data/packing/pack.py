@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from steptrain.data.discovery import recognise
 from steptrain.data.images.decoding import quiet_pillow
-from steptrain.data.names import encodable
+from steptrain.data.names import encodable, plural
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packed import SPLITS, Form, PackedData, PackedSplit, Shard, encode_shard
 from steptrain.data.packing.intake import Intake
 from steptrain.data.packing.spool import Rows, Spool, by_content, describe_duplicates, hold_out
-from steptrain.data.source import Source, counted
+from steptrain.data.source import Source
 from steptrain.errors import DataError
 from steptrain.uploads.chunks import CHUNK_BYTES, Put
 
@@ -53,11 +53,13 @@ def pack(path: Path, options: PackOptions, put: Put, on_progress: OnProgress = l
     """
     with gather(path, options, on_progress) as data:
         moments = _Moments(data.form.shape[0])
+        sample_bytes = math.prod(data.form.shape) * np.dtype(data.form.dtype).itemsize + _LABEL_BYTES
+        per_shard = max(1, CHUNK_BYTES // sample_bytes)
         splits = {}
         done, total = 0, sum(map(len, data.splits.values()))
         for split, rows in data.splits.items():
             shards = []
-            for part in np.array_split(rows, _shard_count(data, len(rows))):
+            for part in np.array_split(rows, math.ceil(len(rows) / per_shard)):
                 inputs = data.values(part)
                 if split == "train":
                     moments.add(inputs)
@@ -75,11 +77,6 @@ def pack(path: Path, options: PackOptions, put: Put, on_progress: OnProgress = l
             fingerprint=data.fingerprint,
             warnings=data.warnings,
         )
-
-
-def _shard_count(data: Gathered, samples: int) -> int:
-    sample_bytes = math.prod(data.form.shape) * np.dtype(data.form.dtype).itemsize + _LABEL_BYTES
-    return math.ceil(samples / max(1, CHUNK_BYTES // sample_bytes))
 
 
 class _Moments:
@@ -124,7 +121,7 @@ def gather(data: Path | Source, options: PackOptions, on_progress: OnProgress) -
         if not intake.splits["train"] and not intake.problems.fatal:
             found = " and ".join(split for split in SPLITS if intake.splits[split])
             lack = f"there is {found} data, but no training data." if found else "there is no usable sample."
-            intake.problems.refuse(" ".join([lack, *intake.warnings]))
+            intake.problems.fatal.add(" ".join([lack, *intake.warnings]))
         intake.problems.check(subject)
 
         form = intake.form(classes)
@@ -141,16 +138,15 @@ def gather(data: Path | Source, options: PackOptions, on_progress: OnProgress) -
 def _read(data: Path | Source, options: PackOptions, intake: Intake, subject: str) -> None:
     # All are opened before any is read, so that a mistyped path is reported at once.
     main = recognise(data, options) if isinstance(data, Path) else data
-    others = {
-        split: recognise(path, options) for split, path in options.extra_splits().items() if isinstance(path, Path)
-    }
+    paths = {split: path for split, path in options.extra_splits().items() if isinstance(path, Path)}
+    others = {split: recognise(path, options) for split, path in paths.items()}
     try:
-        intake.take_main(main, replaced=others)
+        intake.add_main(main, replaced=others)
         for split, source in others.items():
-            intake.take_as(split, source)
+            intake.add_split(split, source)
     except DataError as error:
         # Also report the problems that were found before this one.
-        intake.problems.refuse(error.message)
+        intake.problems.fatal.add(error.message)
         intake.problems.check(subject)
 
 
@@ -171,7 +167,7 @@ def _complete_splits(rows: Rows, options: PackOptions, *, are_images: bool) -> l
     hold_out(rows, shares, keep_duplicates_together=are_images)
     for split in shares:
         if size(split):
-            held = f"{size(split):,} of {counted(before, 'training sample')}"
+            held = f"{size(split):,} of {plural(before, 'training sample')}"
             warnings.append(f"{reason}{held} were held out as {split} data, a like share of each class.")
         else:
             warnings.append(f"{reason}No class has enough different samples for any to be held out as {split} data.")

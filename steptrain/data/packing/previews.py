@@ -35,7 +35,8 @@ def write_sheet(data: Gathered, file: Path) -> None:
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
     for index, label in enumerate(classes):
         top = index * row_height
-        pen.text((_GAP, top + _GAP), f"{_drawable(str(label))} ({counts[index]:,})", "black", font)
+        name = ascii(str(label)[:100])[1:-1]  # Pillow's own font draws all other characters as the same empty box
+        pen.text((_GAP, top + _GAP), f"{name} ({counts[index]:,})", "black", font)
         for column, image in enumerate(_pictures(data, train[train["label"] == index][:_COLUMNS])):
             sheet.paste(image.resize((width, height), resample), (_GAP + column * (width + _GAP), top + _CAPTION))
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -47,11 +48,6 @@ def _pictures(data: Gathered, rows: Rows) -> list[Image.Image]:
     if values.dtype != np.uint8:
         values = ((values - values.min()) * (255 / (float(np.ptp(values)) or 1))).astype(np.uint8)
     return [Image.fromarray(sample.transpose(1, 2, 0) if len(sample) == 3 else sample[0]) for sample in values]
-
-
-def _drawable(label: str) -> str:
-    """Escape non-ASCII characters, which Pillow's own font would draw as identical empty boxes."""
-    return ascii(label[:100])[1:-1]
 
 
 def check_free(folder: Path) -> None:

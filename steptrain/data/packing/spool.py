@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steptrain.data.names import plural
 from steptrain.data.packed import SPLITS
-from steptrain.data.source import RawSample, counted
+from steptrain.data.source import RawSample
 from steptrain.errors import DataError
 
 ROW = np.dtype(
@@ -106,7 +107,7 @@ def hold_out(rows: Rows, shares: dict[str, float], *, keep_duplicates_together: 
     """
     train = np.flatnonzero(rows["split"] == _TRAIN)
     labels = rows["label"][train]
-    starts = _group_starts(rows[train]) if keep_duplicates_together else np.arange(len(train))
+    starts = np.flatnonzero(np.r_[True, ~_is_copy(rows[train])]) if keep_duplicates_together else np.arange(len(train))
     sizes = np.diff(starts, append=len(train))
     splits = np.full(len(starts), _TRAIN)
     # Copies that disagree on their label belong to no one class, and stay.
@@ -132,7 +133,7 @@ def describe_duplicates(rows: Rows, spool: Spool) -> list[str]:
         if len(found := np.flatnonzero(is_copy & (rows[column][1:] != rows[column][:-1]))):
             one, other = sorted(spool.names(row)[0] for row in rows[found[0] : found[0] + 2])
             warnings.append(
-                f"Found {counted(len(found), 'image')} with an exact copy {harm}, such as {one} and {other}."
+                f"Found {plural(len(found), 'image')} with an exact copy {harm}, such as {one} and {other}."
             )
     return warnings
 
@@ -140,7 +141,3 @@ def describe_duplicates(rows: Rows, spool: Spool) -> list[str]:
 def _is_copy(rows: Rows) -> NDArray[np.bool_]:
     """For each row but the first, whether it has the content of the one before."""
     return np.asarray((rows["digest"][1:] == rows["digest"][:-1]).all(axis=1))
-
-
-def _group_starts(rows: Rows) -> NDArray[np.intp]:
-    return np.flatnonzero(np.concatenate([[True], ~_is_copy(rows)]))

@@ -24,7 +24,7 @@ class Columns:
 
 def choose_columns(table: Table, wanted: str | None, others: list[Table]) -> Columns:
     """Choose the training table's label and features. Guesses are added to the table's warnings."""
-    label = _stated_label(table, wanted) if wanted is not None else _only_named(table, PLAIN_NAMES)
+    label = _stated_label(table, wanted) if wanted is not None else _named_label(table)
     columns = data_columns(table, keep=label)
     reason = None
     if label is None:
@@ -48,11 +48,7 @@ def choose_columns(table: Table, wanted: str | None, others: list[Table]) -> Col
 
 def data_columns(table: Table, keep: int | None = None) -> list[int]:
     """Return all columns but blank ones, row numbers and remarks."""
-    columns = [
-        column
-        for column in range(table.width)
-        if column == keep or not is_blank(table, column) or (table.names and table.names[column])
-    ]
+    columns = [column for column in range(table.width) if column == keep or column not in table.gaps]
     used = []
     for column in columns:
         if column != keep and _identifies_rows(table, column, column == columns[0]):
@@ -64,24 +60,18 @@ def data_columns(table: Table, keep: int | None = None) -> list[int]:
     return used
 
 
-def is_blank(table: Table, column: int) -> bool:
-    return column in table.empty and not any(row.cells[column] for row in table.survey.values())
-
-
 def match_names(table: Table, features: list[str], label: str | None) -> Columns:
     """Find the training table's columns in another table that has a header."""
     positions = _positions(table, features)
-    if missing := [name for name in features if name_key(name) not in positions]:
-        raise DataError(
-            f"{table.name} lacks columns that training has: {_abridged([quoted(name) for name in missing])}"
-        )
+    if missing := [quoted(name) for name in features if name_key(name) not in positions]:
+        raise DataError(f"{table.name} lacks columns that training has: {_abridged(missing)}")
     used = [positions[name_key(name)] for name in features]
     names = table.names or []
     spare = sorted(set(range(table.width)) - set(used))
     labels = [column for column in spare if label and name_key(names[column]) == name_key(label)]
     labels = labels or [column for column in spare if is_label_name(names[column], PLAIN_NAMES)]
     found = labels[0] if len(labels) == 1 else None
-    if unused := [table.title(column) for column in spare if column != found and not is_blank(table, column)]:
+    if unused := [table.title(column) for column in spare if column != found and column not in table.blank]:
         table.warnings.append(f"{table.name}: not used: {_abridged(unused)}.")
     return Columns(used, found)
 
@@ -92,11 +82,9 @@ def label_by_values(table: Table, columns: list[int]) -> tuple[int, str] | None:
     may_be_pixels = _may_be_pixels_and_label(columns)
     if texts := [column for column in columns if table.is_text(column)]:
         # Text before a last column of classes may be a feature.
-        rival = (
-            texts[0] != last and _holds_classes(table, last) and _commonest_share(table, last) * len(table.survey) > 2
-        )
-        plain = len(texts) == 1 and (may_be_pixels or not rival)
-        return (texts[0], "it alone holds text") if plain else None
+        last_is_class = _holds_classes(table, last) and _commonest_share(table, last) * len(table.survey) > 2
+        is_clear = len(texts) == 1 and (may_be_pixels or texts[0] == last or not last_is_class)
+        return (texts[0], "it alone holds text") if is_clear else None
     ends = [column for column in (first, last) if _holds_classes(table, column)]
     if may_be_pixels:
         # A corner pixel has few values too, but nearly always the same one.
@@ -112,20 +100,17 @@ def label_by_values(table: Table, columns: list[int]) -> tuple[int, str] | None:
 def _stated_label(table: Table, wanted: str) -> int:
     if (column := _positions(table, [wanted]).get(name_key(wanted))) is not None:
         return column
-    filled = [column for column in range(table.width) if not is_blank(table, column)]
+    filled = [column for column in range(table.width) if column not in table.blank]
     numbered = {"first": filled[0], "last": filled[-1]} | {str(column + 1): column for column in filled}
     if name_key(wanted) in numbered:
         return numbered[name_key(wanted)]
-    raise DataError(f"{table.name} has no column {quoted(wanted)}. {_choices(table)}", field="data.label_column")
+    raise _label_error(table, f"{table.name} has no column {quoted(wanted)}")
 
 
-def _only_named(table: Table, usual: frozenset[str]) -> int | None:
-    named = [column for column, name in enumerate(table.names or []) if is_label_name(name, usual)]
+def _named_label(table: Table) -> int | None:
+    named = [column for column, name in enumerate(table.names or []) if is_label_name(name, PLAIN_NAMES)]
     if len(named) > 1:
-        raise DataError(
-            f"{table.name}: {' or '.join(map(table.title, named))} could be the label. {_choices(table)}",
-            field="data.label_column",
-        )
+        raise _label_error(table, f"{table.name}: {' or '.join(map(table.title, named))} could be the label")
     return named[0] if named else None
 
 
@@ -155,11 +140,8 @@ def _guess_label(table: Table, columns: list[int], others: list[Table]) -> tuple
         return likely[0], "of its name"
     if columns and (guess := label_by_values(table, columns)):
         return guess
-    raise DataError(
-        f"{table.name}: no column is clearly the label. {_choices(table)} To predict a quantity instead of a class, "
-        "write a Recipe that reads the file through `files`.",
-        field="data.label_column",
-    )
+    advice = " To predict a quantity instead of a class, write a Recipe that reads the file through `files`."
+    raise _label_error(table, f"{table.name}: no column is clearly the label", advice)
 
 
 def _may_be_pixels_and_label(columns: list[int]) -> bool:
@@ -216,10 +198,11 @@ def _positions(table: Table, needed: list[str]) -> dict[str, int]:
     return {key: column for column, key in enumerate(keys)}
 
 
-def _choices(table: Table) -> str:
+def _label_error(table: Table, problem: str, advice: str = "") -> DataError:
+    fix = f"It has no header, so set data.label_column to first, last, or a number from 1 to {table.width}."
     if table.names:
-        return f"Set data.label_column to one of {_abridged([quoted(name) for name in table.names if name])}."
-    return f"It has no header, so set data.label_column to first, last, or a number from 1 to {table.width}."
+        fix = f"Set data.label_column to one of {_abridged([quoted(name) for name in table.names if name])}."
+    return DataError(f"{problem}. {fix}{advice}", field="data.label_column")
 
 
 def _abridged(items: list[str]) -> str:

@@ -14,19 +14,9 @@ from steptrain.data.names import is_missing, normal
 from steptrain.data.options import PackOptions
 from steptrain.data.pixels import MIN_GUESSED_PIXELS, ValueLayout, are_bytes, flat_layout, square_shape
 from steptrain.data.source import DataProblem, RawSample, Source, not_classes
-from steptrain.data.tables.cells import (
-    PLAIN_NAMES,
-    is_ambiguous,
-    is_label_name,
-    is_number,
-    number_label,
-    plain_number,
-    readings,
-    whole_number,
-)
-from steptrain.data.tables.columns import Columns, choose_columns, data_columns, is_blank, match_names
-from steptrain.data.tables.parsing import Row
-from steptrain.data.tables.table import Table, quoted
+from steptrain.data.tables import cells
+from steptrain.data.tables.columns import Columns, choose_columns, data_columns, match_names
+from steptrain.data.tables.table import Row, Table, quoted
 from steptrain.errors import DataError
 
 _PIXEL_NAME = re.compile(r"(pixels?|pix|px)[\W_]*\d+([\W_]+\d+)*|\d+x\d+", re.I)
@@ -119,7 +109,7 @@ def _match(table: Table, train: Table, columns: Columns) -> Columns:
     if table.names or train.names:
         table.warnings.append(f"Only one of {train.name} and {table.name} has a header, so columns match by position.")
     own, count = data_columns(table), len(columns.features)
-    named = [column for column in own if table.names and is_label_name(table.names[column], PLAIN_NAMES)]
+    named = [column for column in own if table.names and cells.is_label_name(table.names[column], cells.PLAIN_NAMES)]
     if table.width == train.width and len(own) > count and named in ([], [columns.label]):
         return columns
     if len(own) == count and not named:
@@ -134,17 +124,14 @@ def _unusable_columns(table: Table, features: list[int]) -> Iterator[DataProblem
     """Report an empty or text column once, instead of once for each row."""
     for column in features:
         if column in table.empty:
-            yield DataProblem(
-                f"{table.name}: {table.title(column)} has no values. Fill it or remove it.", skippable=False
-            )
+            message = f"{table.name}: {table.title(column)} has no values. Fill it or remove it."
+            yield DataProblem(message, skippable=False)
         elif table.is_text(column):
-            row = next(row for row in table.survey.values() if row.cells[column] and not is_number(row.cells[column]))
-            yield DataProblem(
-                f"{table.name} line {row.line}, {table.title(column)}: {quoted(row.cells[column])} is not a number, "
-                "nor is most of that column. Encode it as numbers or remove it; if it is the label, set "
-                "data.label_column.",
-                skippable=False,
-            )
+            filled = (row for row in table.survey.values() if row.cells[column])
+            row = next(row for row in filled if not cells.is_number(row.cells[column]))
+            advice = "Encode it as numbers or remove it; if it is the label, set data.label_column."
+            problem = _problem(table, row, column, f"is not a number, nor is most of that column. {advice}")
+            yield DataProblem(problem.message, skippable=False)
 
 
 class ValueReader:
@@ -152,34 +139,32 @@ class ValueReader:
         self._table, self._features, self._layout = table, features, layout
         marks = {table.marks[column] for column in features}
         self._mark = marks.pop() if len(marks) == 1 else None
-        names = table.names or [""] * table.width
-        self._gaps = [column for column in table.empty if not names[column] and is_blank(table, column)]
 
     def read(self, row: Row) -> NDArray[Any] | DataProblem:
-        for column in self._gaps:
+        for column in self._table.gaps:
             if row.cells[column]:
                 return _problem(self._table, row, column, "is in a column that is otherwise empty")
-        cells = [row.cells[column] for column in self._features]
+        texts = [row.cells[column] for column in self._features]
         if self._layout.dtype == "uint8":
             with suppress(KeyError):
-                return self._layout.arrange(np.frombuffer(bytes(map(_BYTES.__getitem__, cells)), np.uint8))
-        numbers = self._plain_numbers(cells)
+                return self._layout.arrange(np.frombuffer(bytes(map(_BYTES.__getitem__, texts)), np.uint8))
+        numbers = self._plain_numbers(texts)
         if numbers is None or not self._in_range(numbers).all():
-            texts = [plain_number(row.cells[column], self._table.marks[column]) for column in self._features]
-            numbers = np.array([float(text or "nan") for text in texts])
+            plain = [cells.plain_number(row.cells[column], self._table.marks[column]) for column in self._features]
+            numbers = np.array([float(text or "nan") for text in plain])
             if len(bad := np.flatnonzero(~self._in_range(numbers))):
                 return self._explain(row, self._features[bad[0]], len(bad) - 1)
         return self._layout.arrange(numbers)
 
-    def _plain_numbers(self, cells: list[str]) -> NDArray[np.float64] | None:
+    def _plain_numbers(self, texts: list[str]) -> NDArray[np.float64] | None:
         """Parse with `float`, which is fast. Return None where it would misread: 1_000, or a point for thousands."""
-        text = "".join(cells)
-        if "_" in text or (self._mark != "." and "." in text):
+        joined = "".join(texts)
+        if "_" in joined or (self._mark != "." and "." in joined):
             return None
         if self._mark == ",":
-            cells = [cell.replace(",", ".") for cell in cells]
+            texts = [text.replace(",", ".") for text in texts]
         try:
-            return np.fromiter(map(float, cells), np.float64, len(cells))
+            return np.fromiter(map(float, texts), np.float64, len(texts))
         except ValueError:
             return None
 
@@ -188,11 +173,11 @@ class ValueReader:
 
     def _explain(self, row: Row, column: int, more: int) -> DataProblem:
         cell = row.cells[column]
-        if is_ambiguous(cell) and self._table.marks[column] is None:
+        if cells.is_ambiguous(cell) and self._table.marks[column] is None:
             return _ambiguity(self._table, row, column)
         if is_missing(cell):
             reason = "stands for a missing value" if cell else "has no value"
-        elif not is_number(cell):
+        elif not cells.is_number(cell):
             reason = "is not a number"
         else:
             reason = "is not a pixel value from 0 to 255" if self._layout.dtype == "uint8" else "is too large"
@@ -205,22 +190,22 @@ class LabelReader:
         self._counts = Counter(table.values(column))
         self._numeric = not table.is_text(column)
         # False for a small table whose labels are digits and letters, each of which may occur only once.
-        self._mostly_numbers = self._numeric and sum(not is_number(cell) for cell in self._counts) <= 2
+        self._mostly_numbers = self._numeric and sum(not cells.is_number(cell) for cell in self._counts) <= 2
         fractions = [cell for cell in self._counts if self._is_fraction(cell)]
         if self._numeric and len(fractions) > 1:
             raise not_classes(f"{table.name}: {table.title(column)}", fractions[0])
 
     def read(self, row: Row) -> str | DataProblem:
         cell = row.cells[self._column]
-        if self._numeric and (number := whole_number(cell, self._mark)) is not None:
-            return number_label(cell, number)
-        if self._numeric and is_ambiguous(cell) and self._mark is None:
+        if self._numeric and (number := cells.whole_number(cell, self._mark)) is not None:
+            return cells.number_label(cell, number)
+        if self._numeric and cells.is_ambiguous(cell) and self._mark is None:
             return _ambiguity(self._table, row, self._column)
         if is_missing(cell):
             reason = "stands for a missing label (if it is a class, rename it)" if cell else "has no label"
         elif self._numeric and self._is_fraction(cell):
             reason = "is not a whole number, as the other labels are"
-        elif self._mostly_numbers and self._counts[cell] <= 1 and not is_number(cell):
+        elif self._mostly_numbers and self._counts[cell] <= 1 and not cells.is_number(cell):
             reason = "is text, while the other labels are numbers"
         elif "\n" in cell:
             reason = "runs over several lines"
@@ -229,11 +214,15 @@ class LabelReader:
         return _problem(self._table, row, self._column, reason)
 
     def _is_fraction(self, cell: str) -> bool:
-        return not cell.isalpha() and bool(plain_number(cell, self._mark)) and whole_number(cell, self._mark) is None
+        return (
+            not cell.isalpha()
+            and bool(cells.plain_number(cell, self._mark))
+            and cells.whole_number(cell, self._mark) is None
+        )
 
 
 def _ambiguity(table: Table, row: Row, column: int) -> DataProblem:
-    choices = " or ".join(readings(row.cells[column]).values())
+    choices = " or ".join(cells.readings(row.cells[column]).values())
     return _problem(table, row, column, f"may mean {choices}. Save it with decimal points and no thousands separators")
 
 

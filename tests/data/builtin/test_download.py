@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from steptrain.data.builtin import download
+from steptrain.data.builtin import loading
 from steptrain.data.builtin.catalog import FILE_NAMES, PUBLISHED
 from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import DataError, SettingError
@@ -132,7 +132,7 @@ def test_a_damaged_file_is_named_and_never_overwritten(mirror, data_dir):
 )
 @pytest.mark.slow
 def test_a_bad_download_is_named_and_not_kept(mirror, data_dir, monkeypatch, body, problem):
-    monkeypatch.setattr(download.PublishedFiles, "_max_bytes", 5000)
+    monkeypatch.setattr(loading.PublishedFiles, "_max_bytes", 5000)
     mirror.files[FIRST_FILE] = body
     with pytest.raises(DataError, match=f"{mirror.url}/{FIRST_FILE} .*{problem}"):
         load_builtin("mnist", data_dir, mirror=mirror.url)
@@ -150,7 +150,7 @@ def test_with_no_network_the_error_says_what_to_do(small, data_dir):
 
 @pytest.mark.slow
 def test_a_silent_mirror_is_given_up(small, data_dir, monkeypatch):
-    monkeypatch.setattr(download, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(loading, "SILENCE_SECONDS", 0.1)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         pytest.raises(DataError, match="answer in time"),

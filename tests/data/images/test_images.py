@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from steptrain.data.images.decoding import BadImageError, decode, measure
-from steptrain.data.images.framing import Frame
+from steptrain.data.images.decoding import BadImageError, Frame, decode, measure
 from steptrain.data.inputs import read_inputs
 from steptrain.errors import DataError
 from tests.support.photos import Packed, fill, noise, save

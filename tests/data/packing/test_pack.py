@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from steptrain.data.images.framing import choose_size
+from steptrain.data.images.decoding import choose_size
 from steptrain.data.inputs import read_inputs
 from steptrain.data.packing import intake
 from steptrain.data.packing import pack as packing
