@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import steptrain
-from steptrain.cli import data, doctor, hosts, results, runs, training
+from steptrain.cli import data, hosts, results, runs, training
 from steptrain.cli.output import INTERRUPTED, output
 from steptrain.embedded.serving import Terminated, exit_normally_on_signals
 from steptrain.errors import InputError, SteptrainError
@@ -18,7 +18,7 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
     "Inspect": [runs.list_runs, runs.show, runs.logs, runs.checkpoints],
     "Use": [results.export, results.predict, results.track],
     "Control": [runs.pause, runs.cancel, runs.delete, runs.gc],
-    "Hosts": [hosts.serve, hosts.stop, hosts.login, doctor.doctor],
+    "Hosts": [hosts.serve, hosts.stop, hosts.login, hosts.doctor],
 }
 
 

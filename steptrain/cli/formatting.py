@@ -9,8 +9,19 @@ from rich.text import Text
 from steptrain.client import Run
 from steptrain.client.connection import Json
 from steptrain.client.display.progress import describe
-from steptrain.client.display.tables import Row, facts, settings_of, status, table, trial_table
-from steptrain.client.display.text import duration, number, one_line, plural, printable
+from steptrain.client.display.text import (
+    Row,
+    describe_trial,
+    duration,
+    facts,
+    number,
+    one_line,
+    printable,
+    status,
+    table,
+    trial_table,
+)
+from steptrain.data.names import plural
 from steptrain.spec.materials import is_reference
 
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}
@@ -52,20 +63,20 @@ def trials(run: Run, most_rows: int = _SUMMARY_TRIALS) -> list[Text]:
     return [*trial_table(run.to_json(), most_rows), Text()] if run.trials else []
 
 
-def advice(run: Run, subject: str) -> list[Text]:
+def advice(run: Run, run_args: str) -> list[Text]:
     if run.search:
         return [Text(f"It is a trial of the search {run.search}.")]
     if run.status == "paused":
         hours = run.spec["limits"]["compute_hours"]
         spent = hours and run.progress["compute_seconds"] >= hours * 3600 - 0.001
         more = f" --set limits.compute_hours={2 * hours:g}" if spent else ""
-        return [Text(f"Continue with: steptrain resume {subject}{more}")]
+        return [Text(f"Continue with: steptrain resume {run_args}{more}")]
     if run.error and run.error["code"] == "no_result":
-        return facts([("details", f"steptrain show {subject}"), ("once fixed", "start a new search")])
+        return facts([("details", f"steptrain show {run_args}"), ("once fixed", "start a new search")])
     if run.status == "failed":
-        rows = [("details", f"steptrain logs {subject}"), ("try again", f"steptrain resume {subject}")]
+        rows = [("details", f"steptrain logs {run_args}"), ("try again", f"steptrain resume {run_args}")]
         if run.spec.get("code") and not run.spec.get("search"):
-            rows.append(("with fixed code", f"steptrain resume {subject} --code PROJECT_FOLDER"))
+            rows.append(("with fixed code", f"steptrain resume {run_args} --code PROJECT_FOLDER"))
         return facts(rows)
     return []
 
@@ -135,7 +146,7 @@ def _results(run: Run) -> list[Row]:
         if name != "loss" or "accuracy" not in means
     ]
     if winner := next((trial for trial in run.trials or [] if trial["id"] == result["best_trial"]), None):
-        rows.insert(0, ("best trial", f"{winner['id']}: {settings_of(run.to_json(), winner)}"))
+        rows.insert(0, ("best trial", f"{winner['id']}: {describe_trial(run.to_json(), winner)}"))
     else:
         epochs += f", in {plural(len(run.steps), 'step')}"
     rows += [("final loss", number(result["final_loss"])), ("epochs", epochs)]

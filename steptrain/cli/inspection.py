@@ -10,9 +10,9 @@ from rich.text import Text
 
 from steptrain.cli.output import output
 from steptrain.client.display.progress import TaskLine
-from steptrain.client.display.tables import table
-from steptrain.client.display.text import one_line
+from steptrain.client.display.text import one_line, table
 from steptrain.client.upload.prepare import pack_options
+from steptrain.client.upload.weights import preprocessing_of
 from steptrain.data.builtin.catalog import Dataset
 from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.options import OnProgress, PackOptions
@@ -40,7 +40,7 @@ def report(path: str, spec: Spec, sheet: Path | None, maps: Path | None) -> None
                 output.note(f"Wrote {sheet}{part}.")
             if maps:
                 output.note(f"Wrote {', '.join(map(str, write_maps(data, maps)))}.")
-            output.result(_as_json(data), *_for_people(data))
+            output.result(_as_json(data), *_as_text(data))
     except DataError as error:
         raise _BadDataError(error.message, field=error.field) from None
 
@@ -67,7 +67,8 @@ class _Builtin(Source):
 @contextlib.contextmanager
 def _gathered(spec: Spec, path: str, on_progress: OnProgress) -> Iterator[Gathered]:
     if not spec.data.is_builtin:
-        with gather(Path(path).expanduser(), pack_options(spec, Path()), on_progress) as data:
+        options = pack_options(spec, Path(), preprocessing_of(spec, Path()))
+        with gather(Path(path).expanduser(), options, on_progress) as data:
             yield data
         return
     if spec.data.validation or spec.data.size:
@@ -92,7 +93,7 @@ def _as_json(data: Gathered) -> dict[str, object]:
     }
 
 
-def _for_people(data: Gathered) -> list[Text]:
+def _as_text(data: Gathered) -> list[Text]:
     form = data.form
     shape = "x".join(map(str, form.shape))
     samples = f"images of {shape} (channels x height x width)" if form.kind == "image" else f"rows of {shape} features"

@@ -31,10 +31,10 @@ class Output:
                 stream.reconfigure(errors="backslashreplace")  # the console's encoding may lack a name's letters
         warnings.showwarning = lambda message, *_where, **_how: self.warn(str(message))
 
-    def result(self, value: object, *for_people: RenderableType) -> None:
-        """Print a command's result: `value` with --json, else the lines for people."""
+    def result(self, value: object, *lines: RenderableType) -> None:
+        """Print a command's result: `value` with --json, else `lines`."""
         if not self.as_json:
-            self.print(*for_people)
+            self.print(*lines)
         elif not self._json_printed:
             self._json_printed = True
             self._write(json.dumps(value, indent=2) + "\n", stderr=False)

@@ -21,8 +21,9 @@ from steptrain.cli.output import output
 from steptrain.client import Client, results
 from steptrain.client.connection import connect
 from steptrain.client.display.progress import TaskLine
-from steptrain.client.display.text import one_line, plural
+from steptrain.client.display.text import one_line
 from steptrain.client.upload.paths import shown
+from steptrain.data.names import plural
 from steptrain.errors import InputError
 from steptrain.runs.catalog import check_run_id
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy

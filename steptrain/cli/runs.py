@@ -11,8 +11,8 @@ from steptrain.cli.options import AsJson, Host, Key, RunId
 from steptrain.cli.output import output
 from steptrain.client import Client
 from steptrain.client.connection import ApiCall, connect
-from steptrain.client.display.text import plural
 from steptrain.control.garbage import Collected
+from steptrain.data.names import plural
 from steptrain.embedded.launcher import NoHomeError
 from steptrain.errors import InputError
 
@@ -104,7 +104,7 @@ def gc(
     with contextlib.suppress(NoHomeError):
         while True:
             body = {"older_than_days": older_than, "dry_run": dry_run, "cursor": cursor}
-            page = connection.send(ApiCall("POST", "gc", ("runs", "next"), body=body, answer_seconds=_GC_SECONDS))
+            page = connection.send(ApiCall("POST", "gc", ("runs", "next"), body=body, timeout_seconds=_GC_SECONDS))
             tally += Collected.model_validate(page)
             if (cursor := page["next"]) is None:
                 break

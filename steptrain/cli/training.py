@@ -13,12 +13,13 @@ from steptrain.cli import formatting
 from steptrain.cli.options import AsJson, Assignments, Detach, Host, Key, NewId, RunId
 from steptrain.cli.output import FAILED, INTERRUPTED, output
 from steptrain.client import Run
+from steptrain.client.client import control_call, fetch_run, start_run
 from steptrain.client.connection import ApiCall, Connection, Json, Poller
-from steptrain.client.display.tables import facts
-from steptrain.client.display.text import duration, plural
+from steptrain.client.display.progress import LIVE
+from steptrain.client.display.text import duration, facts
 from steptrain.client.remote import Remote, choose_remote
-from steptrain.client.run import control_call, fetch_call, fetch_run, start_run
 from steptrain.client.source import SpecSource
+from steptrain.data.names import plural
 from steptrain.embedded.launcher import Launcher, Need
 from steptrain.embedded.serving import Terminated
 from steptrain.errors import ConflictError, InputError, NotFoundError, SteptrainError
@@ -130,20 +131,20 @@ def _train(
     detach: bool = False,
     timeout: float | None = None,
 ) -> int:
-    """ApiCall `begin`, follow the run that it returns, and give the exit code."""
+    """Call `begin`, follow the run that it returns, and give the exit code."""
     check_run_id(run_id)
     # Only a second Ctrl-C gets as far as `_connection`. Like SIGTERM, it asks for everything to end.
     with _connection(host, key, foreground=not detach, stop_all_on=(Terminated, KeyboardInterrupt)) as connection:
         # The commands that are suggested must reach the same host.
-        subject = run_id if host is None else f"{run_id} --host {getattr(connection.target, 'url', host)}"
+        run_args = run_id if host is None else f"{run_id} --host {getattr(connection.target, 'url', host)}"
         run = None
         try:
             run = begin(connection)
-            if run.status in ("pending", "running") and (url := _lasting_url(connection.target)):
+            if run.status in LIVE and (url := _lasting_url(connection.target)):
                 output.note(f"Dashboard: {url}/api/dashboard#/runs/{run.id}")
-            return _report_detached(run, subject) if detach else _follow(run, subject, timeout)
+            return _report_detached(run, run_args) if detach else _follow(run, run_args, timeout)
         except KeyboardInterrupt:
-            return _interrupt(connection, run_id, subject, following=run is not None)
+            return _interrupt(connection, run_id, run_args, following=run is not None)
 
 
 @contextlib.contextmanager
@@ -166,47 +167,47 @@ def _lasting_url(target: Remote | Launcher) -> str | None:
     return target.host.address.url if target.host and target.host.address.lasting else None
 
 
-def _report_detached(run: Run, subject: str) -> int:
+def _report_detached(run: Run, run_args: str) -> int:
     output.warn(*run.warnings)
-    output.note(f"{formatting.title(run)} is {run.status}. Follow it with: steptrain wait {subject}")
+    output.note(f"{formatting.title(run)} is {run.status}. Follow it with: steptrain wait {run_args}")
     output.result(run.to_json(), run.id)
     return 0
 
 
-def _follow(run: Run, subject: str, timeout: float | None) -> int:
-    if run.status in ("pending", "running"):
+def _follow(run: Run, run_args: str, timeout: float | None) -> int:
+    if run.status in LIVE:
         output.note(f"{formatting.title(run)}: {formatting.outline(run)}")
     try:
         run.wait(timeout, progress=True)
     except TimeoutError as error:
         raise _TimedOutError(str(error)) from None
-    _summarize(run, subject)
+    _summarize(run, run_args)
     return 0 if run.status == "completed" else FAILED
 
 
-def _interrupt(connection: Connection, run_id: str, subject: str, *, following: bool) -> int:
+def _interrupt(connection: Connection, run_id: str, run_args: str, *, following: bool) -> int:
     target = connection.target
     if isinstance(target, Remote):
         words = "Stopped following. The run continues" if following else "Stopped. If the run has started, it continues"
-        output.note(f"{words}; to end it: steptrain cancel {subject}")
+        output.note(f"{words}; to end it: steptrain cancel {run_args}")
     elif target.host is not None:
         if following:
             output.note("Pausing at the next batch...")
         with contextlib.suppress(NotFoundError):  # the interrupt came before the run was made
             try:
-                run_object = connection.send(control_call("pause", run_id, {"cause": "interrupt"}))
+                run = Run(connection, connection.send(control_call("pause", run_id, {"cause": "interrupt"})))
             except ConflictError:  # the run ended at the same moment
-                run_object = connection.send(fetch_call(run_id))
-            _summarize(Run(connection, run_object), subject)
+                run = fetch_run(connection, run_id)
+            _summarize(run, run_args)
     return INTERRUPTED
 
 
-def _summarize(run: Run, subject: str) -> None:
+def _summarize(run: Run, run_args: str) -> None:
     # Cause and advice go to stderr, where they are seen even if stdout is kept in a file.
     if run.status == "completed":
         output.result(run.to_json(), *formatting.trials(run), *formatting.summary(run))
     else:
-        output.print(*formatting.trials(run), *formatting.summary(run), *formatting.advice(run, subject), stderr=True)
+        output.print(*formatting.trials(run), *formatting.summary(run), *formatting.advice(run, run_args), stderr=True)
         output.result(run.to_json())
 
 
@@ -259,7 +260,7 @@ def _request_estimate(connection: Connection, source: SpecSource) -> Json:
 
 def _delete_estimate(connection: Connection, id: str) -> None:
     with contextlib.suppress(SteptrainError):  # at worst, a few lines of history stay
-        connection.send_once(ApiCall("DELETE", f"estimates/{id}", ("deleted",), answer_seconds=10))
+        connection.send_once(ApiCall("DELETE", f"estimates/{id}", ("deleted",), timeout_seconds=10))
 
 
 def _describe_plan(plan: Json) -> list[Text]:

@@ -1,6 +1,5 @@
 """The Python client."""
 
-from steptrain.client.client import Client
-from steptrain.client.run import Run
+from steptrain.client.client import Client, Run
 
 __all__ = ["Client", "Run"]

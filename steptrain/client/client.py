@@ -1,16 +1,34 @@
-"""The Client: starting runs and looking them up."""
+"""The Python API: a Client starts and finds runs, and a Run follows and controls one."""
 
 import builtins
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from steptrain.client.connection import ApiCall, Json, connect
+from steptrain.client import results
+from steptrain.client.connection import ApiCall, Connection, Json, Poller, connect
+from steptrain.client.display.progress import ProgressLine
 from steptrain.client.remote import Remote
-from steptrain.client.run import Run, fetch_run, start_run
 from steptrain.client.source import GivenSpec, SpecSource
-from steptrain.embedded.launcher import NoHomeError
+from steptrain.embedded.launcher import Need, NoHomeError
 from steptrain.runs.catalog import check_run_id, new_run_id
-from steptrain.spec.document import field_error
+from steptrain.spec.document import check_document, field_error
 
 _PAGE_SIZE = 200  # the most that the API gives
+if TYPE_CHECKING:
+    from steptrain.training.inference.trained import Module
+
+_STOPPED = ("completed", "failed", "cancelled", "paused")
+_RUN_KEYS = ("id", "status", "spec", "progress")
+# A control call may wait for a checkpoint, and on Azure for a termination too.
+_CONTROL_SECONDS = 120
+
+T = TypeVar("T")
+Changes = Mapping[str, Any] | SpecSource | None
 
 
 class Client:
@@ -27,7 +45,7 @@ class Client:
         target = self._connection.target
         return f"<steptrain.Client {target.url if isinstance(target, Remote) else target.home.path}>"
 
-    def start(self, spec: GivenSpec = None, id: str | None = None) -> Run:
+    def start(self, spec: GivenSpec = None, id: str | None = None) -> "Run":
         """Upload what a spec or a spec file names, start a run, and return without waiting for it.
 
         Repeating a start with the same id and spec returns the existing run.
@@ -38,24 +56,188 @@ class Client:
         """Upload the code, files, weights and data that a spec names, and return it with references instead."""
         return SpecSource.of(spec).upload(self._connection)
 
-    def get(self, id: str) -> Run:
+    def get(self, id: str) -> "Run":
         return fetch_run(self._connection, id)
 
-    def list(self, limit: int | None = None) -> builtins.list[Run]:
-        """All runs, or the first `limit`, newest first."""
+    def list(self, limit: int | None = None) -> builtins.list["Run"]:
+        """List all runs, or the first `limit`, newest first."""
         if limit is not None and limit < 1:
             raise field_error("limit", f"must be 1 or more, not {limit}")
         runs: builtins.list[Run] = []
+        query: Json = {}
+        with contextlib.suppress(NoHomeError):
+            while True:
+                query["limit"] = _PAGE_SIZE if limit is None else min(_PAGE_SIZE, limit - len(runs))
+                page = self._connection.send(ApiCall("GET", "runs", ("runs", "next"), query))
+                runs += (Run(self._connection, run) for run in page["runs"])
+                if page["next"] is None or len(runs) == limit:
+                    break
+                query["cursor"] = page["next"]
+        return runs
+
+
+def start_run(connection: Connection, source: SpecSource, run_id: str) -> "Run":
+    connection.send(ApiCall("POST", "runs", ("id",), {"id": run_id}, source.upload(connection), Need.NEW_RUN))
+    return fetch_run(connection, run_id)
+
+
+def fetch_run(connection: Connection, run_id: str) -> "Run":
+    return Run(connection, {"id": check_run_id(run_id)}).refresh()
+
+
+def control_call(verb: str, run_id: str, body: Json | None = None) -> ApiCall:
+    return ApiCall("POST", f"runs/{run_id}/{verb}", _RUN_KEYS, body=body, timeout_seconds=_CONTROL_SECONDS)
+
+
+class _Key(Generic[T]):
+    """An attribute that reads the run object's key of the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: "Run | None", owner: type) -> T:
+        return cast(T, self if run is None else run._json.get(self._name))
+
+
+class Run:
+    """A run as of the last call about it. Reading an attribute never calls the host; `refresh` does."""
+
+    id = _Key[str]()
+    name = _Key[str]()
+    status = _Key[str]()
+    spec = _Key[Json]()
+    progress = _Key[Json]()
+    steps = _Key[list[Json]]()
+    result = _Key[Json | None]()
+    error = _Key[Json | None]()
+    warnings = _Key[list[str]]()
+    created_at = _Key[str]()
+    owner = _Key[str | None]()
+    parent = _Key[Json | None]()
+    search = _Key[str | None]()
+    trials = _Key[list[Json] | None]()
+
+    def __init__(self, connection: Connection, run_object: Json) -> None:
+        self._connection = connection
+        self._json = run_object
+
+    def __repr__(self) -> str:
+        return f"<steptrain.Run {self.id} {self.name!r} {self.status}>"
+
+    def to_json(self) -> Json:
+        """Return the whole run object, as the HTTP API gives it."""
+        return copy.deepcopy(self._json)
+
+    def refresh(self) -> Self:
+        return self._refresh(self._connection.send)
+
+    def wait(self, timeout: float | None = None, *, progress: bool = False) -> Self:
+        """Return once the run is completed, failed, cancelled or paused. `status` says which.
+
+        Raises TimeoutError after `timeout` seconds. Neither that nor an interrupt stops the run.
+        """
+        poller = Poller(self._connection, timeout)
+        with ProgressLine() as line:
+            while True:
+                self._refresh(poller.send)
+                if progress:
+                    line.show(self._json)
+                if self.status in _STOPPED:
+                    return self
+                if poller.expired:
+                    raise TimeoutError(f"Run {self.id} is still {self.status} after {timeout:g} s.")
+                poller.sleep()
+
+    def pause(self) -> Self:
+        """Stop training at the next batch, and keep a checkpoint of it."""
+        return self._update(control_call("pause", self.id))
+
+    def resume(self, changes: Changes = None) -> Self:
+        """Continue a paused or failed run. `changes` is merged into its spec, and its paths are uploaded."""
+        return self._update(self._training_call("resume", changes))
+
+    def extend(self, epochs: int, changes: Changes = None) -> Self:
+        """Train further, to a total of `epochs`."""
+        return self._update(self._training_call("extend", changes, epochs=epochs))
+
+    def fork(self, changes: Changes = None, *, checkpoint: str = "latest", id: str | None = None) -> "Run":
+        """Start a new run from one of this run's checkpoints: "latest", "best" or a checkpoint's id."""
+        id = new_run_id() if id is None else check_run_id(id)
+        call = self._training_call("fork", changes, new_id=id, checkpoint=checkpoint)
+        return Run(self._connection, self._connection.send(call))
+
+    def cancel(self) -> Self:
+        """End the run permanently. Its records are kept."""
+        return self._update(control_call("cancel", self.id))
+
+    def delete(self) -> None:
+        """Remove the run with its checkpoints, metrics and logs."""
+        self._connection.send(ApiCall("DELETE", f"runs/{self.id}", ("deleted",), timeout_seconds=_CONTROL_SECONDS))
+
+    def metrics(self) -> list[Json]:
+        return self._records("metrics")
+
+    def checkpoints(self) -> list[Json]:
+        """List the checkpoints that are kept, newest first."""
+        return self._records("checkpoints")
+
+    def logs(self) -> list[Json]:
+        """Return the log so far, as `time`, `level` and `message`."""
+        return list(self._logs_after(None, self._connection.send))
+
+    def follow_logs(self) -> Iterator[Json]:
+        """Yield the log from its start, then each new line, until `wait` would return."""
+        poller = Poller(self._connection)
         cursor = None
         while True:
-            size = _PAGE_SIZE if limit is None else min(_PAGE_SIZE, limit - len(runs))
-            try:
-                page = self._connection.send(
-                    ApiCall("GET", "runs", ("runs", "next"), {"limit": size, "cursor": cursor})
-                )
-            except NoHomeError:
-                return []
-            runs += (Run(self._connection, run) for run in page["runs"])
-            cursor = page["next"]
-            if cursor is None or len(runs) == limit:
-                return runs
+            # The status is read first, so that no line written before the end is missed.
+            self._refresh(poller.send)
+            cursor = yield from self._logs_after(cursor, poller.send)
+            if self.status in _STOPPED:
+                return
+            poller.sleep()
+
+    def export(self, path: str | os.PathLike[str], *, checkpoint: str = "latest", format: str | None = None) -> Path:
+        """Write the model as "safetensors", "pt" or "onnx", by default as the suffix says, and return its path.
+
+        Class names and preprocessing go beside it in PATH.json, as does whatever the recipe's `export` writes.
+        The formats "csv" and "tensorboard" hold the metrics instead. For "tensorboard", `path` is a folder.
+        """
+        written = results.export(self._connection, self.id, path, checkpoint, format)["files"]
+        return Path(path).expanduser().absolute() if format == "tensorboard" else Path(written[0])
+
+    def track(self) -> Json:
+        """Have the host send this run's missing data to MLflow. Returns `mlflow_run_id` and `experiment_id`."""
+        call = ApiCall("POST", f"runs/{self.id}/track", ("mlflow_run_id",), {}, None, Need.TRAINING, _CONTROL_SECONDS)
+        return self._connection.send(call)
+
+    def load_model(self, checkpoint: str = "latest") -> "Module":
+        """Load the model, in evaluation mode on the CPU. This imports torch, and the run's own code."""
+        return results.fetch_trained(self._connection, self.id, checkpoint)[1].load_model()
+
+    def _refresh(self, send: Callable[[ApiCall], Json]) -> Self:
+        self._json = send(ApiCall("GET", f"runs/{self.id}", _RUN_KEYS))
+        return self
+
+    def _update(self, call: ApiCall) -> Self:
+        self._json = self._connection.send(call)
+        return self
+
+    def _records(self, kind: str) -> list[Json]:
+        return list(self._connection.send(ApiCall("GET", f"runs/{self.id}/{kind}", (kind,)))[kind])
+
+    def _logs_after(self, cursor: str | None, send: Callable[[ApiCall], Json]) -> Generator[Json, None, str | None]:
+        """Yield the log's lines after `cursor`, and return the cursor at their end."""
+        more = True
+        while more:
+            page = send(ApiCall("GET", f"runs/{self.id}/logs", ("logs", "cursor", "more"), {"cursor": cursor}))
+            yield from page["logs"]
+            cursor, more = page["cursor"], page["more"]
+        return cursor
+
+    def _training_call(self, verb: str, changes: Changes, new_id: str | None = None, **body: object) -> ApiCall:
+        check_document(body)
+        source = changes if isinstance(changes, SpecSource) else SpecSource.of(changes)
+        if source.given:
+            body["spec"] = source.upload_as_changes(self._connection, self.spec)
+        return replace(control_call(verb, self.id, body), query={"id": new_id}, need=Need.TRAINING)

@@ -1,4 +1,4 @@
-"""Calls to a host's HTTP API. Every failure becomes one of steptrain's errors."""
+"""Calls a host's HTTP API: once, repeatedly, or to move chunks. Every failure becomes one of steptrain's errors."""
 
 import contextlib
 import getpass
@@ -6,9 +6,9 @@ import io
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import requests
@@ -17,7 +17,10 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop
 from steptrain import errors
 from steptrain.client.remote import Remote, choose_remote, with_home_key
 from steptrain.embedded.launcher import Launcher, Need
-from steptrain.errors import ForbiddenError, SteptrainError, UnavailableError
+from steptrain.errors import DamagedError, ForbiddenError, SteptrainError, UnavailableError
+from steptrain.runs.records import sha256
+from steptrain.system.network import explain
+from steptrain.uploads.chunks import MAX_ASKED, MAX_CHUNK_BYTES
 
 Json = dict[str, Any]
 
@@ -30,6 +33,10 @@ _BUSY_STATUSES = (408, 429, 502, 503, 504)
 _ERRORS = {
     kind.code: kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, SteptrainError)
 }
+T = TypeVar("T")
+
+_CHUNK_SECONDS = 120
+_OUTAGE_DELAYS_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
 
 
 class NoConnectionError(UnavailableError):
@@ -46,10 +53,10 @@ class ApiCall:
     query: Mapping[str, str | int | None] = field(default_factory=dict)
     body: Json | bytes | None = None
     need: Need = Need.RECORDS
-    answer_seconds: float = 30  # room for a cold start on Azure
+    timeout_seconds: float = 30  # room for a cold start on Azure
 
 
-def retrying(kind: type[Exception], delays_seconds: Sequence[float]) -> Retrying:
+def _retrying(kind: type[Exception], delays_seconds: Sequence[float]) -> Retrying:
     """Retry on `kind` once after each delay, and then raise it."""
     wait, stop = wait_chain(*map(wait_fixed, delays_seconds)), stop_after_attempt(len(delays_seconds) + 1)
     return Retrying(retry=retry_if_exception_type(kind), wait=wait, stop=stop, reraise=True)
@@ -71,7 +78,7 @@ class Connection:
 
     def send(self, call: ApiCall) -> Json:
         """Send a call, retrying if the connection fails. That is safe: a call that creates a run carries its id."""
-        return retrying(NoConnectionError, _RETRY_DELAYS_SECONDS)(self.send_once, call)
+        return _retrying(NoConnectionError, _RETRY_DELAYS_SECONDS)(self.send_once, call)
 
     def send_once(self, call: ApiCall) -> Json:
         with self._host(call) as host:
@@ -83,7 +90,7 @@ class Connection:
 
     def download(self, call: ApiCall, media_type: str = _BYTES) -> bytes:
         """Like `send`, for a route that responds with bytes."""
-        return retrying(NoConnectionError, _RETRY_DELAYS_SECONDS)(self._download_once, call, media_type)
+        return _retrying(NoConnectionError, _RETRY_DELAYS_SECONDS)(self._download_once, call, media_type)
 
     def _download_once(self, call: ApiCall, media_type: str) -> bytes:
         with self._host(call) as host:
@@ -120,26 +127,17 @@ class Connection:
                 params=call.query,
                 data=data,
                 headers=headers,
-                timeout=(_CONNECT_SECONDS, call.answer_seconds),
+                timeout=(_CONNECT_SECONDS, call.timeout_seconds),
                 allow_redirects=False,  # the key's header would follow a redirect anywhere
             )
         except requests.Timeout:
             raise UnavailableError(f"{host.url} does not answer. Check that the host is up.") from None
         except requests.exceptions.SSLError as error:
-            raise SteptrainError(
-                f"There is no secure connection to {host.url}: {_root_cause(error)}. "
-                "If it speaks plain HTTP, start its address with http://."
-            ) from None
+            advice = "If it speaks plain HTTP, start its address with http://."
+            raise SteptrainError(f"There is no secure connection to {host.url}: {explain(error)}. {advice}") from None
         except requests.RequestException as error:
-            raise NoConnectionError(
-                f"{host.url} cannot be reached: {_root_cause(error)}. Check the address, and that the host is running."
-            ) from None
-
-
-def _root_cause(error: BaseException) -> str:
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return (error.strerror if isinstance(error, OSError) else None) or type(error).__name__
+            advice = "Check the address, and that the host is running."
+            raise NoConnectionError(f"{host.url} cannot be reached: {explain(error)}. {advice}") from None
 
 
 def _json_or_none(response: requests.Response) -> object:
@@ -197,8 +195,8 @@ class Poller:
     def _send_once(self, call: ApiCall) -> Json:
         if isinstance(target := self._connection.target, Launcher):
             target.check_not_stopped(self._stop_mark)
-        seconds = min(call.answer_seconds, max(2, self._deadline - time.monotonic()))
-        return self._connection.send_once(replace(call, answer_seconds=seconds))
+        seconds = min(call.timeout_seconds, max(2, self._deadline - time.monotonic()))
+        return self._connection.send_once(replace(call, timeout_seconds=seconds))
 
     def sleep(self) -> None:
         target, now = self._connection.target, time.monotonic()
@@ -208,3 +206,51 @@ class Poller:
         # On Azure each call is billed, so the interval grows from 2 s to 15 s.
         seconds = 0.5 if target.on_loopback else min(15, 2 + (now - self._began) / 30)
         time.sleep(max(0, min(seconds, self._deadline - now)))
+
+
+class Transfer:
+    """Uploads only the chunks that the store lacks, which also resumes an interrupted upload.
+
+    Chunks are buffered until there are enough to ask about in one call, so the host is not called, or started,
+    before there is something to send. `flush` sends the rest.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.sent_bytes = 0
+        self._connection = connection
+        self._waiting: dict[str, bytes] = {}
+        self._answered = False
+
+    def put(self, data: bytes) -> str:
+        digest = sha256(data)
+        self._waiting[digest] = data
+        if len(self._waiting) == MAX_ASKED or sum(map(len, self._waiting.values())) >= MAX_CHUNK_BYTES:
+            self.flush()
+        return digest
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        if not waiting:
+            return
+        missing = self._send("POST", "missing", "missing", {"chunks": list(waiting)})["missing"]
+        for digest, data in waiting.items():
+            if digest in missing:
+                self._send("PUT", digest, "hash", data)
+                self.sent_bytes += len(data)
+
+    def _send(self, method: str, path: str, expect: str, body: Json | bytes) -> Json:
+        call = ApiCall(method, f"uploads/{path}", (expect,), {}, body, Need.NEW_RUN, _CHUNK_SECONDS)
+        return self.with_retries(self._connection.send, call)
+
+    def fetch(self, digest: str) -> bytes:
+        call = ApiCall("GET", f"uploads/{digest}", (), timeout_seconds=_CHUNK_SECONDS)
+        data = self.with_retries(self._connection.download, call)
+        if sha256(data) != digest:
+            raise DamagedError(f"the upload {digest[:12]} was damaged on its way here. Try again")
+        return data
+
+    def with_retries(self, send: Callable[[ApiCall], T], call: ApiCall) -> T:
+        """Retry through an outage, unless the host has never responded: then the address is more likely wrong."""
+        answer = _retrying(UnavailableError, _OUTAGE_DELAYS_SECONDS)(send, call) if self._answered else send(call)
+        self._answered = True
+        return answer

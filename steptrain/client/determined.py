@@ -1,4 +1,4 @@
-"""Reading a Determined experiment config as a spec. docs/determined.md maps each key."""
+"""Reads a Determined experiment config as a spec. docs/determined.md maps each key."""
 
 import ast
 import contextlib
@@ -46,9 +46,8 @@ class _Config:
         parts = key.split(".")
         for depth, part in enumerate(parts):
             if not isinstance(value, dict):
-                raise field_error(
-                    ".".join(parts[:depth]), f"must be a mapping of keys to values, not {str(value)[:60]!r}"
-                )
+                section = ".".join(parts[:depth])
+                raise field_error(section, f"must be a mapping of keys to values, not {str(value)[:60]!r}")
             if (value := value.get(part)) is None:
                 return default
         if kind is int and isinstance(value, float) and value.is_integer():
@@ -88,7 +87,8 @@ def translate(document: Json, folder: Path, assignments: list[str]) -> tuple[Jso
     tree = _read_space(config)
     space, search = Space(tree), _read_search(config, tree, slots)
     values = space.values(space.drawn(seed, 1))
-    constants = {name: value for name, value in values.items() if _is_constant(space, name)}
+    varying = {path[0] for path, dimension in space.dimensions.items() if dimension.type != "const"}
+    constants = {name: value for name, value in values.items() if name not in varying}
     if search is None and (drawn := [f"{name}: {values[name]}" for name in values if name not in constants]):
         config.notes += [f"A single trial draws its values at random: {', '.join(drawn)[:800]}.", *space.doubts()]
     batch_size = _batch_size(config, values)
@@ -127,12 +127,8 @@ def _sets_a_spec_key(assignment: str) -> bool:
     return rest in ResourcesSpec.model_fields if key == "resources" else key in Spec.model_fields and key != "data"
 
 
-def _is_constant(space: Space, name: str) -> bool:
-    return all(each.type == "const" for path, each in space.dimensions.items() if path[0] == name)
-
-
 def _batch_size(config: _Config, values: Json) -> int:
-    """The batch size that converts lengths in records. A trial's actual one comes from its loader."""
+    """Return the batch size that converts lengths in records. A trial's actual one comes from its loader."""
     name = next((name for name in ("global_batch_size", "batch_size") if name in values), None)
     if name != "global_batch_size":
         instead = "the hyperparameter batch_size" if name else _DEFAULT_BATCH_SIZE
@@ -164,31 +160,31 @@ def _retention(config: _Config, *, searching: bool) -> Json:
         config.count(f"checkpoint_storage.save_{key}", default, least=0)
         for key, default in (("experiment_best", 0), ("trial_best", 1), ("trial_latest", 1))
     )
-    changes: Json = {
-        "checkpoint": {"keep_last": max(1, latest), "keep_best": best if searching else max(best, overall)}
-    }
+    keep_best = best if searching else max(best, overall)
+    changes: Json = {"checkpoint": {"keep_last": max(1, latest), "keep_best": keep_best}}
     if searching and not best and not latest:
         changes["search"] = {"keep_best": max(1, overall)}
     return changes
 
 
 def _read_space(config: _Config) -> Json:
-    def tidied(node: Any, key: str) -> Any:
+    def normalized(node: Any, key: str) -> Any:
         if not isinstance(node, dict):
             return node
         if not isinstance(node.get("type"), str):
-            return {name: tidied(child, f"{key}.{name}") for name, child in node.items()}
-        tidy = {_SPELLINGS.get(name, name): value for name, value in node.items() if value is not None or name == "val"}
-        tidy["type"] = "double" if tidy["type"] == "float" else tidy["type"]
-        if renamed := [name for name in tidy if name not in node or tidy[name] != node[name]]:
-            config.notes.append(f"{key} is read with {', '.join(f'{name}: {tidy[name]}' for name in renamed)[:200]}.")
-        if tidy["type"] == "log" and "base" not in tidy:
+            return {name: normalized(child, f"{key}.{name}") for name, child in node.items()}
+        fields = {
+            _SPELLINGS.get(name, name): value for name, value in node.items() if value is not None or name == "val"
+        }
+        fields["type"] = "double" if fields["type"] == "float" else fields["type"]
+        if renamed := [name for name in fields if name not in node or fields[name] != node[name]]:
+            config.notes.append(f"{key} is read with {', '.join(f'{name}: {fields[name]}' for name in renamed)[:200]}.")
+        if fields["type"] == "log" and "base" not in fields:
             config.notes.append(f"{key} has no base, and 10 is taken.")
-        return tidy
+        return fields
 
-    tree = {
-        name: tidied(node, f"hyperparameters.{name}") for name, node in config.take("hyperparameters", dict, {}).items()
-    }
+    given = config.take("hyperparameters", dict, {})
+    tree = {name: normalized(node, f"hyperparameters.{name}") for name, node in given.items()}
     Space(tree, "hyperparameters")  # validates, with Determined's key names in any error
     return tree
 
@@ -322,9 +318,9 @@ def _find_trial(config: _Config, folder: Path) -> str:
             raise field_error("entrypoint", f"there is no {script.name} beside the config")
     found = _trials_in(scripts, folder) or _trials_in(sorted(folder.glob("*.py")), folder)
     if len(found) != 1:
-        which = "no PyTorchTrial is defined beside the config"
-        if found:
-            which = f"it could be any of {', '.join(found[:5])}"
+        which = (
+            f"it could be any of {', '.join(found[:5])}" if found else "no PyTorchTrial is defined beside the config"
+        )
         raise field_error("entrypoint", f"{which}. Name the class as MODULE:CLASS. Core API scripts are not supported")
     given = f"a command ({' '.join(words)[:100]}), which is not run" if words else "not given"
     config.notes.append(f"The entrypoint is {given}. The trial {found[0]} is trained.")

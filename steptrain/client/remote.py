@@ -1,4 +1,4 @@
-"""Which host to talk to, with which key, and the login that remembers both."""
+"""Chooses the host and its key, and saves both as a login."""
 
 import ipaddress
 import json
@@ -30,7 +30,7 @@ class Remote:
 
 
 def choose_remote(host: str | None, key: str | None) -> Remote | None:
-    """The host named by the argument, else the environment, else the saved login. None means embedded."""
+    """Return the host named by the argument, else the environment, else the saved login. None means embedded."""
     named = host or os.environ.get("STEPTRAIN_HOST")
     if named == EMBEDDED:
         return None
@@ -57,7 +57,7 @@ def with_home_key(remote: Remote) -> Remote:
 
 
 def environment_key(url: str) -> str | None:
-    """STEPTRAIN_KEY, unless it was set together with another host."""
+    """Return STEPTRAIN_KEY, unless it was set together with another host."""
     paired = os.environ.get("STEPTRAIN_HOST")
     if paired and paired != EMBEDDED and check_url(paired) != url:
         return None

@@ -1,4 +1,4 @@
-"""Downloading and exporting a run's model or metrics. Torch is imported only after the download."""
+"""Downloads and exports a run's model or metrics. Torch is imported only after the download."""
 
 import contextlib
 import os
@@ -11,9 +11,8 @@ from urllib.parse import quote
 from rich.filesize import decimal
 from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_attempt
 
-from steptrain.client.connection import ApiCall, Connection, Json
+from steptrain.client.connection import ApiCall, Connection, Json, Transfer
 from steptrain.client.display.progress import TaskLine
-from steptrain.client.transfer import Transfer
 from steptrain.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from steptrain.runs.checkpoints import Digest
 from steptrain.spec.document import field_error
@@ -43,7 +42,7 @@ def export(
         if checkpoint != "latest":
             raise field_error("checkpoint", f"does not apply to {format}, which holds all metrics")
         if format == "csv":
-            call = ApiCall("GET", f"runs/{run_id}/metrics.csv", (), answer_seconds=_TABLE_SECONDS)
+            call = ApiCall("GET", f"runs/{run_id}/metrics.csv", (), timeout_seconds=_TABLE_SECONDS)
             files = [_write(file, connection.download(call, "text/csv"))]
         else:
             files = _write_events(connection, run_id, file)

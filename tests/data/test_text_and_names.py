@@ -81,7 +81,7 @@ def test_the_spec_refuses_what_is_not_a_text_encoding(name):
 def test_the_specs_encoding_reaches_tables_maps_and_inputs(tmp_path):
     def packed(path):
         spec = parse_spec({"data": {"source": str(path), "encoding": "koi8-r"}})
-        return Packed(path, **asdict(pack_options(spec, tmp_path)))
+        return Packed(path, **asdict(pack_options(spec, tmp_path, None)))
 
     table = write(tmp_path / "table/a.csv", "вес,label\n1,кот\n2,пёс\n".encode("koi8-r"))
     form = packed(table).form

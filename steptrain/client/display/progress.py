@@ -12,10 +12,18 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from steptrain.client.connection import Json
-from steptrain.client.display.tables import ENDED, as_lines, ending_line, trial_table
-from steptrain.client.display.text import duration, number, one_line, printable
+from steptrain.client.display.text import (
+    ENDED,
+    as_lines,
+    duration,
+    ending_line,
+    number,
+    one_line,
+    printable,
+    trial_table,
+)
 
-_LIVE = ("pending", "running")
+LIVE = ("pending", "running")
 _BAR_CELLS = 24
 _LONGEST_TEXT_CELLS = 56  # reserved, so that the bar keeps its size as the text changes
 _PLAIN_EVERY_SECONDS = 10
@@ -25,7 +33,7 @@ _REDRAW_EVERY_SECONDS = 0.1
 def describe(run: Json) -> str:
     """Describe a run's progress, such as "42%  step 1  epoch 3/5  loss 0.0712  35s left"."""
     progress, epochs = run["progress"], run["spec"]["epochs"]
-    live = run["status"] in _LIVE
+    live = run["status"] in LIVE
     if "trials_total" in progress:
         trials = f"{progress['trials_done']:,}/{progress['trials_total']:,} trials done"
         return f"{trials}  {progress['batches_done']:,} batches  {duration(progress['compute_seconds'])} of compute"
@@ -63,13 +71,22 @@ class _Line:
         self._console = Console(stderr=not notebook, force_jupyter=False, highlight=False, soft_wrap=True)
         self._redraws = notebook or (self._console.file.isatty() and not self._console.is_dumb_terminal)
         self._drawn = ""
+        self._stays = False
+        """Whether the last line stays on the screen at the end."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        if self._drawn:
+        if self._stays and self._drawn:
             self._write("\n")
+        else:
+            self._erase()
+
+    def print(self, message: str | Text) -> None:
+        """Write a line that stays, in place of the progress."""
+        self._erase()
+        self._write(printable(message) if isinstance(message, str) else self._styled(message), "\n")
 
     def _draw(self, fraction: float, text: str) -> None:
         room = self._console.width - 1
@@ -100,31 +117,34 @@ class _Line:
 
 
 class ProgressLine(_Line):
-    """Follows a run."""
+    """Follows a run. A search gets a live table in a terminal, and elsewhere a line for each trial that ends."""
 
     def __init__(self) -> None:
         super().__init__()
         self._warned: set[str] = set()
         self._printed_at = -math.inf
         self._printed_epoch: int | None = None
+        self._table: Live | None = None
+        self._ended: set[str] | None = None
 
     def show(self, run: Json) -> None:
-        self._warn(run)
-        live = run["status"] in _LIVE
-        if not self._redraws:
-            if live:
-                self._print_if_due(run)
-        elif live or run["progress"]["batches_total"]:
-            self._draw(_fraction(run), describe(run))
-        else:
-            self._erase()
-
-    def _warn(self, run: Json) -> None:
+        is_search, live = bool(run["spec"].get("search")), run["status"] in LIVE
+        has_table = is_search and self._redraws and self._console.file.isatty()
+        self._stays = not is_search
+        if is_search and not has_table:
+            self._print_endings(run)
         for warning in run["warnings"]:
             if warning not in self._warned:
                 self._warned.add(warning)
-                self._erase()
-                self._write(self._styled(Text("warning: ", "yellow")), printable(warning), "\n")
+                self.print(Text.assemble(("warning: ", "yellow"), printable(warning)))
+        if has_table:
+            self._show_table(run)
+        elif self._redraws and (live or run["progress"]["batches_total"]):
+            self._draw(_fraction(run), describe(run))
+        elif live:
+            self._print_if_due(run)
+        else:
+            self._erase()
 
     def _print_if_due(self, run: Json) -> None:
         progress = run["progress"]
@@ -132,47 +152,29 @@ class ProgressLine(_Line):
         waited = time.monotonic() - self._printed_at
         if waited >= _PLAIN_EVERY_SECONDS or (epoch != self._printed_epoch and waited >= 1):
             self._printed_at, self._printed_epoch = time.monotonic(), epoch
-            self._write(describe(run).strip(), "\n")
+            self.print(describe(run).strip())
 
-
-class TrialsDisplay(ProgressLine):
-    """Follows a search: with a live table in a terminal, and elsewhere with a line for each trial that ends."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._live: Live | None = None
-        self._ended: set[str] | None = None
-
-    def __exit__(self, *exception: object) -> None:
-        self._erase()
-
-    def show(self, run: Json) -> None:
-        if self._redraws and self._console.file.isatty():
-            self._warn(run)
-            self._show_table(run)
-            return
+    def _print_endings(self, run: Json) -> None:
         ended = {trial["id"]: trial for trial in run["trials"] if trial["status"] in ENDED}
         for trial in (trial for id, trial in ended.items() if self._ended is not None and id not in self._ended):
-            self._erase()
-            self._write(ending_line(run, trial), "\n")
+            self.print(ending_line(run, trial))
         self._ended = set(ended)
-        super().show(run)
 
     def _show_table(self, run: Json) -> None:
         lines = [*trial_table(run, max(1, self._console.height - 5), live=True), Text(describe(run))]
         for line in lines:
             line.truncate(self._console.width - 1)
-        if self._live is None:
+        if self._table is None:
             options: Json = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
-            self._live = Live(console=self._console, transient=True, **options)
-            self._live.start()
-        self._live.update(Group(*lines), refresh=True)
+            self._table = Live(console=self._console, transient=True, **options)
+            self._table.start()
+        self._table.update(Group(*lines), refresh=True)
 
     def _erase(self) -> None:
         super()._erase()
-        if self._live is not None:
-            self._live.stop()
-            self._live = None
+        if self._table is not None:
+            self._table.stop()
+            self._table = None
 
 
 class TaskLine(_Line):
@@ -181,9 +183,6 @@ class TaskLine(_Line):
     def __init__(self) -> None:
         super().__init__()
         self._shown_at = time.monotonic()
-
-    def __exit__(self, *_exception: object) -> None:
-        self._erase()
 
     def show(self, text: str, done: int, total: int | None) -> None:
         now = time.monotonic()
@@ -195,8 +194,4 @@ class TaskLine(_Line):
         if self._redraws:
             self._draw(fraction, text)
         else:
-            self._write(text.strip(), "\n")
-
-    def print(self, message: str) -> None:
-        self._erase()
-        self._write(printable(message), "\n")
+            self.print(text.strip())

@@ -1,4 +1,4 @@
-"""Resolving the local paths in a spec, and explaining those that are wrong."""
+"""Resolves the local paths in a spec, and explains those that are wrong."""
 
 import contextlib
 import difflib
@@ -120,6 +120,5 @@ def reading(field: str) -> Iterator[None]:
     except OSError as error:
         if error.filename is None:
             raise
-        raise field_error(
-            field, f"{shown(Path(os.fsdecode(error.filename)))} cannot be read: {error.strerror}"
-        ) from None
+        file = shown(Path(os.fsdecode(error.filename)))
+        raise field_error(field, f"{file} cannot be read: {error.strerror}") from None

@@ -1,21 +1,18 @@
-"""Uploading everything that a spec names. All of it is checked before anything is sent."""
+"""Uploads everything that a spec names. All of it is checked before anything is sent."""
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.filesize import decimal
 
-from steptrain.client.connection import Connection, Json
+from steptrain.client.connection import Connection, Json, Transfer
 from steptrain.client.display.progress import TaskLine
-from steptrain.client.display.text import plural
-from steptrain.client.transfer import Transfer
 from steptrain.client.upload import weights
-from steptrain.client.upload.exclusions import is_secret
 from steptrain.client.upload.paths import absolute, existing, reading, shown
-from steptrain.client.upload.snapshot import find_project, first_few, take_snapshot
+from steptrain.client.upload.snapshot import LocalBundle, find_project, is_secret, take_snapshot
+from steptrain.data.names import Shortlist, plural
 from steptrain.data.options import PackOptions
 from steptrain.embedded.home import Home
 from steptrain.errors import DataError, InputError
@@ -26,16 +23,6 @@ from steptrain.spec.materials import BUILTIN_DATA
 from steptrain.uploads import bundles
 from steptrain.uploads.bundles import FILE_LIMITS, Bundle, Content, WeightsPreprocessing
 from steptrain.uploads.chunks import read_manifest
-
-
-@dataclass(frozen=True)
-class _CheckedBundle:
-    """A bundle that is ready to be sent."""
-
-    files: dict[str, Content]
-    single: bool = False
-    left_out: list[str] = field(default_factory=list)
-    notice: str | None = None
 
 
 def upload(connection: Connection, spec: Spec, project: Path, earlier_code: str | None = None) -> Json:
@@ -54,18 +41,17 @@ def upload(connection: Connection, spec: Spec, project: Path, earlier_code: str 
             elsewhere = [*paths.values(), *(found.folder / name for name in before)]
             if weights.FIELD in local:
                 elsewhere += filter(Path.is_dir, [absolute(local[weights.FIELD], project)])
-            snapshot = take_snapshot(found.folder, found.entry_files, elsewhere)
-        checked["code"] = _CheckedBundle(dict(snapshot.files), left_out=snapshot.left_out, notice=snapshot.notice)
+            checked["code"] = take_snapshot(found.folder, found.entry_files, elsewhere)
         for key, name in found.names.items():
             changes = merge(changes, nested(key.split(".", 1), name))
     preprocessing = weights.preprocessing_of(spec, project)
     if weights.FIELD in local:
-        checked[weights.FIELD] = _CheckedBundle(weights.weights_files(spec, project, preprocessing))
+        checked[weights.FIELD] = LocalBundle(weights.weights_files(spec, project, preprocessing))
     with TaskLine() as line:
-        if "data.source" in paths:
-            preprocessing = preprocessing or _uploaded_preprocessing(spec, transfer)
+        if data := paths.get("data.source"):
+            options = pack_options(spec, data.parent, preprocessing or _uploaded_preprocessing(spec, transfer))
             changes["data"] = {key: None for key in ("validation", "test") if f"data.{key}" in paths}
-            changes["data"]["source"] = _send_data(spec, paths["data.source"], preprocessing, transfer, line)
+            changes["data"]["source"] = _send_data(data, options, transfer, line)
         for key, bundle in checked.items():
             changes = merge(changes, nested(key.split(".", 1), _send_bundle(key, bundle, transfer, line)))
     if "files" in changes:  # all of them, since this may replace a list
@@ -96,7 +82,7 @@ def _name(spec: Spec, data: Path | None) -> str:
     return f"{spec.run_name}-{data.name if data.is_dir() else Path(data.name.removesuffix('.gz')).stem}"
 
 
-def _check_files(key: str, path: Path) -> _CheckedBundle:
+def _check_files(key: str, path: Path) -> LocalBundle:
     files: dict[str, Content] = {}
     size_bytes = 0
     try:
@@ -113,20 +99,15 @@ def _check_files(key: str, path: Path) -> _CheckedBundle:
         if error.field:
             raise
         raise type(error)(f"{key}: {shown(path)} cannot be uploaded: {error.message}", field=key) from None
-    if not single:
-        _warn_of_secrets(key, path, files)
-    return _CheckedBundle(files, single)
-
-
-def _warn_of_secrets(key: str, folder: Path, names: Iterable[str]) -> None:
-    members = {part for name in names for part in (Path(name), *Path(name).parents[:-1])}
-    found = {member for member in members if member.name == ".git" or is_secret(folder / member)}
-    if outermost := sorted(member.as_posix() for member in found if found.isdisjoint(member.parents)):
+    members = {part for name in files for part in (Path(name), *Path(name).parents[:-1]) if not single}
+    secrets = {member for member in members if member.name == ".git" or is_secret(path / member)}
+    if outermost := Shortlist(sorted(member.as_posix() for member in secrets if secrets.isdisjoint(member.parents))):
         warnings.warn(
-            f"{key}: {shown(folder)} is uploaded whole, with what may be secret: {first_few(outermost)}. "
-            "Whoever has the host's key can read it. To keep it here, move it out of the folder",
+            f"{key}: {shown(path)} is uploaded whole, with what may be secret: {outermost}. "
+            "Anyone with the host's key can read it. To keep it private, move it out of the folder",
             stacklevel=1,
         )
+    return LocalBundle(files, single)
 
 
 def _walk(folder: Path, excluded: tuple[Path, ...]) -> Iterator[Path]:
@@ -147,12 +128,10 @@ def _uploaded_preprocessing(spec: Spec, transfer: Transfer) -> WeightsPreprocess
     return WeightsPreprocessing.model_validate_json(data) if data else None
 
 
-def _send_data(
-    spec: Spec, path: Path, preprocessing: WeightsPreprocessing | None, transfer: Transfer, line: TaskLine
-) -> str:
+def _send_data(path: Path, options: PackOptions, transfer: Transfer, line: TaskLine) -> str:
     from steptrain.data.packing.pack import pack  # loads numpy and Pillow
 
-    options, name, before = _pack_options(spec, path.parent, preprocessing), shown(path), transfer.sent_bytes
+    name, before = shown(path), transfer.sent_bytes
     try:
         packed = pack(
             path, options, transfer.put, lambda phase, done, total: line.show(f"{phase} {name}: {done:,}", done, total)
@@ -166,7 +145,7 @@ def _send_data(
     return reference
 
 
-def _send_bundle(key: str, bundle: _CheckedBundle, transfer: Transfer, line: TaskLine) -> str:
+def _send_bundle(key: str, bundle: LocalBundle, transfer: Transfer, line: TaskLine) -> str:
     done, before = 0, transfer.sent_bytes
 
     def advance(size_bytes: int) -> None:
@@ -191,12 +170,9 @@ def _sent(transfer: Transfer, before: int) -> str:
     return f"uploaded {decimal(sent)}" if sent else "in the store already"
 
 
-def pack_options(spec: Spec, folder: Path) -> PackOptions:
-    """The options that a run of this spec packs its data with. Its paths are relative to `folder`."""
-    return _pack_options(spec, folder, weights.preprocessing_of(spec, folder))
+def pack_options(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> PackOptions:
+    """Return the options that a run of this spec packs its data with. Its paths are relative to `folder`."""
 
-
-def _pack_options(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> PackOptions:
     def split(field: str, value: float | str | None) -> float | Path | None:
         return existing(field, absolute(value, folder)) if isinstance(value, str) else value
 

@@ -1,4 +1,4 @@
-"""Getting the weights that `model.weights` names: from a file, from Hugging Face or from torchvision."""
+"""Gets the weights that `model.weights` names: from a file, from Hugging Face or from torchvision."""
 
 import functools
 import json
@@ -34,9 +34,8 @@ def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing 
         content = pretrained.as_safetensors(_torchvision_name(spec))
     elif name := hub_id(text, folder):
         if (file := _from_hub(name, WEIGHTS_FILE)) is None:
-            raise _weights_error(
-                f"{name} has no {WEIGHTS_FILE}. Weights in other formats are pickles, and are not loaded"
-            )
+            reason = "Weights in other formats are pickles, and are not loaded"
+            raise _weights_error(f"{name} has no {WEIGHTS_FILE}. {reason}")
         content = _check_safetensors(file)
     else:
         content = _local_file(text, folder)
@@ -132,7 +131,7 @@ def _from_export(steps: dict[str, Any] | None) -> WeightsPreprocessing | None:
 
 
 def _from_hub(name: str, file: str) -> Path | None:
-    """The file in Hugging Face's cache, or None if the model has no such file."""
+    """Return the file in Hugging Face's cache, or None if the model has no such file."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the library is imported
     from huggingface_hub import errors, hf_hub_download
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import steptrain
-from steptrain.client import transfer
 from steptrain.client.connection import Connection
 from steptrain.client.source import SpecSource
 from steptrain.data.packed import PackedData
@@ -144,7 +143,7 @@ def test_an_upload_that_was_cut_off_sends_only_the_rest(client, desk, monkeypatc
         return send(connection, call)
 
     monkeypatch.setattr(Connection, "send", flaky)
-    monkeypatch.setattr(transfer, "_RETRY_DELAYS_SECONDS", (0,))
+    monkeypatch.setattr("steptrain.client.connection._OUTAGE_DELAYS_SECONDS", (0,))
     with pytest.raises(UnavailableError):
         client.upload(spec)
     assert len(sent) == 2

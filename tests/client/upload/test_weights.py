@@ -44,7 +44,7 @@ def test_a_model_from_hugging_face_brings_its_preprocessing(tmp_path):
     }
     for size, expected in [(None, (224, 224)), (64, (64, 64))]:
         spec = parse_spec({"model": {"name": "resnet18", "weights": f"hf:{TIMM}"}, "data": {"image_size": size}})
-        options = pack_options(spec, tmp_path)
+        options = pack_options(spec, tmp_path, preprocessing_of(spec, tmp_path))
         assert (options.image_size, options.channels, options.crop_share) == (expected, 3, 0.95)
 
 
