@@ -44,7 +44,7 @@ def search(context: df.DurableOrchestrationContext) -> Generator[Any, Any, Json 
 
 
 def train_wave(context: df.DurableOrchestrationContext, wave: list[Json]) -> Generator[Any, Any, list[Json]]:
-    """Returns the failures, since a trial whose steps kept dying could not record that itself."""
+    """Train the trials, and return their failures: a trial whose steps kept dying could not record that itself."""
     if not wave:
         return []
     calls = [context.call_sub_orchestrator(training.NAME, trial, trial["run"]["id"]) for trial in wave]

@@ -7,13 +7,13 @@ import azure.functions as func
 
 from steptrain.dashboard import assets
 from steptrain.errors import SteptrainError
-from triggers.web import OPERATIONS, Operation, Problem, Refusal, answer
+from triggers.web import OPERATIONS, Operation, error_response
 
 blueprint = df.Blueprint()
 
 
 def _open_route(name: str, path: str, summary: str, media_type: str) -> None:
-    """Unlike `web.route`, this needs neither the store nor Durable, so the page loads to tell of their trouble."""
+    """Register a route that needs no key, store or Durable client, so that the page can show their errors."""
 
     async def function(req: func.HttpRequest) -> func.HttpResponse:
         return await asyncio.to_thread(serve, req)
@@ -27,8 +27,7 @@ def serve(request: func.HttpRequest) -> func.HttpResponse:
     try:
         asset = assets.find(request.route_params.get("asset", ""))
     except SteptrainError as error:
-        problem = Problem(code=error.code, message=error.message, field=error.field)
-        return answer(Refusal(error=problem).model_dump(), error.http_status)
+        return error_response(error)
     headers = asset.headers
     if headers["ETag"] in request.headers.get("if-none-match", ""):
         return func.HttpResponse(status_code=304, headers=headers)

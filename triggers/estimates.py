@@ -16,7 +16,7 @@ from steptrain.spec import Spec
 from steptrain.steps.payloads import Estimate, EstimateRequest
 from steptrain.uploads.chunks import receive_chunk
 from triggers.reconcile import Orchestration, look_up
-from triggers.web import Call, Deleted, NewId, route
+from triggers.web import ApiRequest, Deleted, NewId, route
 
 blueprint = df.Blueprint()
 
@@ -30,40 +30,40 @@ class DryRun(Record):
 
 
 @route(blueprint, "POST", "estimates", status=202)
-async def start_estimate(call: Call, query: NewId, body: Spec) -> DryRun:
+async def start_estimate(request: ApiRequest, query: NewId, body: Spec) -> DryRun:
     """Start a dry run, which estimates a spec's time and memory"""
     spec, estimate_id = body, query.id
-    await asyncio.to_thread(admission.admit, spec, call.settings)
+    await asyncio.to_thread(admission.admit, spec, request.settings)
     document, instance = spec.model_dump_json().encode(), _instance(estimate_id)
     # As a chunk, the spec stays out of history, and garbage collection removes it in time.
-    await asyncio.to_thread(receive_chunk, call.settings.store, sha256(document), document)
+    await asyncio.to_thread(receive_chunk, request.store, sha256(document), document)
     try:
-        await call.durable.start_new(estimate.NAME, instance, EstimateRequest(spec=sha256(document)).to_json())
+        await request.durable.start_new(estimate.NAME, instance, EstimateRequest(spec=sha256(document)).to_json())
     except Exception:  # the SDK has no type for "it exists already", which is what a repeated request meets
-        if (await look_up(call.durable, instance)).state is None:
+        if (await look_up(request.durable, instance)).state is None:
             raise UnavailableError("the dry run could not be started. Try again") from None
     return _view(estimate_id, Orchestration("Pending"))
 
 
 @route(blueprint, "GET", "estimates/{id}")
-async def get_estimate(call: Call) -> DryRun:
+async def get_estimate(request: ApiRequest) -> DryRun:
     """Get a dry run"""
-    estimate_id = check_run_id(call.request.route_params["id"])
-    found = await look_up(call.durable, _instance(estimate_id))
+    estimate_id = check_run_id(request.path["id"])
+    found = await look_up(request.durable, _instance(estimate_id))
     if found.name != estimate.NAME:
         raise NotFoundError(f"there is no dry run {estimate_id}", field="id")
     return _view(estimate_id, found)
 
 
 @route(blueprint, "DELETE", "estimates/{id}")
-async def delete_estimate(call: Call) -> Deleted:
+async def delete_estimate(request: ApiRequest) -> Deleted:
     """Delete a dry run"""
-    estimate_id = check_run_id(call.request.route_params["id"])
+    estimate_id = check_run_id(request.path["id"])
     instance = _instance(estimate_id)
     with contextlib.suppress(Exception):  # it has ended, or is gone
-        await call.durable.terminate(instance, "steptrain: the dry run was deleted")
-    if not (await look_up(call.durable, instance)).live:
-        await call.durable.purge_instance_history(instance)
+        await request.durable.terminate(instance, "steptrain: the dry run was deleted")
+    if not (await look_up(request.durable, instance)).live:
+        await request.durable.purge_instance_history(instance)
     return Deleted(id=estimate_id)
 
 

@@ -12,11 +12,9 @@ from steptrain.control.findings import Finding, Health
 from steptrain.control.garbage import Collected, Collector
 from steptrain.errors import DamagedError, InputError, NewerFormatError
 from steptrain.runs import catalog
-from steptrain.runs.records import RunFolder
-from steptrain.search.trial_runs import all_trials
 from steptrain.spec.validation import Strict
 from triggers.control import remove_run
-from triggers.web import Call, route
+from triggers.web import ApiRequest, route
 
 blueprint = df.Blueprint()
 
@@ -27,19 +25,19 @@ _PAGE_RUNS = 20
 
 
 @route(blueprint, "GET", "health")
-async def check_health(call: Call) -> Health:
+async def check_health(request: ApiRequest) -> Health:
     """Check the host's task hub, store, torch, limits and executors
 
     The answer is 200 whatever they find. It loads torch in a new process, so it takes seconds.
     """
-    hub, findings = await asyncio.gather(_check_hub(call), asyncio.to_thread(doctor.examine, call.settings))
-    hidden = [doctor.without_values(finding, call.settings) for finding in findings]
+    hub, findings = await asyncio.gather(_check_hub(request), asyncio.to_thread(doctor.examine, request.settings))
+    hidden = [doctor.without_values(finding, request.settings) for finding in findings]
     return Health(version=steptrain.__version__, findings=[hub, *hidden])
 
 
-async def _check_hub(call: Call) -> Finding:
+async def _check_hub(request: ApiRequest) -> Finding:
     try:
-        await asyncio.wait_for(call.durable.get_status("steptrain-doctor"), _HISTORY_SECONDS)
+        await asyncio.wait_for(request.durable.get_status("steptrain-doctor"), _HISTORY_SECONDS)
     except Exception:  # the SDK has no types for its errors, and their text may hold the hub's key
         return Finding(
             check="hub",
@@ -61,17 +59,18 @@ class GarbagePage(Collected):
 
 
 @route(blueprint, "POST", "gc")
-async def collect_garbage(call: Call, body: GarbageBody) -> GarbagePage:
+async def collect_garbage(request: ApiRequest, body: GarbageBody) -> GarbagePage:
     """Remove old runs, and the uploads that nothing needs
 
     Post again with `next` as the `cursor` until it is null, and add up the pages.
     """
-    collector = Collector(call.settings.store, body.older_than_days * 86400, body.dry_run)
-    following: str | None
+    collector = Collector(request.store, body.older_than_days * 86400, body.dry_run)
+    following: str | None  # runs come first, so that the uploads which only they needed go too
     match (body.cursor or "runs").split(".", 1):
         case ["runs", *position]:
-            collected, cursor = await _collect_runs(call, collector, next(iter(position), None))
-            following = f"runs.{cursor}" if cursor else "uploads"
+            page = await asyncio.to_thread(request.store.page, "index/", _PAGE_RUNS, next(iter(position), None))
+            parts = await asyncio.gather(*(_collect_run(request, collector, key) for key in page.keys))
+            collected, following = sum(parts, Collected()), f"runs.{page.cursor}" if page.cursor else "uploads"
         case ["uploads"]:
             collected, done = await asyncio.to_thread(collector.clear_uploads)
             following = "states" if done else "uploads"
@@ -86,24 +85,14 @@ async def collect_garbage(call: Call, body: GarbageBody) -> GarbagePage:
     return GarbagePage(**dict(collected), next=following)
 
 
-async def _collect_runs(call: Call, collector: Collector, cursor: str | None) -> tuple[Collected, str | None]:
-    page = await asyncio.to_thread(collector.store.page, "index/", _PAGE_RUNS, cursor)
-    parts = await asyncio.gather(*(_collect_run(call, collector, key) for key in page.keys))
-    return sum(parts, Collected()), page.cursor
-
-
-async def _collect_run(call: Call, collector: Collector, index_key: str) -> Collected:
-    record = await asyncio.to_thread(catalog.listed, collector.store, index_key)
+async def _collect_run(request: ApiRequest, collector: Collector, index_key: str) -> Collected:
+    record = await asyncio.to_thread(catalog.listed, request.store, index_key)
     if record is None:
         return Collected()
-    run = RunFolder(collector.store, record.nonce)
     try:
-        if not await asyncio.to_thread(collector.is_expired, run):
-            return await asyncio.to_thread(collector.clear_leftovers, run)
-        trials = await asyncio.to_thread(all_trials, collector.store, record)
-        size_bytes = await asyncio.to_thread(sum, map(collector.run_bytes, [run, *(each.folder for each in trials)]))
-        if not collector.dry_run:
-            await remove_run(call, record)
+        collected = await asyncio.to_thread(collector.collect_run, record)
+        if collected.runs and not collector.dry_run:
+            await remove_run(request, record)
     except (DamagedError, NewerFormatError) as error:
         return Collected(warnings=[f"Run {record.id} was left alone: {error.message}"])
-    return Collected(runs=[record.id], freed_bytes=size_bytes)
+    return collected

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any
 
@@ -13,9 +13,8 @@ from pydantic.json_schema import JsonSchemaMode
 
 import steptrain
 from steptrain.spec.json_schema import WithShortForms
-from steptrain.spec.validation import Strict
 from steptrain.uploads.chunks import Hash
-from triggers.web import JSON, OPERATIONS, Call, NewId, Operation, Refusal, RunId, answer, route
+from triggers.web import JSON, OPERATIONS, ApiRequest, NewId, Operation, Refusal, RunId, json_response, route
 
 blueprint = df.Blueprint()
 
@@ -33,7 +32,7 @@ _OWNER = {
     "description": "A new run's owner, in percent-encoded UTF-8.",
     "schema": {"type": "string"},
 }
-_REFUSALS = {
+_ERRORS = {
     400: "Malformed JSON, or a bad spec, id or query. The host itself refuses an overlong URL, in plain text.",
     401: "The key is missing or wrong. Azure sends no body.",
     403: "A foreign Origin or Host, or uploaded code on a host that runs none.",
@@ -41,15 +40,15 @@ _REFUSALS = {
     409: "The id is taken, or the request does not fit the run's status.",
     413: "The body or an upload is over its limit.",
     415: "The body has another content type.",
-    500: "The host or its store needs mending. The message says how.",
+    500: "The host or its store needs fixing. The message says how.",
     503: "The store cannot be reached. Try again.",
 }
 
 
 @route(blueprint, "GET", "openapi.json", gives=Json)
-async def get_openapi(call: Call) -> func.HttpResponse:
+async def get_openapi(request: ApiRequest) -> func.HttpResponse:
     """Get this description"""
-    return answer(_description())
+    return json_response(_description())
 
 
 @functools.cache
@@ -63,7 +62,7 @@ class _Generator(WithShortForms):
         return self.mode == "serialization" or super().field_is_required(field, total)
 
     def tuple_schema(self, schema: Any) -> Json:
-        """As a list of fixed length, since many tools cannot read prefixItems."""
+        """Describe a tuple as a list of fixed length, since many tools cannot read prefixItems."""
         described = super().tuple_schema(schema)
         if members := described.pop("prefixItems", None):
             described["items"] = self.get_flattened_anyof(members)
@@ -73,69 +72,50 @@ class _Generator(WithShortForms):
         return False
 
 
-def describe(operations: Iterable[Operation]) -> Json:
-    operations = list(operations)
+def describe(operations: Collection[Operation]) -> Json:
     kinds: list[tuple[Any, JsonSchemaMode]] = [(Refusal, "serialization")]
-    kinds += [(each.body, "validation") for each in operations] + [
-        (each.answer, "serialization") for each in operations
-    ]
+    kinds += [(each.body, "validation") for each in operations]
+    kinds += [(each.answer, "serialization") for each in operations]
     schemas, definitions = TypeAdapter.json_schemas(
         [(kind, mode, TypeAdapter(kind)) for kind, mode in kinds if kind and not isinstance(kind, str)],
         ref_template="#/components/schemas/{model}",
         schema_generator=_Generator,
     )
 
-    def content(kind: Any, mode: JsonSchemaMode) -> Json:
+    def content(kind: Any, mode: JsonSchemaMode = "serialization") -> Json:
         return {kind or "*/*": {}} if kind is None or isinstance(kind, str) else {JSON: {"schema": schemas[kind, mode]}}
 
     paths: dict[str, Json] = {}
     for each in operations:
-        success = {"description": HTTPStatus(each.status).phrase, "content": content(each.answer, "serialization")}
-        refusals = {str(status): {"$ref": f"#/components/responses/{_name(status)}"} for status in _statuses(each)}
+        success = {"description": HTTPStatus(each.status).phrase, "content": content(each.answer)}
+        impossible = (set() if each.body else {413, 415}) | (set() if each.keyed else {401})
+        errors = {str(n): {"$ref": f"#/components/responses/Error{n}"} for n in _ERRORS if n not in impossible}
         described: Json = {
             "operationId": each.name,
             "summary": each.summary,
             "description": each.details,
             "tags": [re.split(r"[/.]", each.path)[0]],
             "parameters": _parameters(each),
-            "requestBody": each.body
-            and {"required": _is_required(each.body), "content": content(each.body, "validation")},
-            "responses": {str(each.status): success} | refusals,
+            "responses": {str(each.status): success} | errors,
         }
         described = {key: value for key, value in described.items() if value}
-        paths.setdefault(f"/{each.path}", {})[each.method.lower()] = described | (
-            {} if each.keyed else {"security": []}
-        )
-    responses: Json = {
-        _name(status): {"description": cause, "content": content(Refusal, "serialization")}
-        for status, cause in _REFUSALS.items()
-    }
-    responses[_name(400)]["content"]["text/plain"] = {}
+        if body := each.body:
+            required = isinstance(body, str) or any(field.is_required() for field in body.model_fields.values())
+            described["requestBody"] = {"required": required, "content": content(body, "validation")}
+        if not each.keyed:
+            described["security"] = []
+        paths.setdefault(f"/{each.path}", {})[each.method.lower()] = described
+    responses: Json = {f"Error{n}": {"description": why, "content": content(Refusal)} for n, why in _ERRORS.items()}
+    responses["Error400"]["content"]["text/plain"] = {}
+    keys = {"key": {"type": "apiKey", "in": "header", "name": "x-functions-key"}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "steptrain", "version": steptrain.__version__, "description": steptrain.__doc__},
         "servers": [{"url": "/api"}],
         "security": [{"key": []}],
         "paths": paths,
-        "components": {
-            "schemas": definitions["$defs"],
-            "responses": responses,
-            "securitySchemes": {"key": {"type": "apiKey", "in": "header", "name": "x-functions-key"}},
-        },
+        "components": {"schemas": definitions["$defs"], "responses": responses, "securitySchemes": keys},
     }
-
-
-def _name(status: int) -> str:
-    return f"Error{status}"
-
-
-def _statuses(operation: Operation) -> list[int]:
-    impossible = {413, 415} if operation.body is None else set()
-    return [status for status in _REFUSALS if status not in impossible and (operation.keyed or status != 401)]
-
-
-def _is_required(body: type[Strict] | str) -> bool:
-    return isinstance(body, str) or any(field.is_required() for field in body.model_fields.values())
 
 
 def _parameters(operation: Operation) -> list[Json]:
@@ -155,7 +135,7 @@ def _parameters(operation: Operation) -> list[Json]:
 
 
 def _no_null(schema: Json) -> Json:
-    """A query cannot say null: it leaves the name out."""
+    """Remove null from a schema, since a query leaves the name out instead."""
     choices = [choice for choice in schema.get("anyOf", []) if choice != {"type": "null"}]
     rest = {key: value for key, value in schema.items() if key != "anyOf" and value is not None}
     return rest | (choices[0] if len(choices) == 1 else {"anyOf": choices} if choices else {})

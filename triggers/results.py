@@ -1,61 +1,140 @@
 """What a run has produced: metrics, curves, its evaluation and its checkpoints."""
 
 import asyncio
+from typing import Annotated, Literal
 
 import azure.durable_functions as df
 import azure.functions as func
 from pydantic import Field
 
 from steptrain.control import verbs
-from steptrain.runs.records import RunFolder
+from steptrain.errors import NotFoundError
+from steptrain.runs import scores
+from steptrain.runs.catalog import RunRecord
+from steptrain.runs.lifecycle import Transition
+from steptrain.runs.records import Record, RunFolder
+from steptrain.search.trial_runs import winner_of
 from steptrain.spec.validation import Strict
 from steptrain.tracking import reporter, table
 from steptrain.tracking.mirror import Link
-from steptrain.views import runs
+from steptrain.views import curves, runs
 from triggers.reconcile import reconcile
-from triggers.web import BYTES, Call, attachment, route
+from triggers.web import BYTES, NO_CACHE, ApiRequest, attachment, route
 
 blueprint = df.Blueprint()
+
+
+_Points = Annotated[int, Field(ge=4, le=10_000)]
+
+
+class CurvesQuery(Strict):
+    cursor: Annotated[int, Field(ge=0, le=10**12, description="`cursor` from an earlier answer.")] = 0
+    points: _Points = 600
+
+
+class TrialCurvesQuery(Strict):
+    trials: Annotated[
+        str, Field(pattern=r"^[0-9]{1,5}(,[0-9]{1,5}){0,199}$", description="Up to 200, with commas between.")
+    ]
+    points: _Points = 50
 
 
 class PieceQuery(Strict):
     offset: int = Field(default=0, ge=0, le=2**53, description="Where the piece begins, in bytes.")
 
 
-@route(blueprint, "GET", "runs/{id}/checkpoints/{checkpoint}")
-async def get_checkpoint(call: Call) -> runs.CheckpointDetails:
-    """Describe a checkpoint"""
-    run, transition = await asyncio.to_thread(verbs.open_run, call.settings, await call.subject())
-    return await asyncio.to_thread(runs.checkpoint_details, run, transition, call.request.route_params["checkpoint"])
+class MetricRow(Record):
+    kind: Literal["batch", "epoch", "validation"]
+    epoch: int
+    batch: int
+    loss: float | None
+    lr: float | None
+    validation: dict[str, float | None] | None
 
 
-@route(blueprint, "GET", "runs/{id}/checkpoints/{checkpoint}/model", gives=BYTES)
-async def get_model_piece(call: Call, query: PieceQuery) -> func.HttpResponse:
-    """Download up to 4 MiB of a checkpoint's model file"""
-    run = RunFolder(call.settings.store, (await call.subject()).nonce)
-    piece = await asyncio.to_thread(runs.model_piece, run, call.request.route_params["checkpoint"], query.offset)
-    return attachment(piece)
+class Metrics(Record):
+    metrics: list[MetricRow]
+
+
+class CheckpointList(Record):
+    checkpoints: list[runs.CheckpointView]
+
+
+@route(blueprint, "GET", "runs/{id}/metrics")
+def get_metrics(request: ApiRequest, record: RunRecord) -> Metrics:
+    """Get every committed row of a run's metrics"""
+    return Metrics.model_validate({"metrics": runs.metric_rows(*_open(request, record))})
 
 
 @route(blueprint, "GET", "runs/{id}/metrics.csv", gives="text/csv")
-async def get_metrics_csv(call: Call) -> func.HttpResponse:
+def get_metrics_csv(request: ApiRequest, record: RunRecord) -> func.HttpResponse:
     """Download a run's metrics, or those of all a search's trials, as CSV"""
-    record = await call.record()
-    data = await asyncio.to_thread(table.metrics_csv, call.settings.store, record)
-    headers = {
-        "Content-Disposition": f'attachment; filename="{record.id}-metrics.csv"',
-        "Cache-Control": "no-store",
-        "X-Content-Type-Options": "nosniff",
-    }
+    data = table.metrics_csv(request.store, record)
+    headers = {"Content-Disposition": f'attachment; filename="{record.id}-metrics.csv"'} | NO_CACHE
     return func.HttpResponse(data, mimetype="text/csv", charset="utf-8", headers=headers)
 
 
 @route(blueprint, "POST", "runs/{id}/track")
-async def track_run(call: Call) -> Link:
+async def track_run(request: ApiRequest, record: RunRecord) -> Link:
     """Send the host's MLflow server whatever it lacks of a run
 
     The answer is 409 if the host names no server, and 503 if the server fails.
     """
-    record = await call.record()
-    await reconcile(call, record)
-    return await asyncio.to_thread(reporter.catch_up, call.settings, record)
+    await reconcile(request, record)
+    return await asyncio.to_thread(reporter.catch_up, request.settings, record)
+
+
+@route(blueprint, "GET", "runs/{id}/curves")
+def get_curves(request: ApiRequest, record: RunRecord, query: CurvesQuery) -> curves.Curves:
+    """Get a run's curves, thinned, or their new points"""
+    return curves.read(*_open(request, record), query.cursor, query.points)
+
+
+@route(blueprint, "GET", "runs/{id}/trial-curves")
+def get_trial_curves(request: ApiRequest, record: RunRecord, query: TrialCurvesQuery) -> curves.TrialCurves:
+    """Get the validation curves of a search's trials"""
+    numbers = sorted({int(number) for number in query.trials.split(",")})
+    return curves.trial_curves(request.store, record, numbers, query.points)
+
+
+@route(blueprint, "GET", "runs/{id}/evaluation")
+def get_evaluation(request: ApiRequest, record: RunRecord) -> scores.Report:
+    """Get a completed classifier's scores and confusions, class by class"""
+    run, transition = _open(request, record)
+    if transition.result and (report := scores.read_report(run, transition.result.weights_sha256)):
+        return report
+    raise NotFoundError("only a completed run of a classifier, with test or validation data, has an evaluation")
+
+
+@route(blueprint, "GET", "runs/{id}/samples")
+def get_samples(request: ApiRequest, record: RunRecord) -> scores.GalleryView:
+    """Get samples of a completed classifier's evaluation, and its worst mistakes"""
+    run, transition = _open(request, record)
+    if transition.result and (report := scores.read_report(run, transition.result.weights_sha256)):
+        return scores.gallery_view(run, transition.result.weights_sha256, report)
+    return scores.GalleryView(split=None, samples=[], mistakes=[])
+
+
+@route(blueprint, "GET", "runs/{id}/checkpoints")
+def get_checkpoints(request: ApiRequest, record: RunRecord) -> CheckpointList:
+    """List a run's checkpoints, newest first"""
+    return CheckpointList(checkpoints=runs.checkpoint_views(*_open(request, record)))
+
+
+@route(blueprint, "GET", "runs/{id}/checkpoints/{checkpoint}")
+def get_checkpoint(request: ApiRequest, record: RunRecord) -> runs.CheckpointDetails:
+    """Describe a checkpoint"""
+    run, transition = verbs.open_run(request.settings, winner_of(request.store, record))
+    return runs.checkpoint_details(run, transition, request.path["checkpoint"])
+
+
+@route(blueprint, "GET", "runs/{id}/checkpoints/{checkpoint}/model", gives=BYTES)
+def get_model_piece(request: ApiRequest, record: RunRecord, query: PieceQuery) -> func.HttpResponse:
+    """Download up to 4 MiB of a checkpoint's model file"""
+    run = RunFolder(request.store, winner_of(request.store, record).nonce)
+    return attachment(runs.model_piece(run, request.path["checkpoint"], query.offset))
+
+
+def _open(request: ApiRequest, record: RunRecord) -> tuple[RunFolder, Transition]:
+    """Open the run, or a completed search's winner."""
+    return verbs.open_run(request.settings, winner_of(request.store, record, required=False))

@@ -215,8 +215,7 @@ def _dry_run(source: SpecSource, host: str | None, key: str | None) -> int:
     """Have the host train a few batches, and print what the whole run would take."""
     spec = parse_spec(source.anchored)
     plan = {"plan": forecast(spec).model_dump()} if spec.search else {}
-    if spec.determined:
-        output.warn(*spec.determined.notes)
+    output.warn(*spec.notes)
     if spec.search:
         output.warn(*doubts(spec))
         output.print(*_describe_plan(plan["plan"]))

@@ -1,19 +1,20 @@
 """The checks of a spec before a run is made or changed: the host allows it, and all that it names is uploaded."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from steptrain.errors import DamagedError, InputError, NewerFormatError
 from steptrain.executors.remote.backend import open_backend
+from steptrain.runs.records import in_parallel
 from steptrain.settings import Settings
 from steptrain.spec import Spec
+from steptrain.spec.document import field_error
 from steptrain.spec.materials import split_entry
 from steptrain.steps import limits
 from steptrain.steps.limits import check_allowed
 from steptrain.store import Store
 from steptrain.uploads.bundles import CODE_LIMITS, FILE_LIMITS, WEIGHTS_FILE, Bundle
 from steptrain.uploads.chunks import Fetch, Manifest, chunk_key, read_manifest, store_fetch
-from steptrain.uploads.holds import STORE_THREADS, hold
+from steptrain.uploads.holds import hold
 
 
 def admit(spec: Spec, settings: Settings) -> None:
@@ -44,7 +45,7 @@ def check_uploaded(store: Store, spec: Spec) -> None:
             if absent := _absent(store, manifest.chunks):
                 raise InputError(f"the upload lacks {len(absent):,} of its chunks. Upload the same files again")
         except (DamagedError, NewerFormatError) as error:
-            raise InputError(f"{field}: {error.message}", field=field) from None
+            raise field_error(field, f"{error.message}") from None
         except InputError as error:
             at = error.field or field
             raise type(error)(f"{at}: {error.message}", field=at) from None
@@ -79,9 +80,7 @@ def _read_data(field: str, reference: str, fetch: Fetch) -> Manifest:
 
 
 def _absent(store: Store, digests: Iterable[str]) -> set[str]:
-    """By listing, since reading a large data set would outlast the request."""
+    """Find missing chunks by listing, since reading a large data set would outlast the request."""
     keys = set(map(chunk_key, digests))
-    with ThreadPoolExecutor(STORE_THREADS) as pool:
-        for entries in pool.map(store.entries, {key.rpartition("/")[0] + "/" for key in keys}):
-            keys -= {entry.key for entry in entries}
-    return keys
+    listings = in_parallel(store.entries, {key.rpartition("/")[0] + "/" for key in keys})
+    return keys - {entry.key for entries in listings for entry in entries}

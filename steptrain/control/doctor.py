@@ -9,13 +9,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Literal
 
 from steptrain.control.findings import Finding
 from steptrain.errors import InputError, SteptrainError, UnavailableError
 from steptrain.executors.remote.backend import open_backend
+from steptrain.runs.records import in_parallel
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, Settings
 from steptrain.spec.schema import ResourcesSpec
 from steptrain.store import FolderStore
@@ -53,12 +53,11 @@ def examine(settings: Settings) -> list[Finding]:
         "limits": partial(_check_limits, settings),
         **{name: partial(_check_executor, name, settings) for name in _EXECUTORS},
     }
-    with ThreadPoolExecutor(len(checks)) as pool:
-        return list(pool.map(_guarded, checks, checks.values()))
+    return in_parallel(lambda name: _guarded(name, checks[name]), checks)
 
 
 def without_values(finding: Finding, settings: Settings) -> Finding:
-    """For a caller on another machine: the names of settings stand where their values did."""
+    """Replace the values of settings by their names, for a caller on another machine."""
     # Shorter ones, such as 1 or true, would match words that have nothing to do with them.
     names = {value: name for name, value in settings.environ.items() if len(value) > 5}
     detail = finding.detail.replace(f" in {settings.store}", "")
@@ -75,13 +74,12 @@ def check_torch() -> Finding:
         remedy = f"torch and torchvision must be of one build, and fit in memory. {_REINSTALL}"
         return Finding(check="torch", status="broken", detail=f"It does not load: {error.message}", remedy=remedy)
     found = f"{gpus} GPU{'s' * (gpus != 1)}" if gpus else "no GPU"
-    return Finding(
-        check="torch", status="ok", detail=f"torch {torch} and torchvision {torchvision} load, with {found}."
-    )
+    detail = f"torch {torch} and torchvision {torchvision} load, with {found}."
+    return Finding(check="torch", status="ok", detail=detail)
 
 
 def check_app() -> Finding:
-    """For a host that is not running: whether it could load the function app."""
+    """Check that a host which is not running could load the function app."""
     try:
         functions = _probe("import function_app; print(len(function_app.app.get_functions()))", str(app_root()))
     except UnavailableError as error:
@@ -99,7 +97,7 @@ def _guarded(name: str, check: Callable[[], Finding]) -> Finding:
 
 
 def _probe(code: str, *first_on_path: str) -> str:
-    """The last line that the code prints. On Azure the packages are not in site-packages, so it gets our path."""
+    """Run code in a new process, and return its last line. It gets our path, since Azure's is not site-packages."""
     path = [*first_on_path, *(os.path.abspath(entry) for entry in sys.path)]  # noqa: PTH100
     command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]\n{code}", *path]
     try:
@@ -125,10 +123,9 @@ def _check_store(settings: Settings) -> Finding:
         remedy = "An identity needs the role Storage Blob Data Contributor, and a new role takes minutes to apply."
     found = partial(Finding, check="store")
     if isinstance(store, FolderStore) and not os.path.isdir(store.root):  # noqa: PTH112
-        try:  # without making it, since a look must leave no home behind
-            with tempfile.TemporaryFile(
-                dir=next(filter(os.path.lexists, [store.root, *store.root.parents]), store.root)
-            ):
+        parent = next(filter(os.path.lexists, [store.root, *store.root.parents]), store.root)
+        try:  # without making it, since a check must not create a home
+            with tempfile.TemporaryFile(dir=parent):
                 return found(status="ok", detail="The folder can be made, which the first run will do.")
         except OSError as error:
             return found(status="broken", detail=f"The folder cannot be made: {error.strerror}.", remedy=remedy)
@@ -179,7 +176,7 @@ def _check_executor(name: Remote, settings: Settings) -> Finding:
     try:
         backend = open_backend(name, settings)
         backend.check(ResourcesSpec(executor=name))
-    except InputError as error:  # a spec that says more may do
+    except InputError as error:  # a spec with other resources may work
         return found(status="warning", detail=error.message, remedy="Set `resources` in each spec to fit.")
     except SteptrainError as error:
         remedy = f"Check the service and {error.field or prefix + '*'}, or unset {prefix}* if it is not used."

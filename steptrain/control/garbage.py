@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,19 +9,23 @@ from typing import Self
 
 from steptrain.errors import DamagedError, NewerFormatError
 from steptrain.runs import catalog, checkpoints, lifecycle
+from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import RunFolder
+from steptrain.runs.records import RunFolder, in_parallel
+from steptrain.search.trial_runs import all_trials
 from steptrain.spec.materials import is_reference
 from steptrain.store import KeyInfo, Store
 from steptrain.uploads import holds
 from steptrain.uploads.chunks import Manifest, Part, read_manifest, store_fetch
-from steptrain.uploads.holds import HOLD_SECONDS, STORE_THREADS
+from steptrain.uploads.holds import HOLD_SECONDS
 
 _ENDED = ("completed", "failed", "cancelled")
 _BATCH_KEYS = 100
 
 
 class Collected(Part):
+    """What garbage collection has removed, or would."""
+
     runs: list[str] = []
     chunks: int = 0
     states: int = 0
@@ -45,45 +48,37 @@ class Collector:
     """Far inside the time that Azure gives a request, and less than an upload will wait for a sweep."""
 
     def is_expired(self, run: RunFolder) -> bool:
-        transition = lifecycle.current(run)
-        return (
-            transition is not None
-            and transition.state in _ENDED
-            and _age_seconds(transition) >= self.older_than_seconds
-        )
+        ended = _ended_at(run)
+        return ended is not None and max(0, time.time() - ended) >= self.older_than_seconds
 
-    def run_bytes(self, run: RunFolder) -> int:
-        return sum(entry.size for entry in self.store.entries(run.prefix))
-
-    def clear_leftovers(self, run: RunFolder) -> Collected:
-        """What attempts that died in mid-commit left in a run that has ended. A live run's steps see to their own."""
-        transition, cutoff = lifecycle.current(run), time.time() - HOLD_SECONDS
-        if transition is None or transition.state not in _ENDED:
+    def collect_run(self, record: RunRecord) -> Collected:
+        """Count an expired run, which the caller must remove. In any other ended run, remove unfinished commits."""
+        run = RunFolder(self.store, record.nonce)
+        if self.is_expired(run):
+            folders = [run, *(trial.folder for trial in all_trials(self.store, record))]
+            size_bytes = sum(_size(self.store.entries(folder.prefix)) for folder in folders)
+            return Collected(runs=[record.id], freed_bytes=size_bytes)
+        if _ended_at(run) is None:  # its steps clean up for themselves
             return Collected()
-        payloads, named = self.store.entries(f"{run.prefix}payloads/"), set(checkpoints.stored_ids(run))
-        unnamed = [entry for entry in payloads if _name(entry).partition(".")[0] not in named]
-        leftovers = [entry for entry in unnamed if entry.modified < cutoff]
-        if not self.dry_run:
-            checkpoints.sweep(run, cutoff)
-        return Collected(leftovers=len(leftovers), freed_bytes=sum(entry.size for entry in leftovers))
+        leftovers = checkpoints.sweep(run, time.time() - HOLD_SECONDS, dry_run=self.dry_run)
+        return Collected(leftovers=len(leftovers), freed_bytes=_size(leftovers))
 
     def clear_states(self) -> tuple[Collected, bool]:
-        """States of activities that were called outside a run. Also returns whether that was all of them."""
+        """Remove the states of activities that were called outside a run. Also returns whether that was all."""
         cutoff = time.time() - max(self.older_than_seconds, HOLD_SECONDS)
         old = [entry for entry in self.store.entries("states/") if entry.modified < cutoff]
         removed = self._remove(old)
         self._clear_drafts("states/")
-        return Collected(states=len(removed), freed_bytes=sum(entry.size for entry in removed)), len(removed) == len(
-            old
-        )
+        return Collected(states=len(removed), freed_bytes=_size(removed)), len(removed) == len(old)
 
     def clear_uploads(self) -> tuple[Collected, bool]:
-        """Chunks that no run refers to and nobody holds. Also returns whether that was all of them."""
+        """Remove the chunks that no run refers to and nobody holds. Also returns whether that was all."""
         cutoff, stored = time.time() - HOLD_SECONDS, self.store.entries("uploads/")
         if not stored:
             return Collected(), True
         try:
-            needed = self._chunks_of(self._references())
+            references = in_parallel(lambda entry: set(self._references_of(entry.key)), self.store.entries("index/"))
+            needed = self._chunks_of(set().union(*references))
         except (DamagedError, NewerFormatError) as error:
             why = f"No uploads were removed, because what some run needs is unknown: {error.message}"
             return Collected(warnings=[why]), True
@@ -94,22 +89,17 @@ class Collector:
             doomed = [entry for entry in unneeded if entry.modified < cutoff and _name(entry) not in held]
             removed = self._remove(doomed)
         self._clear_drafts("uploads/")
-        collected = Collected(chunks=len(removed), freed_bytes=sum(entry.size for entry in removed))
+        collected = Collected(chunks=len(removed), freed_bytes=_size(removed))
         if len(removed) < len(doomed):
             return collected, False
         return collected + Collected(recent_chunks=len(unneeded) - len(doomed)), True
 
     def clear_holds(self) -> bool:
-        lapsed = holds.lapsed(self.store)
-        return len(self._remove(lapsed)) == len(lapsed)
-
-    def _references(self) -> set[str]:
-        keys = [entry.key for entry in self.store.entries("index/")]
-        with ThreadPoolExecutor(STORE_THREADS) as pool:
-            return set().union(*pool.map(lambda key: set(self._references_of(key)), keys))
+        expired = holds.expired(self.store)
+        return len(self._remove(expired)) == len(expired)
 
     def _references_of(self, index_key: str) -> Iterator[str]:
-        """By its folder, which also finds a run that is not yet published or whose claim on its id is damaged."""
+        """Yield a run's uploads, even if it is not yet published or its claim on its id is damaged."""
         if len(parts := index_key.split(".")) != 3:
             return
         run = RunFolder(self.store, parts[1])
@@ -134,18 +124,16 @@ class Collector:
                     raise
                 return [own]  # anyone can ask for a run on an upload that does not exist
 
-        with ThreadPoolExecutor(STORE_THREADS) as pool:
-            return set().union(*pool.map(chunks, references))
+        return set().union(*in_parallel(chunks, references))
 
     def _remove(self, entries: list[KeyInfo]) -> list[KeyInfo]:
         if self.dry_run:
             return entries
         deadline = time.monotonic() + self.removal_seconds
-        with ThreadPoolExecutor(STORE_THREADS) as pool:
-            for end in range(_BATCH_KEYS, len(entries) + _BATCH_KEYS, _BATCH_KEYS):
-                list(pool.map(self.store.delete, (entry.key for entry in entries[end - _BATCH_KEYS : end])))
-                if time.monotonic() > deadline:
-                    return entries[:end]
+        for start in range(0, len(entries), _BATCH_KEYS):
+            in_parallel(self.store.delete, (entry.key for entry in entries[start : start + _BATCH_KEYS]))
+            if time.monotonic() > deadline:
+                return entries[: start + _BATCH_KEYS]
         return entries
 
     def _clear_drafts(self, prefix: str) -> None:
@@ -153,9 +141,14 @@ class Collector:
             self.store.sweep(prefix, time.time() - HOLD_SECONDS)
 
 
-def _age_seconds(transition: Transition) -> float:
-    return max(0, time.time() - datetime.fromisoformat(transition.at).timestamp())
-
-
 def _name(entry: KeyInfo) -> str:
     return entry.key.rpartition("/")[2]
+
+
+def _ended_at(run: RunFolder) -> float | None:
+    transition = lifecycle.current(run)
+    return datetime.fromisoformat(transition.at).timestamp() if transition and transition.state in _ENDED else None
+
+
+def _size(entries: list[KeyInfo]) -> int:
+    return sum(entry.size for entry in entries)

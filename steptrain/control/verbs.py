@@ -14,6 +14,7 @@ from steptrain.runs.records import RunFolder, timestamp
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.spec.changes import trains_alike
+from steptrain.spec.document import field_error
 from steptrain.steps import limits
 
 
@@ -31,7 +32,7 @@ def create(
     """
     admission.admit(spec, settings)
     if spec.search is not None and len(run_id) > MAX_SEARCH_ID:
-        raise InputError(f"id: a search's may have {MAX_SEARCH_ID} characters, as its trials' add to it", field="id")
+        raise field_error("id", f"a search's may have {MAX_SEARCH_ID} characters, as its trials' add to it")
     store = settings.store
     while (existing := catalog.find(store, run_id)) is None:
         record = catalog.draft(store, run_id, spec, owner, parent)
@@ -81,7 +82,7 @@ def cancel(settings: Settings, record: RunRecord) -> None:
 
 
 def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epochs: int | None = None) -> None:
-    """Go on from the newest checkpoint, under a new generation. With `epochs`, this is an extension."""
+    """Continue from the newest checkpoint, under a new generation. With `epochs`, this is an extension."""
     while True:
         run, transition = _settled(settings, record)
         if transition.state == "cancelled":
@@ -99,7 +100,7 @@ def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epoch
             else transition.spec.epochs
         )
         if epochs is not None and epochs <= present:
-            raise InputError(f"epochs: give the new total, above the present {present}", field="epochs")
+            raise field_error("epochs", f"give the new total, above the present {present}")
         if transition.cause == "compute_limit":  # until the step has stopped, its last heartbeat is under the limit
             heartbeat.wait_for_step(run)
         newest, beat = checkpoints.newest_manifest(run, transition), heartbeat.read(run)
@@ -127,14 +128,14 @@ def begin_generation(run: RunFolder, restarting: Transition) -> None:
         logs.warn(run, f"The run is paused, and its spec is unchanged: {error.message}.")
         lifecycle.append(run, restarting.then("paused", cause="pause"))
         return
-    generation = restarting.then(
+    transition = restarting.then(
         "running",
         generation=restarting.generation + 1,
         spec=new,
         inherited=inherited,
         anchor=inherited[0] if inherited and not trains_alike(old, new) else restarting.anchor,
     )
-    if lifecycle.append(run, generation):
+    if lifecycle.append(run, transition):
         if inherited:
             continuation.warn_of_changes(run, old, new, checkpoints.parse_id(inherited[0])[0].batch)
         elif old.code != new.code:
@@ -144,7 +145,7 @@ def begin_generation(run: RunFolder, restarting: Transition) -> None:
 def fork(
     settings: Settings, source: RunRecord, which: str, changes: dict[str, Any], run_id: str, owner: str | None
 ) -> RunRecord:
-    """The fork gets copies of all that it builds on, so that it needs nothing of its parent afterwards."""
+    """Start a run from a checkpoint. It gets copies of all that it builds on, so it does not need its parent."""
     parent, transition = open_run(settings, source)
     spec = continuation.changed_spec(transition.spec, changes)
     base = choose_checkpoint(parent, transition, which)
@@ -154,8 +155,8 @@ def fork(
 
     def seed_checkpoints(run: RunFolder) -> list[str]:
         for segment in {*books.metrics.segments, *books.steps.segments}:
-            if data := settings.store.read(f"{parent.prefix}segments/{segment}.json"):
-                settings.store.write(f"{run.prefix}segments/{segment}.json", data)
+            if data := settings.store.read(parent.key(f"segments/{segment}")):
+                settings.store.write(run.key(f"segments/{segment}"), data)
         copies = [_copy(base, source, run)]
         kept = {checkpoints.parse_id(name)[0]: name for name in checkpoints.counted_ids(parent, transition)}
         for position in {score.position for score in standing.best} & kept.keys() - {standing.position}:
@@ -175,22 +176,16 @@ def fork(
 
 def _copy(checkpoint: Checkpoint, source: RunRecord, run: RunFolder) -> str:
     original = checkpoint.manifest
-    manifest = original.model_copy(
-        update={
-            "id": checkpoints.new_id(0, original.standing.position),
-            "created_at": timestamp(),
-            "kind": "fork",
-            "cause": None,
-            "note": f"A copy of checkpoint {original.id} of run {source.id}.",
-            "books": original.books.model_copy(update={"compute_seconds": 0.0}),
-        }
-    )
-    checkpoints.commit(run, Checkpoint(manifest, checkpoint.model, checkpoint.optimizer))
-    return manifest.id
+    name = checkpoints.new_id(0, original.standing.position)
+    note = f"A copy of checkpoint {original.id} of run {source.id}."
+    books = original.books.model_copy(update={"compute_seconds": 0.0})
+    changes = {"id": name, "created_at": timestamp(), "kind": "fork", "cause": None, "note": note, "books": books}
+    checkpoints.commit(run, Checkpoint(original.model_copy(update=changes), checkpoint.model, checkpoint.optimizer))
+    return name
 
 
 def find_checkpoint(run: RunFolder, transition: Transition, which: str) -> checkpoints.Manifest:
-    """The manifest of "latest", "best" or the checkpoint with that id."""
+    """Find the manifest of "latest", "best" or the checkpoint with that id."""
     found, hint = list(checkpoints.manifests(run, transition)), "`steptrain checkpoints` lists those that are kept"
     if found and found[0].emptied:
         found, hint = [], "Its search keeps only the checkpoints of its best trials: see search.keep_best"

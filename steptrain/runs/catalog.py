@@ -5,6 +5,8 @@ import secrets
 import time
 from datetime import datetime
 
+from pydantic import Field
+
 from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError
 from steptrain.runs.records import Record, RunFolder, read_record, seal, sha256, timestamp
 from steptrain.spec import Spec
@@ -42,9 +44,9 @@ class RunRecord(Record):
 
     id: str
     nonce: str
-    created_at: str
+    created_at: str = Field(default_factory=timestamp)
     owner: str | None
-    parent: Parent | None
+    parent: Parent | None = None
     spec: Spec
     """As it was posted. The spec in force is the newest transition's."""
     search: str | None = None
@@ -53,9 +55,7 @@ class RunRecord(Record):
 
 def draft(store: Store, run_id: str, spec: Spec, owner: str | None, parent: Parent | None) -> RunRecord:
     """Begin a run that nobody can see until it is published. If it never is, listing clears it away."""
-    record = RunRecord(
-        id=run_id, nonce=secrets.token_hex(12), created_at=timestamp(), owner=owner, parent=parent, spec=spec
-    )
+    record = RunRecord(id=run_id, nonce=secrets.token_hex(12), owner=owner, parent=parent, spec=spec)
     store.write(_index_key(record), b"")
     return record
 
@@ -80,12 +80,18 @@ def no_such_run(run_id: str) -> NotFoundError:
     return NotFoundError(f"there is no run {run_id}. `steptrain list` shows the runs that exist", field="id")
 
 
+def owns_id(run: RunFolder, run_id: str) -> bool:
+    """False if the run was never published or is deleted, even if a new run has taken its id."""
+    record = find(run.store, run_id)
+    return record is not None and record.nonce == run.nonce
+
+
 def remove(store: Store, record: RunRecord) -> None:
-    """Remove a run or a draft. The index entry goes last, so a crash leaves a trail to what remains."""
-    owner = find(store, record.id)
-    if owner is not None and owner.nonce == record.nonce:
+    """Remove a run or a draft. The index entry goes last, so that what a crash leaves can still be found."""
+    run = RunFolder(store, record.nonce)
+    if owns_id(run, record.id):
         release(store, record.id)
-    RunFolder(store, record.nonce).clear()
+    run.clear()
     store.delete(_index_key(record))
 
 
@@ -95,7 +101,7 @@ def release(store: Store, run_id: str) -> None:
 
 
 def listed(store: Store, index_key: str) -> RunRecord | None:
-    """The run that a key from `store.page("index/", ...)` stands for, if it is published and readable."""
+    """Return the run that an index key names, if it is published and readable."""
     try:
         countdown, nonce, slug = index_key.removeprefix("index/").split(".")
         created = (_LAST_MICROSECOND - int(countdown)) / 1e6
@@ -115,7 +121,7 @@ def listed_nonce(index_key: str) -> str:
 
 
 def _slug(run_id: str) -> str:
-    """Readable, and distinct for "a" and "A" on disks that ignore case."""
+    """A readable file name, distinct for "a" and "A" on disks that ignore case."""
     return f"{run_id.lower()[:40]}-{sha256(run_id.encode())[:16]}"
 
 

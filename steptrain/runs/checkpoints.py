@@ -5,13 +5,13 @@ import functools
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import READERS, Record, RunFolder, seal, sha256
+from steptrain.runs.records import Record, RunFolder, in_parallel, seal, sha256
+from steptrain.store import KeyInfo
 
 SEGMENT_ROWS = 100
 
@@ -28,6 +28,12 @@ class Segment(Record):
 
 
 class Journal(Record):
+    """A growing list of rows that a manifest commits, at a cost that hardly grows with its length.
+
+    Full segments are stored under their hash, so repeated work writes the same key. A row counts only if a
+    manifest leads to it, so a retry never doubles one.
+    """
+
     segments: list[str] = []
     tail: list[Row] = []
 
@@ -43,11 +49,10 @@ class Journal(Record):
         return Journal(segments=segments, tail=tail)
 
     def rows(self, run: RunFolder, start: int = 0) -> list[Row]:
-        """From row `start` on. The segments before it are not read."""
+        """Read from row `start` on. The segments before it are not read."""
         skipped = min(start // SEGMENT_ROWS, len(self.segments))
-        with ThreadPoolExecutor(READERS) as pool:
-            segments = pool.map(functools.partial(_segment, run), self.segments[skipped:])
-            rows = [row for segment in segments for row in segment.rows] + self.tail
+        segments = in_parallel(functools.partial(_segment, run), self.segments[skipped:])
+        rows = [row for segment in segments for row in segment.rows] + self.tail
         return rows[start - skipped * SEGMENT_ROWS :]
 
 
@@ -75,7 +80,7 @@ class Score(Record):
 
 
 class Standing(Record):
-    """What can be said of a run's training without opening its state."""
+    """A run's training progress, readable without loading its state."""
 
     epoch: int = 0
     mid_epoch: bool = False
@@ -105,7 +110,7 @@ class Digest(Record):
 
 
 class Books(Record):
-    """The accounts that each checkpoint takes over from the one before it."""
+    """The metrics, steps and compute time that each checkpoint carries over from the one before."""
 
     metrics: Journal = Journal()
     steps: Journal = Journal()
@@ -143,7 +148,7 @@ def new_id(generation: int, position: Position) -> str:
 
 
 def parse_id(checkpoint_id: str) -> tuple[Position, int]:
-    """The position and the generation."""
+    """Return the position and the generation."""
     match = re.fullmatch(CHECKPOINT_ID, checkpoint_id)
     if match is None:
         raise ValueError(f"{checkpoint_id!r} is not a checkpoint id")
@@ -162,7 +167,7 @@ def stored_ids(run: RunFolder) -> list[str]:
 
 
 def lineage(ids: list[str], transition: Transition) -> list[str]:
-    """Those of `ids` that count in the transition's generation."""
+    """Select the ids that the transition's generation wrote or inherited."""
     inherited = set(transition.inherited)
     return [name for name in ids if name in inherited or parse_id(name)[1] == transition.generation]
 
@@ -176,7 +181,7 @@ def commit(run: RunFolder, checkpoint: Checkpoint) -> None:
     try:
         run.store.write(payload_key(run, name, "model"), checkpoint.model)
         run.store.write(payload_key(run, name, "optimizer"), checkpoint.optimizer)
-        run.store.write(_manifest_key(run, name), seal(checkpoint.manifest))
+        run.write(f"checkpoints/{name}", checkpoint.manifest)
     except UnavailableError:
         with contextlib.suppress(UnavailableError):  # on a full disk, give the space back
             delete(run, name)
@@ -184,24 +189,24 @@ def commit(run: RunFolder, checkpoint: Checkpoint) -> None:
 
 
 def delete(run: RunFolder, checkpoint_id: str) -> None:
-    run.store.delete(_manifest_key(run, checkpoint_id))
+    run.store.delete(run.key(f"checkpoints/{checkpoint_id}"))
     for part in PARTS:
         run.store.delete(payload_key(run, checkpoint_id, part))
 
 
 def empty(run: RunFolder, manifest: Manifest) -> None:
-    run.store.write(_manifest_key(run, manifest.id), seal(manifest.model_copy(update={"emptied": True})))
+    run.write(f"checkpoints/{manifest.id}", manifest.model_copy(update={"emptied": True}))
     for part in PARTS:
         run.store.delete(payload_key(run, manifest.id, part))
 
 
 def load(run: RunFolder, checkpoint_id: str) -> Checkpoint | None:
-    """None if it has been pruned. Raises DamagedError if it is there but not whole."""
+    """Load a checkpoint, or return None if it was pruned. Raises DamagedError if it is damaged."""
     manifest = run.read(Manifest, f"checkpoints/{checkpoint_id}")
     if manifest is None:
         return None
     model, optimizer = (run.store.read(payload_key(run, checkpoint_id, part)) for part in PARTS)
-    if None in (model, optimizer) and run.store.read(_manifest_key(run, checkpoint_id)) is None:
+    if None in (model, optimizer) and run.store.read(run.key(f"checkpoints/{checkpoint_id}")) is None:
         return None
     return Checkpoint(
         manifest,
@@ -211,7 +216,7 @@ def load(run: RunFolder, checkpoint_id: str) -> Checkpoint | None:
 
 
 def load_newest(run: RunFolder, transition: Transition, warn: Callable[[str], None]) -> Checkpoint | None:
-    """The newest whole checkpoint. Damaged ones are reported and set aside, or they would outrank it."""
+    """Load the newest intact checkpoint. Damaged ones are reported and moved aside, or they would outrank it."""
     while ids := counted_ids(run, transition):
         try:
             if checkpoint := load(run, ids[0]):
@@ -224,8 +229,8 @@ def load_newest(run: RunFolder, transition: Transition, warn: Callable[[str], No
         except DamagedError as error:
             fallback = f"checkpoint {ids[1]}" if len(ids) > 1 else "the beginning"
             warn(f"Checkpoint {ids[0]} is damaged ({error}). Training goes on from {fallback}.")
-            key = _manifest_key(run, ids[0])
-            run.store.write(f"{run.prefix}damaged/{ids[0]}.json", run.store.read(key) or b"")
+            key = run.key(f"checkpoints/{ids[0]}")
+            run.store.write(run.key(f"damaged/{ids[0]}"), run.store.read(key) or b"")
             run.store.delete(key)
     if transition.anchor is not None:
         raise DamagedError(
@@ -253,10 +258,6 @@ def newest_manifest(run: RunFolder, transition: Transition) -> Manifest | None:
     return next(manifests(run, transition), None)
 
 
-def _manifest_key(run: RunFolder, checkpoint_id: str) -> str:
-    return f"{run.prefix}checkpoints/{checkpoint_id}.json"
-
-
 def prune(run: RunFolder, transition: Transition, newest: Manifest) -> None:
     """Keep the last N positions, the best M and the anchor.
 
@@ -280,22 +281,28 @@ def prune(run: RunFolder, transition: Transition, newest: Manifest) -> None:
             delete(run, name)
 
 
-def sweep(run: RunFolder, older_than: float) -> None:
-    """Remove payloads that no manifest names. Younger ones may belong to a commit that is under way."""
-    payloads = run.store.entries(f"{run.prefix}payloads/")
-    named = set(stored_ids(run))
+def _orphans(run: RunFolder) -> Iterator[tuple[str, KeyInfo]]:
+    """Yield the payloads that have no manifest, each with its checkpoint's id."""
+    payloads, committed = run.store.entries(f"{run.prefix}payloads/"), set(stored_ids(run))
     for entry in payloads:
-        if entry.modified < older_than and entry.key.rpartition("/")[2].partition(".")[0] not in named:
+        if (name := entry.key.rpartition("/")[2].partition(".")[0]) not in committed:
+            yield name, entry
+
+
+def sweep(run: RunFolder, older_than: float, *, dry_run: bool = False) -> list[KeyInfo]:
+    """Remove and return old payloads that have no manifest. Younger ones may belong to a commit in progress."""
+    old = [entry for _, entry in _orphans(run) if entry.modified < older_than]
+    if not dry_run:
+        for entry in old:
             run.store.delete(entry.key)
-    run.store.sweep(f"{run.prefix}payloads/", older_than)
+        run.store.sweep(f"{run.prefix}payloads/", older_than)
+    return old
 
 
 def sweep_completed(run: RunFolder, final: Manifest) -> None:
-    """Once a run is completed, nothing that is still being written for an earlier batch can count."""
-    named, last = set(stored_ids(run)), parse_id(final.id)[0]
-    for entry in run.store.entries(f"{run.prefix}payloads/"):
-        name = entry.key.rpartition("/")[2].partition(".")[0]
-        if name not in named and re.fullmatch(CHECKPOINT_ID, name) and parse_id(name)[0] < last:
+    """Remove a completed run's unfinished commits of earlier batches, which can no longer count."""
+    for name, entry in _orphans(run):
+        if re.fullmatch(CHECKPOINT_ID, name) and parse_id(name)[0] < parse_id(final.id)[0]:
             run.store.delete(entry.key)
     for name in set(run.names("galleries")) - {final.weights_sha256}:  # from before the run was extended
-        run.store.delete(f"{run.prefix}galleries/{name}.json")
+        run.store.delete(run.key(f"galleries/{name}"))

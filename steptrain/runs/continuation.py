@@ -1,14 +1,15 @@
-"""The spec under which a resumed, extended or forked run goes on, and what may differ in it."""
+"""The spec under which a resumed, extended or forked run continues, and the checks on it."""
 
 from typing import Any
 
-from steptrain.errors import ConflictError, InputError
+from steptrain.errors import ConflictError
 from steptrain.runs import logs
 from steptrain.runs.checkpoints import Standing
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder
 from steptrain.spec import Spec, merge, parse_spec
 from steptrain.spec.changes import check_continuable, stretches_schedule
+from steptrain.spec.document import field_error
 from steptrain.spec.schema import PLACEMENT
 
 
@@ -19,17 +20,17 @@ def changed_spec(old: Spec, changes: dict[str, Any]) -> Spec:
     document = merge(old.to_json() | {"step": chosen}, changes)
     new = parse_spec(document)
     if new.search is not None and old.search is None:
-        raise InputError("search: a run cannot become a search. Start a new one", field="search")
+        raise field_error("search", "a run cannot become a search. Start a new one")
     if old.search is not None:
         _check_same_search(old, new)
     if old.validation_fraction and not new.validation_fraction and old.data.validation is None:
-        # What was held out for the monitor's sake stays held out without it.
+        # Keep the validation split that the monitor implied, although the monitor is gone.
         return parse_spec(merge(document, {"data": {"validation": old.validation_fraction}}))
     return new
 
 
 def moved_like(spec: Spec, other: Spec) -> Spec:
-    """With the other's executor, and its way of cutting steps."""
+    """Return `spec` with the executor and step limits of `other`."""
     resources = spec.resources.model_copy(update=other.resources.model_dump(include=PLACEMENT))
     limits = spec.limits.model_copy(update={"queue_seconds": other.limits.queue_seconds})
     return spec.model_copy(update={"resources": resources, "step": other.step, "limits": limits})
@@ -42,31 +43,27 @@ def _check_same_search(old: Spec, new: Spec) -> None:
     old = moved if same_workers else moved.model_copy(update={"resources": old.resources})
     for key in Spec.model_fields:
         if key not in {"name", "tags", "limits", "tracking"} and getattr(old, key) != getattr(new, key):
-            raise InputError(
-                f"{key}: cannot change in a search, whose trials would no longer compare. Start a new one", field=key
-            )
+            raise field_error(key, "cannot change in a search, whose trials would no longer compare. Start a new one")
 
 
 def check(old: Spec, new: Spec, standing: Standing) -> None:
-    """Refuse a spec that cannot go on from where the run stands."""
+    """Reject a spec that cannot continue from the run's progress."""
     check_continuable(old, new)
     begun = standing.epoch + standing.mid_epoch
     if new.batches is not None and new.batches < standing.position.batch:
-        raise InputError(f"batches: the run has reached batch {standing.position.batch} already", field="batches")
+        raise field_error("batches", f"the run has reached batch {standing.position.batch} already")
     if new.batches is None and new.epochs < begun:
-        raise InputError(f"epochs: the run has reached epoch {begun} already", field="epochs")
+        raise field_error("epochs", f"the run has reached epoch {begun} already")
 
 
 def check_patience(transition: Transition, new: Spec, standing: Standing) -> None:
-    impatient = (
-        transition.result if transition.result and transition.result.stopped_early and transition.leg is None else None
-    )  # not by a search
-    stopped_here = impatient and standing.epoch + standing.mid_epoch == impatient.total_epochs
-    if stopped_here and (new.early_stopping, new.monitor) == (transition.spec.early_stopping, transition.spec.monitor):
-        raise ConflictError(
-            "the run stopped early, and would stop again at once. Also change early_stopping, or set it to null",
-            field="early_stopping",
-        )
+    old, result = transition.spec, transition.result
+    if result is None or not result.stopped_early or transition.leg is not None:  # a trial is stopped by its search
+        return
+    stopped_here = standing.epoch + standing.mid_epoch == result.total_epochs
+    if stopped_here and (new.early_stopping, new.monitor) == (old.early_stopping, old.monitor):
+        message = "the run stopped early, and would stop again at once. Also change early_stopping, or set it to null"
+        raise ConflictError(message, field="early_stopping")
 
 
 def warn_of_changes(run: RunFolder, old: Spec, new: Spec, batch: int) -> None:

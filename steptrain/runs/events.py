@@ -1,4 +1,4 @@
-"""What happened to a run's attempts. Like the heartbeat this is for people: nothing is decided by it."""
+"""The events on a run's timeline. They are only for display: no decision depends on them."""
 
 import secrets
 import time
@@ -14,7 +14,7 @@ _MAX_MESSAGE = 500
 
 class Event(Record):
     id: str
-    """An attempt may be recorded twice under its id. The later record stands."""
+    """An attempt may be recorded twice under its id. The later record wins."""
     kind: AttemptKind | Literal["start", "retry", "pause", "resume", "cancel", "complete", "fail"]
     at: str
     until: str | None = None
@@ -22,7 +22,7 @@ class Event(Record):
     from_batch: int | None = None
     to_batch: int | None = None
     repeated_batches: int = 0
-    """Those that an earlier attempt had trained and lost. One that died may have got a second further."""
+    """Batches that an earlier attempt had trained and lost. The count may be up to one heartbeat short."""
     outcome: Outcome | None = None
     breakpoint: str | None = None
     """The cause of the breakpoint checkpoint that it ended with."""
@@ -41,7 +41,7 @@ def brief(message: str) -> str:
 
 
 def write(run: RunFolder, event: Event) -> None:
-    """Named by the time of writing, so that a reader can ask for what is new, and by kind, so that it can count."""
+    """Write an event. Its name holds the time and the kind, so that readers can page and count by listing."""
     run.write(f"events/{time.time_ns():020}-{event.kind}", event)
 
 

@@ -1,8 +1,9 @@
-"""What the step at work says of itself, about once a second. Advice only: checkpoints are the truth."""
+"""The running step's progress, written about once a second. It is advisory: only checkpoints are authoritative."""
 
 import time
 
-from steptrain.errors import DamagedError
+from pydantic import Field
+
 from steptrain.runs import lifecycle
 from steptrain.runs.checkpoints import Row, Standing
 from steptrain.runs.events import Event
@@ -15,12 +16,12 @@ _SETTLE_SECONDS = 20
 
 class Heartbeat(Record):
     generation: int
-    at: float
-    working: bool
+    at: float = Field(default_factory=time.time)
+    working: bool = False
     step: int
-    standing: Standing
-    checkpoint: str | None
-    seconds_left: float | None
+    standing: Standing = Standing()
+    checkpoint: str | None = None
+    seconds_left: float | None = None
     compute_seconds: float
     """Unlike a checkpoint's figure, this includes the attempts that died."""
     attempt: Event | None = None
@@ -38,10 +39,7 @@ class Heartbeat(Record):
 
 
 def read(run: RunFolder) -> Heartbeat | None:
-    try:
-        return run.read(Heartbeat, "heartbeat")
-    except DamagedError:
-        return None
+    return run.read_intact(Heartbeat, "heartbeat")
 
 
 def write(run: RunFolder, heartbeat: Heartbeat) -> None:
@@ -54,7 +52,7 @@ def is_working(run: RunFolder) -> bool:
 
 
 def wait_for_step(run: RunFolder) -> None:
-    """Give a step that has been told to stop the time to commit. This saves work; exactness needs no wait."""
+    """Wait for a step that was told to stop to commit. This saves work, and exactness does not depend on it."""
     deadline = time.monotonic() + _SETTLE_SECONDS
     while (beat := read(run)) and beat.alive and time.monotonic() < deadline:
         transition = lifecycle.current(run)

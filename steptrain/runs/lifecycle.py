@@ -7,6 +7,8 @@ takes the next number, and the other is decided again.
 import contextlib
 from typing import Any, Literal, Self
 
+from pydantic import Field
+
 from steptrain.errors import DamagedError, SteptrainError, UnavailableError
 from steptrain.runs.records import Record, RunFolder, timestamp
 from steptrain.runs.scores import ClassScore
@@ -62,7 +64,7 @@ class Leg(Record):
 
 class Transition(Record):
     number: int
-    at: str
+    at: str = Field(default_factory=timestamp)
     state: State
     generation: int
     spec: Spec
@@ -75,18 +77,18 @@ class Transition(Record):
     cause: str | None = None
     error: Failure | None = None
     result: Result | None = None
+    shared_fault: bool | None = None
+    """True if `error` would fail every trial of a search, although its code does not say so."""
 
     def then(self, state: State, **changes: object) -> "Transition":
-        cleared = {"next_spec": None, "cause": None, "error": None, "result": None}
+        cleared = dict.fromkeys(("next_spec", "cause", "error", "result", "shared_fault"))
         following = {"number": self.number + 1, "at": timestamp(), "state": state}
         return self.model_copy(update=cleared | following | changes)
 
 
 def first_transition(spec: Spec, inherited: list[str]) -> Transition:
     base = inherited[0] if inherited else None
-    return Transition(
-        number=1, at=timestamp(), state="running", generation=1, spec=spec, inherited=inherited, anchor=base
-    )
+    return Transition(number=1, state="running", generation=1, spec=spec, inherited=inherited, anchor=base)
 
 
 def current(run: RunFolder) -> Transition | None:
@@ -102,7 +104,7 @@ def current(run: RunFolder) -> Transition | None:
 
 
 def _in_place_of_damage(run: RunFolder, before: Transition, error: DamagedError) -> Transition:
-    """What the lost transition said is unknown. As failed, the run costs nothing and can be resumed or forked."""
+    """Stand in for a damaged transition. A failed run costs nothing, and can be resumed or forked."""
     failure = Failure(code=error.code, message=f"{error.message}. The run's checkpoints stand: resume it")
     if before.state != "restarting":
         return before.then("failed", error=failure)
@@ -128,7 +130,7 @@ def append(run: RunFolder, transition: Transition) -> bool:
 
 
 def announced(store: Store) -> dict[str, int]:
-    """By nonce, the highest number that a transition of each run can have. It takes one listing."""
+    """Return an upper bound on each run's transition number, by nonce, from one listing."""
     numbers: dict[str, int] = {}
     for entry in store.entries("changes/"):
         nonce, _, number = entry.key.removeprefix("changes/").partition("/")
@@ -138,7 +140,7 @@ def announced(store: Store) -> dict[str, int]:
 
 
 def end(run: RunFolder, generation: int, state: State, **details: object) -> Transition | None:
-    """End the generation if it is still running, and return where the run now stands."""
+    """End the generation if it is still running, and return the newest transition."""
     while (transition := current(run)) and transition.state == "running" and transition.generation == generation:
         append(run, transition.then(state, **details))
     return transition
@@ -153,6 +155,7 @@ class RungReport(Record):
 
 
 def write_rung(run: RunFolder, rung: int, report: RungReport) -> None:
+    """The first report wins, so that a search always repeats its decision."""
     run.create(f"rungs/{rung:02}", report)
 
 

@@ -1,13 +1,12 @@
 """A run's log lines and warnings."""
 
-import contextlib
 import re
 import secrets
 import time
 from typing import Literal
 
 from steptrain.errors import DamagedError, InputError
-from steptrain.runs.records import Record, RunFolder, sha256, timestamp
+from steptrain.runs.records import Record, RunFolder, in_parallel, sha256, timestamp
 
 Level = Literal["info", "warning", "error", "output"]
 
@@ -41,7 +40,7 @@ def write(run: RunFolder, lines: list[Line]) -> None:
 
 
 def read(run: RunFolder, cursor: str = "", before: str = "") -> LogPage:
-    """The first lines after `cursor`. With `before`, which is "end" or an answer's `earlier`, the last before that."""
+    """Read the first page after `cursor`, or the last page before `before`: "end", or an answer's `earlier`."""
     if cursor and not re.fullmatch(_NAME, cursor):
         raise InputError("cursor: send back the cursor of an earlier answer, or none", field="cursor")
     if before and not re.fullmatch(f"end|{_NAME}", before):
@@ -49,27 +48,27 @@ def read(run: RunFolder, cursor: str = "", before: str = "") -> LogPage:
     newer = [name for name in run.names("logs") if name > cursor]
     older = [name for name in newer if name < before]  # "end" sorts after every digit
     page = older[-_CHUNKS_PER_PAGE:] if before else newer[:_CHUNKS_PER_PAGE]
-    lines: list[Line] = []
-    for chunk in run.read_each(Chunk, [f"logs/{name}" for name in page]):
-        if isinstance(chunk, DamagedError):
-            lines.append(line("warning", f"Some lines are lost here: {chunk}"))
-        elif chunk is not None:
-            lines += chunk.lines
+    lines = [each for chunk in in_parallel(lambda name: _read_chunk(run, name), page) for each in chunk]
     last = page[-1] if page else cursor
     earlier = page[0] if len(older) > len(page) else None
     return LogPage(logs=lines, cursor=last, more=bool(newer) and newer[-1] > last, earlier=earlier)
 
 
 def warn(run: RunFolder, message: str) -> None:
-    """Add a sentence to the run's warnings and its log, unless it has been said before."""
+    """Add a sentence to the run's warnings and its log, unless it is there already."""
     warning = line("warning", message)
     if run.create(f"warnings/{sha256(warning.message.encode())[:24]}", warning):
         write(run, [warning])
 
 
 def warnings(run: RunFolder) -> list[str]:
-    lines: list[Line | None] = []
-    for name in run.names("warnings"):
-        with contextlib.suppress(DamagedError):
-            lines.append(run.read(Line, f"warnings/{name}"))
-    return [warning.message for warning in sorted(filter(None, lines), key=lambda warning: warning.time)]
+    lines = filter(None, (run.read_intact(Line, f"warnings/{name}") for name in run.names("warnings")))
+    return [warning.message for warning in sorted(lines, key=lambda warning: warning.time)]
+
+
+def _read_chunk(run: RunFolder, name: str) -> list[Line]:
+    try:
+        chunk = run.read(Chunk, f"logs/{name}")
+    except DamagedError as error:
+        return [line("warning", f"Some lines are lost here: {error}")]
+    return chunk.lines if chunk else []

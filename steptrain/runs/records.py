@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,7 +14,7 @@ from steptrain.errors import DamagedError, NewerFormatError
 from steptrain.store import Store
 
 FORMAT = 1
-# Reads at once, where a page needs many records: each takes a round trip to Blob Storage.
+# Concurrent store calls. Each is a round trip to Blob Storage.
 READERS = 16
 
 
@@ -24,6 +25,8 @@ class Record(BaseModel):
 
 
 Kind = TypeVar("Kind", bound=Record)
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,11 @@ class RunFolder:
 
     @property
     def announcements(self) -> str:
-        """Outside the run's folder, so that one listing has those of all runs."""
+        """Where transitions are announced: outside the run's folder, so that one listing covers all runs."""
         return f"changes/{self.nonce}/"
+
+    def key(self, name: str) -> str:
+        return f"{self.prefix}{name}.json"
 
     def clear(self) -> None:
         self.store.clear(self.prefix)
@@ -53,23 +59,26 @@ class RunFolder:
         return [key[len(prefix) : -len(".json")] for key in keys if key.endswith(".json")]
 
     def read(self, kind: type[Kind], name: str) -> Kind | None:
-        return read_record(self.store, kind, f"{self.prefix}{name}.json")
+        return read_record(self.store, kind, self.key(name))
 
-    def read_each(self, kind: type[Kind], names: list[str]) -> list[Kind | DamagedError | None]:
-        def read(name: str) -> Kind | DamagedError | None:
-            try:
-                return self.read(kind, name)
-            except DamagedError as error:
-                return error
-
-        with ThreadPoolExecutor(READERS) as pool:
-            return list(pool.map(read, names))
+    def read_intact(self, kind: type[Kind], name: str) -> Kind | None:
+        """Read a record that the run can do without. A damaged one counts as missing."""
+        try:
+            return self.read(kind, name)
+        except DamagedError:
+            return None
 
     def write(self, name: str, record: Record) -> None:
-        self.store.write(f"{self.prefix}{name}.json", seal(record))
+        self.store.write(self.key(name), seal(record))
 
     def create(self, name: str, record: Record) -> bool:
-        return self.store.create(f"{self.prefix}{name}.json", seal(record))
+        return self.store.create(self.key(name), seal(record))
+
+
+def in_parallel(function: Callable[[In], Out], items: Iterable[In], threads: int = READERS) -> list[Out]:
+    """Map a function that calls the store over `items`, keeping their order."""
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
 
 
 def timestamp(unix_seconds: float | None = None) -> str:

@@ -1,6 +1,5 @@
 """What a classifier's evaluation found: scores by class, and a gallery of samples and mistakes."""
 
-import contextlib
 import heapq
 from collections import Counter
 from collections.abc import Iterable
@@ -8,14 +7,13 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from steptrain.errors import DamagedError
 from steptrain.runs.records import Record, RunFolder
 
 Label = int | str
 Pairs = list[tuple[int, int, int]]
 """(true class, predicted class, samples), by class index. Pairs that never occur are left out."""
 
-# A result is an orchestration message. Beyond this it leaves the classes to the run's evaluation record.
+# A result is an orchestration message. Above this size, only the evaluation record has the classes.
 _MAX_RESULT_BYTES = 12_000
 
 SAMPLES = 20
@@ -37,7 +35,7 @@ class Report(Record):
 
     @classmethod
     def of(cls, split: str, pairs: Pairs, classes: list[Label] | None) -> "Report | None":
-        """Without the data's own labels, the class indices stand in. None if no class was scored."""
+        """Score each class, or return None if there is none. Without `classes`, the labels are the indices."""
         pairs = [pair for pair in pairs if pair[0] >= 0]  # negative labels mean "ignore" to torch's losses
         if not pairs:
             return None
@@ -47,7 +45,7 @@ class Report(Record):
         for true, predicted, samples in pairs:
             truths[true] += samples
             guesses[predicted] += samples
-            hits[true] += samples * (true == predicted)
+            hits[true] += samples if true == predicted else 0
         per_class = [
             ClassScore(
                 label=label,
@@ -62,10 +60,8 @@ class Report(Record):
     def for_result(self) -> dict[str, object]:
         """`per_class` and `confusion_matrix`, if they are small."""
         size = len(self.per_class)
-        if (
-            3 * size**2 + len(self.model_dump_json(include={"per_class"}).encode("ascii", "backslashreplace"))
-            > _MAX_RESULT_BYTES
-        ):
+        per_class = self.model_dump_json(include={"per_class"}).encode("ascii", "backslashreplace")
+        if 3 * size**2 + len(per_class) > _MAX_RESULT_BYTES:
             return {}
         matrix = [[0] * size for _ in range(size)]
         for true, predicted, samples in self.confusions:
@@ -82,7 +78,7 @@ class Pick(NamedTuple):
 
 
 class Gallery(Record):
-    """It depends on the samples seen, and not on their order or grouping. So parts of a split can be merged."""
+    """Samples to look at. The choice does not depend on order or batching, so parts of a split can be merged."""
 
     samples: list[Pick] = []
     mistakes: list[Pick] = []
@@ -91,7 +87,7 @@ class Gallery(Record):
 
     @classmethod
     def of(cls, picks: Iterable[Pick], images: dict[int, str]) -> "Gallery":
-        spread = sorted(set(picks), key=lambda pick: _lot(pick.place))
+        spread = sorted(set(picks), key=lambda pick: _shuffle_key(pick.place))
         wrong = (pick for pick in spread if pick.label != pick.predicted)
         mistakes = heapq.nsmallest(MISTAKES, wrong, key=lambda pick: (-pick.confidence, pick.place))
         # The classes take turns, so none gets a second sample before all have one.
@@ -125,11 +121,13 @@ class GalleryView(Record):
     mistakes: list[Sample] = Field(description="The most confident first.")
 
 
+def read_report(run: RunFolder, weights_sha256: str) -> Report | None:
+    return run.read(Report, f"evaluations/{weights_sha256}")
+
+
 def gallery_view(run: RunFolder, weights_sha256: str, report: Report) -> GalleryView:
-    """Empty where the run has no gallery, as when an earlier release evaluated it."""
-    gallery = Gallery()
-    with contextlib.suppress(DamagedError):
-        gallery = run.read(Gallery, f"galleries/{weights_sha256}") or gallery
+    """Show the stored gallery. It is empty if an earlier release evaluated the run."""
+    gallery = run.read_intact(Gallery, f"galleries/{weights_sha256}") or Gallery()
     names = {index: score.label for index, score in enumerate(report.per_class)}
 
     def shown(pick: Pick) -> Sample:
@@ -146,6 +144,6 @@ def gallery_view(run: RunFolder, weights_sha256: str, report: Report) -> Gallery
     return GalleryView(split=report.split, samples=[*map(shown, by_class)], mistakes=[*map(shown, gallery.mistakes)])
 
 
-def _lot(place: int) -> int:
-    """Fibonacci hashing: the places with the lowest lots lie evenly over a split of any length."""
+def _shuffle_key(place: int) -> int:
+    """Fibonacci hashing: the lowest keys are spread evenly over a split of any length."""
     return (place + 1) * _GOLDEN_RATIO_32 & 0xFFFFFFFF

@@ -56,15 +56,15 @@ class Board(Record):
 
 
 def ranked(spec: Spec, trials: list[Trial]) -> list[Trial]:
-    """Best first. Of equal metrics the longer trial wins, and then the earlier."""
+    """Sort trials, best first. Ties go to the longer trial, and then to the earlier."""
     return sorted(trials, key=lambda trial: (_loss(spec, trial.metric), -trial.batches, trial.number))
 
 
 def next_board(spec: Spec, board: Board, reports: Mapping[int, RungReport], spent: Mapping[int, float]) -> Board:
-    """`reports` and `spent` seconds are by number, for every running trial."""
+    """Decide a wave. `reports` and `spent` seconds cover every running trial, by number."""
     brackets = brackets_of(spec)
     trials = [
-        _entered(trial, reports[trial.number], spent[trial.number]) if trial.number in reports else trial
+        _with_report(trial, reports[trial.number], spent[trial.number]) if trial.number in reports else trial
         for trial in board.trials
     ]
     for number in reports:
@@ -74,26 +74,24 @@ def next_board(spec: Spec, board: Board, reports: Mapping[int, RungReport], spen
     ended = sorted(number for number in reports if trials[number - 1].state != "running")
     return Board(
         wave=board.wave + 1,
-        trials=trials + _newcomers(spec, brackets, trials),
+        trials=trials + _new_trials(spec, brackets, trials),
         ended=ended,
         dropped=_dropped(spec, trials, ended),
     )
 
 
 def _loss(spec: Spec, metric: float | None) -> float:
-    assert spec.search is not None
-    return math.inf if metric is None else spec.search.sign * metric
+    return math.inf if metric is None else spec.searching.sign * metric
 
 
-def _entered(trial: Trial, report: RungReport, seconds: float) -> Trial:
+def _with_report(trial: Trial, report: RungReport, seconds: float) -> Trial:
     error = report.error and report.error.message.partition("\n")[0][:_MAX_ERROR]
     reached = {"metrics": [*trial.metrics, report.metric], "batches": report.batches}
     return trial.model_copy(update=reached | {"compute_seconds": round(seconds, 3), "error": error})
 
 
 def _verdict(spec: Spec, bracket: Bracket, trial: Trial, trials: list[Trial], wave: Mapping[int, RungReport]) -> str:
-    """A wave's results all join their rungs before any is judged. Each goes ahead of older equal ones."""
-    assert spec.search is not None
+    """Decide a trial's state, with the whole wave's results counted. New results win ties with older ones."""
     if wave[trial.number].error is not None:
         return "failed"
     if len(trial.metrics) == len(bracket.rungs):
@@ -105,28 +103,26 @@ def _verdict(spec: Spec, bracket: Bracket, trial: Trial, trials: list[Trial], wa
         loss, as_new = _loss(spec, other.metrics[rung]), other.number in wave and len(other.metrics) == rung + 1
         return loss < own or (loss == own and as_new and other.number < trial.number)
 
-    passes = own < math.inf and sum(map(is_ahead, entries)) < places(len(entries), spec.search.divisor)
+    passes = own < math.inf and sum(map(is_ahead, entries)) < places(len(entries), spec.searching.divisor)
     return "running" if passes else "stopped"
 
 
-def _newcomers(spec: Spec, brackets: list[Bracket], trials: list[Trial]) -> list[Trial]:
-    """Each trial that has ended makes room for another of its bracket."""
-    assert spec.search is not None
-    homes: list[int] = []
+def _new_trials(spec: Spec, brackets: list[Bracket], trials: list[Trial]) -> list[Trial]:
+    """Propose new trials. Each one that has ended frees a slot in its bracket."""
+    slots: list[int] = []
     for index, bracket in enumerate(brackets):
         states = [trial.state for trial in trials if trial.bracket == index]
-        homes += [index] * min(bracket.concurrent - states.count("running"), bracket.trials - len(states))
-    space, numbers = Space(spec.search.space), range(len(trials) + 1, len(trials) + len(homes) + 1)
+        slots += [index] * min(bracket.concurrent - states.count("running"), bracket.trials - len(states))
+    space, numbers = Space(spec.searching.space), range(len(trials) + 1, len(trials) + len(slots) + 1)
     points = propose(spec, space, numbers, [(trial.point, _loss(spec, trial.metric)) for trial in trials])
     return [
-        Trial(number=number, point=point, hyperparameters=space.values(point), bracket=home)
-        for number, point, home in zip(numbers, points, homes, strict=True)
+        Trial(number=number, point=point, hyperparameters=space.values(point), bracket=slot)
+        for number, point, slot in zip(numbers, points, slots, strict=True)
     ]
 
 
 def _dropped(spec: Spec, trials: list[Trial], ended: list[int]) -> list[int]:
-    assert spec.search is not None
-    if (keep := spec.search.keep_best) is None:
+    if (keep := spec.searching.keep_best) is None:
         return []
     order = [trial.number for trial in ranked(spec, trials) if trial.state != "running"]
     held = {*ended, *[number for number in order if number not in ended][:keep]}
@@ -138,7 +134,7 @@ class _GoneError(Exception):
 
 
 def newest_board(search: RunFolder) -> Board:
-    """In place of a damaged board comes the one before, since the trials' reports lead to the same again."""
+    """Read the newest intact board. After a damaged one, the trials' reports lead to the same decisions again."""
     while True:
         with contextlib.suppress(_GoneError):
             for name in reversed(search.names("boards")):
@@ -148,16 +144,13 @@ def newest_board(search: RunFolder) -> Board:
 
 
 def save_board(search: RunFolder, board: Board) -> None:
-    """Of two that race, the first stands. They differ at most in the seconds that they count."""
-    name = f"{board.wave:08}"
-    if not search.create(f"boards/{name}", board):
-        try:
-            search.read(Board, f"boards/{name}")
-        except DamagedError:
-            search.write(f"boards/{name}", board)
+    """Store a board, and keep the last two. In a race the first wins: they differ at most in their seconds."""
+    name = f"boards/{board.wave:08}"
+    if not search.create(name, board) and search.read_intact(Board, name) is None:
+        search.write(name, board)
     for old in search.names("boards"):
         if old < f"{board.wave - 1:08}":
-            search.store.delete(f"{search.prefix}boards/{old}.json")
+            search.store.delete(search.key(f"boards/{old}"))
 
 
 @functools.lru_cache(maxsize=8)

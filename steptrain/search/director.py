@@ -1,16 +1,16 @@
-"""What SearchActivity does: take in what the trials have reported, decide, and say which are to train next.
+"""What SearchActivity does: read the trials' reports, decide, and say which are to train next.
 
 It works from the store alone. So a first call, a duplicate, and one after a crash or a pause all take the same path.
 """
 
 import math
-import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from steptrain.errors import SteptrainError, UnavailableError
 from steptrain.runs import catalog, heartbeat, lifecycle, logs
 from steptrain.runs.catalog import RunRecord
-from steptrain.runs.checkpoints import Standing
+from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Failure, Leg, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.search import trial_runs
@@ -25,11 +25,11 @@ from steptrain.steps.payloads import RunRef, SearchRequest, SearchResult, StepRe
 _MAX_WARNINGS = 20
 
 
+@dataclass
 class _TrialError(Exception):
-    """A trial's failure that is the whole search's."""
+    """A trial's failure that fails the whole search."""
 
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+    failure: Failure
 
 
 def direct(settings: Settings, request: SearchRequest) -> StepResult:
@@ -66,20 +66,26 @@ def direct(settings: Settings, request: SearchRequest) -> StepResult:
 
 class _Director:
     def __init__(self, settings: Settings, record: RunRecord, transition: Transition) -> None:
-        assert transition.spec.search is not None
         self._settings, self._record, self._generation = settings, record, transition.generation
-        self._spec, self._search, self._brackets = transition.spec, transition.spec.search, brackets_of(transition.spec)
+        self._spec, self._search, self._brackets = (
+            transition.spec,
+            transition.spec.searching,
+            brackets_of(transition.spec),
+        )
         self._folder = RunFolder(settings.store, record.nonce)
         self.board = Board()
 
     def advance(self, request: SearchRequest) -> SearchResult | None:
-        """None if the search has come to an end."""
+        """Return the next wave, or None if the search has ended."""
         for each in request.gave_up:
             failure = Failure(code="gave_up", message=each.message)
             lifecycle.end(RunFolder(self._folder.store, each.run.nonce), each.run.generation, "failed", error=failure)
         while True:
             self.board = newest_board(self._folder)
-            self._carry_out()
+            for number in self.board.ended:
+                self._run(number).complete(len(self.board.trials[number - 1].metrics) - 1)
+            for number in self.board.dropped:
+                self._run(number).drop_checkpoints()
             if self.board.is_decided:
                 return self._conclude()
             reports = {trial.number: self._report(trial) for trial in self.board.running}
@@ -110,7 +116,7 @@ class _Director:
         return lifecycle.read_rung(run.folder, rung)
 
     def _raise_if_fresh(self, run: TrialRun, failed: Transition) -> None:
-        """A failure from before the search was resumed may have been mended."""
+        """Fail the search, unless the trial failed before a resume: that cause may have been fixed."""
         if failed.error is not None and failed.leg is not None and failed.leg.search_generation == self._generation:
             raise _TrialError(failed.error.model_copy(update={"message": f"trial {run.id}: {failed.error.message}"}))
 
@@ -124,7 +130,7 @@ class _Director:
             logs.write(self._folder, lines)
 
     def _warnings(self, trials: list[Trial]) -> Iterator[str]:
-        """Most are the same in every trial, and each is kept once."""
+        """Yield the trials' warnings, each once. Most are the same in every trial."""
         if self.board.wave == 0:
             yield from doubts(self._spec)
         room = _MAX_WARNINGS - len(self._folder.names("warnings"))
@@ -138,13 +144,6 @@ class _Director:
         metric = "not finite" if trial.metric is None else f"{trial.metric:.6g}"
         return f"Trial {trial.number} {verdict} at batch {trial.batches}: {self._search.metric} {metric}."
 
-    def _carry_out(self) -> None:
-        """What the board says of the trials that have ended."""
-        for number in self.board.ended:
-            self._run(number).complete(len(self.board.trials[number - 1].metrics) - 1)
-        for number in self.board.dropped:
-            self._run(number).drop_checkpoints()
-
     def _begin(self, trials: list[Trial], *, final: bool = False) -> SearchResult | None:
         spent, left = self._account(trials)
         if left <= 0:
@@ -152,11 +151,8 @@ class _Director:
             return None
         plans = []
         for trial in trials:
-            run, rung, lengths = (
-                self._run(trial.number),
-                len(trial.metrics) - final,
-                self._brackets[trial.bracket].rungs,
-            )
+            run, lengths = self._run(trial.number), self._brackets[trial.bracket].rungs
+            rung = len(trial.metrics) - 1 if final else len(trial.metrics)
             leg = Leg(
                 rung=rung,
                 length=lengths[rung] if rung < len(lengths) - 1 else None,
@@ -169,28 +165,19 @@ class _Director:
                 ref = RunRef(id=run.id, nonce=run.folder.nonce, generation=transition.generation)
                 plans.append(first_plan(run.folder, transition, ref, trial=True))
         ended = len(self.board.trials) - len(self.board.running)
-        standing = {"wave": self.board.wave, "trials_done": ended, "trials_total": self._search.trial_count}
-        return SearchResult(status="continue", wave=plans, standing=standing)
+        counts = {"wave": self.board.wave, "trials_done": ended, "trials_total": self._search.trial_count}
+        return SearchResult(status="continue", wave=plans, standing=counts)
 
     def _account(self, trials: list[Trial]) -> tuple[dict[int, float], float]:
-        """The seconds that each trial has used, and those that the search has left. Its heartbeat gets the sum."""
+        """Return the seconds that each trial has used, and those left. The search's heartbeat gets the sum."""
         spent = {trial.number: trial.compute_seconds for trial in self.board.trials}
         spent |= {trial.number: self._run(trial.number).spent_seconds() for trial in [*self.board.running, *trials]}
-        beat = heartbeat.Heartbeat(
-            generation=self._generation,
-            at=time.time(),
-            working=False,
-            step=self.board.wave,
-            standing=Standing(),
-            checkpoint=None,
-            seconds_left=None,
-            compute_seconds=sum(spent.values()),
-        )
+        beat = Heartbeat(generation=self._generation, step=self.board.wave, compute_seconds=sum(spent.values()))
         heartbeat.write(self._folder, beat)
         return spent, limits.limit_seconds(self._spec, self._settings) - beat.compute_seconds
 
     def _conclude(self) -> SearchResult | None:
-        """The winner alone is evaluated, and its result is the search's."""
+        """Evaluate the winner, and make its result the search's."""
         winner = ranked(self._spec, self.board.trials)[0]
         run = self._run(winner.number)
         if winner.metric is None:

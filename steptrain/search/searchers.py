@@ -30,8 +30,8 @@ class Bracket:
 
 
 def brackets_of(spec: Spec) -> list[Bracket]:
-    search = spec.search
-    assert search is not None
+    """Lay out the trials. Adaptive ASHA has several brackets, and any other searcher has one."""
+    search = spec.searching
     if search.searcher != "adaptive_asha":
         return [Bracket(search.trial_count, search.wave_size, [spec.length])]
     counts = rung_counts(search, spec.length)
@@ -42,7 +42,7 @@ def brackets_of(spec: Spec) -> list[Bracket]:
 
 
 def rung_counts(search: SearchSpec, length: int) -> list[int]:
-    """For each bracket, the largest first."""
+    """Count the rungs of each bracket, largest first."""
     if search.bracket_rungs:
         return sorted(search.bracket_rungs, reverse=True)
     # By powers, since the logarithm of 243 to the base 3 comes out just under 5.
@@ -53,7 +53,7 @@ def rung_counts(search: SearchSpec, length: int) -> list[int]:
 
 
 def share_trials(total: int, divisor: float, rung_counts: list[int]) -> list[int]:
-    """So that the brackets cost about the same."""
+    """Divide the trials so that the brackets cost about the same."""
     weights = [Fraction(divisor) ** (count - 1) / count for count in rung_counts]
     shares = [max(1, math.floor(total * weight / sum(weights))) for weight in weights]
     shares[0] += max(0, total - sum(shares))
@@ -63,7 +63,7 @@ def share_trials(total: int, divisor: float, rung_counts: list[int]) -> list[int
 
 
 def share_concurrency(total: int, divisor: float, trials: list[int]) -> list[int]:
-    """A total of 0 sets no limit."""
+    """Divide the concurrent trials among the brackets. A total of 0 sets no limit."""
     if total == 0:
         return [max(trials[-1], int(divisor))] * len(trials)
     each, spare = divmod(max(total, len(trials)), len(trials))
@@ -79,21 +79,15 @@ def places(entries: int, divisor: float) -> int:
     return max(1, math.floor(entries / divisor))
 
 
-def propose(spec: Spec, space: Space, numbers: Sequence[int], seen: Seen) -> list[Point]:
-    assert spec.search is not None
-    if spec.search.searcher == "tpe" and numbers and len(seen) >= _RANDOM_TRIALS:
+def propose(spec: Spec, space: Space, numbers: Sequence[int], seen: Seen = ()) -> list[Point]:
+    searcher = spec.searching.searcher
+    if searcher == "tpe" and numbers and len(seen) >= _RANDOM_TRIALS:
         return _by_tpe(space, int(uniform(spec.seed, numbers[0]) * 2**32), len(numbers), seen)
-    return propose_blind(spec, space, numbers)
-
-
-def propose_blind(spec: Spec, space: Space, numbers: Sequence[int]) -> list[Point]:
-    assert spec.search is not None
-    on_grid = spec.search.searcher == "grid"
-    return [space.on_grid(number - 1) if on_grid else space.drawn(spec.seed, number) for number in numbers]
+    return [space.on_grid(number - 1) if searcher == "grid" else space.drawn(spec.seed, number) for number in numbers]
 
 
 def _by_tpe(space: Space, seed: int, count: int, seen: Seen) -> list[Point]:
-    """The study is built anew for each wave, so it has no state that a crash could lose."""
+    """Ask Optuna for points. The study is rebuilt for each wave, so a crash loses no state."""
     import optuna  # takes half a second
 
     def distribution(dimension: Dimension) -> optuna.distributions.BaseDistribution:
@@ -133,16 +127,15 @@ class Forecast(Record):
 
 
 def forecast(spec: Spec) -> Forecast:
-    search = spec.search
-    assert search is not None
-    endings = _drawn_lengths(spec) if spec.length_unit in search.space and not spec.determined else _by_rung(spec)
+    search = spec.searching
+    endings = Counter(_trial_lengths(spec))
     total = sum(length * trials for length, trials in endings.items())
     return Forecast(
         searcher=search.searcher,
         trials=search.trial_count,
         concurrent_trials=min(search.wave_size, search.trial_count),
         unit=spec.length_unit,
-        endings=[Ending(trials=trials, length=length) for length, trials in sorted(endings.items()) if trials],
+        endings=[Ending(trials=trials, length=length) for length, trials in sorted(endings.items())],
         total_work=total,
         work_without_stopping=search.trial_count * spec.length if search.searcher == "adaptive_asha" else total,
     )
@@ -150,8 +143,7 @@ def forecast(spec: Spec) -> Forecast:
 
 def doubts(spec: Spec) -> Iterator[str]:
     """Warnings about a search that may not be what its author meant."""
-    search = spec.search
-    assert search is not None
+    search = spec.searching
     yield from Space(search.space).doubts()
     if search.searcher == "adaptive_asha" and len(brackets_of(spec)[0].rungs) == 1:
         yield (
@@ -160,22 +152,18 @@ def doubts(spec: Spec) -> Iterator[str]:
         )
 
 
-def _by_rung(spec: Spec) -> Counter[int]:
-    assert spec.search is not None
-    endings = Counter[int]()
+def _trial_lengths(spec: Spec) -> Iterator[int]:
+    """Yield the length at which each trial is expected to end."""
+    search = spec.searching
+    if spec.space_sets_keys and spec.length_unit in search.space:  # the length is itself searched
+        space = Space(search.space)
+        for point in propose(spec, space, range(1, search.trial_count + 1)):
+            yield round(space.values(point)[spec.length_unit] or spec.length)
+        return
     for bracket in brackets_of(spec):
         arriving = bracket.trials
         for length in bracket.rungs[:-1]:
-            passing = places(arriving, spec.search.divisor)
-            endings[length] += arriving - passing
+            passing = places(arriving, search.divisor)
+            yield from [length] * (arriving - passing)
             arriving = passing
-        endings[spec.length] += arriving
-    return endings
-
-
-def _drawn_lengths(spec: Spec) -> Counter[int]:
-    """Where the length is itself searched."""
-    assert spec.search is not None
-    space = Space(spec.search.space)
-    points = propose_blind(spec, space, range(1, spec.search.trial_count + 1))
-    return Counter(round(space.values(point)[spec.length_unit] or spec.length) for point in points)
+        yield from [spec.length] * arriving

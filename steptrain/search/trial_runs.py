@@ -1,22 +1,20 @@
 """A search's trials as runs in the store. Every change here can be repeated, and made by two callers at once."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from steptrain.errors import ConflictError, InputError
 from steptrain.runs import catalog, checkpoints, continuation, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, Leg, State, Transition
-from steptrain.runs.records import RunFolder, sha256, timestamp
+from steptrain.runs.records import RunFolder, sha256
 from steptrain.search.board import Board, Trial, newest_board, ranked
 from steptrain.spec import Spec
 from steptrain.spec.trials import trial_spec
 from steptrain.steps import generations, limits
 from steptrain.store import Store
-from steptrain.uploads.holds import STORE_THREADS
 
 # These say nothing of a trial's hyperparameters, and every other trial would meet them too.
-_COMMON_FAULTS = {
+_SHARED_FAULTS = {
     "unknown_metric",
     "unsupported",
     "bad_setting",
@@ -26,7 +24,8 @@ _COMMON_FAULTS = {
     "newer_format",
     "queue_timeout",
 }
-_COMMON_EXCEPTIONS = ("ModuleNotFoundError in set-up", "ImportError in set-up", "SyntaxError in set-up")
+# How a record without Transition.shared_fault, such as an earlier release wrote, shows the same.
+_UNMARKED_FAULTS = ("ModuleNotFoundError in set-up", "ImportError in set-up", "SyntaxError in set-up")
 
 
 def trial_id(search_id: str, number: int) -> str:
@@ -34,10 +33,11 @@ def trial_id(search_id: str, number: int) -> str:
 
 
 def is_final_failure(failed: Transition) -> bool:
-    """Whether it counts against the trial. Otherwise it fails the search, and a resume tries the trial again."""
+    """True if a failure counts against the trial. Otherwise it fails the search, and a resume tries the trial again."""
     if failed.leg is None or failed.leg.final or failed.error is None:
         return False
-    return failed.error.code not in _COMMON_FAULTS and not failed.error.message.startswith(_COMMON_EXCEPTIONS)
+    shared = failed.error.message.startswith(_UNMARKED_FAULTS) if failed.shared_fault is None else failed.shared_fault
+    return not shared and failed.error.code not in _SHARED_FAULTS
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class TrialRun:
 
     @property
     def folder(self) -> RunFolder:
-        """Derived, so that a search finds all that it has begun without a list of it."""
+        """The trial's folder. Its nonce is derived, so that a search needs no list of the trials it has begun."""
         return RunFolder(self.store, sha256(f"{self.search.nonce}/{self.number}".encode())[:24])
 
     def spent_seconds(self) -> float:
@@ -61,7 +61,7 @@ class TrialRun:
         return limits.spent_seconds(checkpoints.newest_manifest(self.folder, transition) if transition else None, beat)
 
     def begin(self, spec: Spec, trial: Trial, leg: Leg) -> Transition | None:
-        """Have the trial train for this leg, and return the generation that does. None if there is no need."""
+        """Have the trial train for this leg, and return the transition that starts it, or None if it is done."""
         while True:
             # In this order. A step reports before it ends its generation, and a later one takes our number.
             transition = lifecycle.current(self.folder)
@@ -69,25 +69,20 @@ class TrialRun:
                 return None
             if transition is None:
                 self._create(spec, trial, leg)
-            elif (
-                transition.state == "running"
-                and transition.leg
-                and (transition.leg.rung, transition.leg.final) == (leg.rung, leg.final)
-            ):
+                continue
+            state, last = transition.state, transition.leg
+            if state == "running" and last and (last.rung, last.final) == (leg.rung, leg.final):
                 return transition
-            elif (transition.leg and transition.leg.final and (transition.state == "completed" or not leg.final)) or (
-                transition.state == "failed" and is_final_failure(transition)
-            ):
+            has_won = last and last.final and (state == "completed" or not leg.final)
+            if has_won or (state == "failed" and is_final_failure(transition)):
                 return None
-            elif transition.state == "running":  # so that its step, if it has one, stops pruning before we list
-                lifecycle.append(self.folder, transition.then("paused", cause="rung"))
+            if state == "running":  # so that its step, if it has one, stops pruning before we list
+                following = transition.then("paused", cause="rung")
             else:
-                inherited = checkpoints.counted_ids(self.folder, transition)
+                inherited, generation = checkpoints.counted_ids(self.folder, transition), transition.generation + 1
                 moved = continuation.moved_like(transition.spec, spec)  # the search may have been resumed elsewhere
-                following = transition.then(
-                    "running", generation=transition.generation + 1, inherited=inherited, leg=leg, spec=moved
-                )
-                lifecycle.append(self.folder, following)
+                following = transition.then("running", generation=generation, inherited=inherited, leg=leg, spec=moved)
+            lifecycle.append(self.folder, following)
 
     def halt(self, state: State) -> None:
         """Pause or cancel it with its search. One that waits at a rung is paused already."""
@@ -96,7 +91,7 @@ class TrialRun:
             lifecycle.append(self.folder, transition.then(state, cause="pause" if state == "paused" else "cancel"))
 
     def complete(self, rung: int) -> None:
-        """End it where it stands, with the validation metrics of that rung as its result."""
+        """Complete the trial at its last checkpoint, with the validation metrics of that rung as its result."""
         while (transition := lifecycle.current(self.folder)) and transition.state in {"running", "paused"}:
             report, newest = (
                 lifecycle.read_rung(self.folder, rung),
@@ -117,8 +112,7 @@ class TrialRun:
         checkpoints.empty(self.folder, newest)
 
     def remove(self) -> None:
-        record = catalog.find(self.store, self.id)
-        if record is not None and record.nonce == self.folder.nonce:
+        if catalog.owns_id(self.folder, self.id):
             catalog.release(self.store, self.id)
         self.folder.clear()
 
@@ -129,36 +123,32 @@ class TrialRun:
             failure = Failure(code=error.code, message=f"these values do not go together. {error.message}")
             first = lifecycle.first_transition(trial_spec(spec, self.number, {}), [])
             first = first.model_copy(update={"state": "failed", "error": failure})
-        self._publish(first.spec)
-        lifecycle.append(self.folder, first.model_copy(update={"leg": leg}))
-
-    def _publish(self, spec: Spec) -> None:
         search, nonce = self.search, self.folder.nonce
-        record = RunRecord(
-            id=self.id,
-            nonce=nonce,
-            created_at=timestamp(),
-            owner=search.owner,
-            parent=None,
-            spec=spec,
-            search=search.id,
-        )
+        record = RunRecord(id=self.id, nonce=nonce, owner=search.owner, spec=first.spec, search=search.id)
         if not catalog.publish(self.store, record) and catalog.get(self.store, self.id).nonce != nonce:
             raise ConflictError(f"the search needs the id {self.id} for a trial. Delete that run, then resume")
+        lifecycle.append(self.folder, first.model_copy(update={"leg": leg}))
 
 
 def open_trials(store: Store, search: RunRecord, board: Board | None = None) -> list[TrialRun]:
-    """Those that may be at work: the present wave, or else the winner."""
+    """List the trials that may be running: the current wave, or else the winner."""
     board = board or newest_board(RunFolder(store, search.nonce))
     trials = board.running or ranked(search.spec, board.trials)[:1]
     return [TrialRun(store, search, trial.number) for trial in trials]
 
 
+def working_folders(store: Store, record: RunRecord) -> list[RunFolder]:
+    """List the folders in which steps may be running: a run's own, or those of a search's open trials."""
+    if record.spec.search is None:
+        return [RunFolder(store, record.nonce)]
+    return [trial.folder for trial in open_trials(store, record)]
+
+
 def settle_trials(store: Store, search: RunRecord, board: Board | None = None) -> None:
-    """Halt the trials of a search that is not running, and take back those begun since it was deleted."""
+    """Halt the trials of a search that is not running, and remove those begun since it was deleted."""
     folder = RunFolder(store, search.nonce)
-    transition, record = lifecycle.current(folder), catalog.find(store, search.id)
-    if transition is None and (record is None or record.nonce != search.nonce):
+    transition = lifecycle.current(folder)
+    if transition is None and not catalog.owns_id(folder, search.id):
         for trial in open_trials(store, search, board):
             trial.remove()
         folder.clear()
@@ -167,39 +157,18 @@ def settle_trials(store: Store, search: RunRecord, board: Board | None = None) -
             trial.halt("cancelled" if transition.state == "cancelled" else "paused")
 
 
-def wait_for_steps(store: Store, search: RunRecord) -> None:
-    for trial in open_trials(store, search):
-        heartbeat.wait_for_step(trial.folder)
-
-
 def all_trials(store: Store, search: RunRecord) -> list[TrialRun]:
     return [TrialRun(store, search, trial.number) for trial in newest_board(RunFolder(store, search.nonce)).trials]
 
 
-def remove_trials(trials: list[TrialRun]) -> None:
-    with ThreadPoolExecutor(STORE_THREADS) as pool:
-        list(pool.map(TrialRun.remove, trials))
-
-
-def refuse_for_a_trial(record: RunRecord, verb: str) -> None:
-    if record.search is not None:
-        remedy = "Fork it to train on" if verb == "extended" else "Do that to the search, or fork the trial"
-        raise ConflictError(f"run {record.id} cannot be {verb}: it is a trial of the search {record.search}. {remedy}")
-
-
-def winner_of(store: Store, record: RunRecord) -> RunRecord | None:
-    """The run whose checkpoints and metrics stand for this one's: itself, or a completed search's winner."""
-    if record.spec.search is None:
+def winner_of(store: Store, record: RunRecord, *, required: bool = True) -> RunRecord:
+    """Return a completed search's winner, or a plain run itself. An unfinished search raises if `required`."""
+    folder = RunFolder(store, record.nonce)
+    transition = lifecycle.current(folder) if record.spec.search else None
+    if transition and transition.result and transition.result.best_trial:
+        return catalog.get(store, transition.result.best_trial)
+    if record.spec.search is None or not required:
         return record
-    transition = lifecycle.current(RunFolder(store, record.nonce))
-    return (
-        catalog.get(store, transition.result.best_trial)
-        if transition and transition.result and transition.result.best_trial
-        else None
-    )
-
-
-def no_winner(store: Store, search: RunRecord) -> ConflictError:
-    best = ranked(search.spec, newest_board(RunFolder(store, search.nonce)).trials)[:1]
-    hint = f" The best so far is {trial_id(search.id, best[0].number)}" if best and best[0].metric is not None else ""
-    return ConflictError(f"the search {search.id} has no winner until it is completed. Name one of its trials.{hint}")
+    best = ranked(record.spec, newest_board(folder).trials)[:1]
+    hint = f" The best so far is {trial_id(record.id, best[0].number)}" if best and best[0].metric is not None else ""
+    raise ConflictError(f"the search {record.id} has no winner until it is completed. Name one of its trials.{hint}")

@@ -1,19 +1,16 @@
 """Changing a spec: merging partial specs, and what may change once training has begun."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from steptrain.spec.document import field_error
 from steptrain.spec.schema import PLACEMENT, Spec
 
 _SHORT_FOR = {
-    "model": "name",
-    "recipe": "name",
-    "data": "source",
-    "optimizer": "name",
-    "schedule": "name",
-    "monitor": "metric",
-    "tracking": "name",
+    key: short_for
+    for key, field in Spec.model_fields.items()
+    for section in get_args(field.annotation) or [field.annotation]
+    if (short_for := getattr(section, "short_for", None))
 }
 
 # The keys that label, split, limit or report a run, and have no effect on what a batch computes.

@@ -19,6 +19,7 @@ from steptrain.spec.validation import (
     parse,
     problem,
     suggestion,
+    switch,
     wrap_in_list,
 )
 
@@ -173,8 +174,8 @@ class DataSpec(Section):
     test: float | str | None = None
     label_column: Text | None = None
     encoding: Text | None = None
-    normalize: NormalizeSpec | None = None
-    augment: AugmentSpec | None = None
+    normalize: Annotated[NormalizeSpec | None, switch({})] = None
+    augment: Annotated[AugmentSpec | None, switch(["flip", "crop"])] = None
     drop_last: bool = False
     skip_bad: bool = False
     loader_workers: Annotated[Index, Field(le=64)] = 0
@@ -196,20 +197,9 @@ class DataSpec(Section):
             try:
                 "a,1\n".encode(name)
             except (LookupError, ValueError):
-                raise ValueError(
-                    f'"{name[:60]}" is not a text encoding. Use a name such as utf-8, cp1252, gbk or shift_jis'
-                ) from None
+                hint = "Use a name such as utf-8, cp1252, gbk or shift_jis"
+                raise ValueError(f'"{name[:60]}" is not a text encoding. {hint}') from None
         return name
-
-    @field_validator("normalize", mode="before")
-    @classmethod
-    def _normalize_switch(cls, value: object) -> object:
-        return ({} if value else None) if isinstance(value, bool) else value
-
-    @field_validator("augment", mode="before")
-    @classmethod
-    def _augment_switch(cls, value: object) -> object:
-        return (["flip", "crop"] if value else None) if isinstance(value, bool) else value
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

@@ -28,22 +28,19 @@ class Ranking(Section):
         return re.sub(r"^(?:validation|val)[_./](?=.)", "", value)
 
     @property
+    def direction(self) -> Literal["min", "max"]:
+        return self.mode or ("max" if _HIGHER_IS_BETTER.search(self.metric) else "min")
+
+    @property
     def sign(self) -> int:
         """1 if lower values are better, and -1 if higher ones are."""
-        mode = self.mode or ("max" if _HIGHER_IS_BETTER.search(self.metric) else "min")
-        return 1 if mode == "min" else -1
+        return 1 if self.direction == "min" else -1
 
 
 class MonitorSpec(Ranking):
     short_for = "metric"
 
     every_batches: Count | None = None
-
-
-def find_metric(metric: str, reported: Iterable[str]) -> str | None:
-    """Return the name under which `metric` is reported, or None."""
-    names = set(reported)
-    return next((name for name in (metric, f"val_{metric}", f"validation_{metric}") if name in names), None)
 
 
 class DeterminedSpec(Section):

@@ -1,15 +1,16 @@
 """Every key of a spec, with its default. docs/spec.md describes them for users."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
+from steptrain.spec.document import field_error
 from steptrain.spec.materials import DataSpec, ModelSpec, RecipeSpec, is_reference, split_entry
-from steptrain.spec.monitor import TRAIN_LOSS, DeterminedSpec, MonitorSpec, find_loosely, find_metric
+from steptrain.spec.monitor import TRAIN_LOSS, DeterminedSpec, MonitorSpec, find_loosely
 from steptrain.spec.space import SearchSpec
 from steptrain.spec.validation import (
     BelowOne,
@@ -24,6 +25,7 @@ from steptrain.spec.validation import (
     as_list,
     problem,
     suggestion,
+    switch,
 )
 
 MAX_WORKERS = 1024
@@ -178,7 +180,9 @@ class TrackingSpec(Section):
 class Spec(Strict):
     version: Literal[1] = 1
     name: Text | None = None
-    tags: Annotated[dict[Text, Text], Field(max_length=100)] = {}
+    tags: Annotated[
+        dict[Text, Text], Field(max_length=100), BeforeValidator(lambda tags: {} if tags is None else tags)
+    ] = {}
     model: ModelSpec = ModelSpec()
     recipe: RecipeSpec | None = None
     data: DataSpec = DataSpec()
@@ -196,12 +200,12 @@ class Spec(Strict):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     clip_norm: Positive | None = None
     monitor: MonitorSpec | None = None
-    early_stopping: EarlyStoppingSpec | None = None
+    early_stopping: Annotated[EarlyStoppingSpec | None, switch({})] = None
     step: StepSpec = StepSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     resources: ResourcesSpec = ResourcesSpec()
     limits: LimitsSpec = LimitsSpec()
-    tracking: TrackingSpec | None = None
+    tracking: Annotated[TrackingSpec | None, switch({})] = None
     search: SearchSpec | None = None
     determined: DeterminedSpec | None = None
 
@@ -271,16 +275,6 @@ class Spec(Strict):
                 raise ValueError(f"list the packages themselves, not {line}")
         return lines
 
-    @field_validator("tags", mode="before")
-    @classmethod
-    def _no_tags(cls, value: object) -> object:
-        return {} if value is None else value
-
-    @field_validator("early_stopping", "tracking", mode="before")
-    @classmethod
-    def _switch(cls, value: object) -> object:
-        return ({} if value else None) if isinstance(value, bool) else value
-
     @property
     def run_name(self) -> str:
         what = self.recipe.name if self.recipe else self.model.name
@@ -333,7 +327,34 @@ class Spec(Strict):
         """Return the name under which one of the spec's metrics is reported, or None."""
         if self.determined is not None and metric == self.determined.stem:
             return find_loosely(self.determined.metric, reported)
-        return find_metric(metric, reported)
+        names = set(reported)
+        return next((name for name in (metric, f"val_{metric}", f"validation_{metric}") if name in names), None)
+
+    def accuracy(self, metrics: Mapping[str, Any]) -> Any:
+        """Pick the accuracy from one split's metrics, or None."""
+        return metrics.get((self.determined and find_loosely("accuracy", metrics)) or "accuracy")
+
+    def check_workers(self) -> None:
+        if self.determined is not None and self.resources.processes > 1:
+            reason = "a Determined trial makes its updates itself, so it runs on one worker"
+            remedy = "For more, write it as a steptrain.Recipe with a loss method"
+            raise field_error("resources.workers", f"{reason}. {remedy}")
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings that come with the spec, such as the guesses made while translating a config."""
+        return self.determined.notes if self.determined else []
+
+    @property
+    def searching(self) -> SearchSpec:
+        """The `search` section of a spec that is known to have one."""
+        assert self.search is not None
+        return self.search
+
+    @property
+    def space_sets_keys(self) -> bool:
+        """True if the search space holds keys of the spec. Otherwise it holds the recipe's arguments."""
+        return self.determined is None
 
     @property
     def monitored(self) -> MonitorSpec | None:

@@ -25,8 +25,7 @@ _MAX_PROBES = 400
 
 def trial_spec(spec: Spec, number: int, hyperparameters: dict[str, Any]) -> Spec:
     """Build the spec of one trial. Raises InputError if the values are incompatible."""
-    search = spec.search
-    assert search is not None
+    search = spec.searching
     base = spec.model_dump(mode="json", exclude={"search"})
     base["name"] = spec.run_name
     base["limits"]["compute_hours"] = None  # the search divides this limit among its trials
@@ -43,20 +42,18 @@ def trial_spec(spec: Spec, number: int, hyperparameters: dict[str, Any]) -> Spec
 
 
 def first_trial_spec(spec: Spec) -> Spec:
-    assert spec.search is not None
-    space = Space(spec.search.space)
-    point = space.on_grid(0) if spec.search.searcher == "grid" else space.drawn(spec.seed, 1)
+    space = Space(spec.searching.space)
+    point = space.on_grid(0) if spec.searching.searcher == "grid" else space.drawn(spec.seed, 1)
     return trial_spec(spec, 1, space.values(point))
 
 
 def check_search(spec: Spec) -> None:
-    search = spec.search
-    assert search is not None
+    search = spec.searching
     space = Space(search.space)
     if search.trial_count > MAX_TRIALS:
         count = f"{search.trial_count:,}" if search.trial_count < 10**15 else "far more"
         raise field_error(_SPACE, f"a search may have at most {MAX_TRIALS:,} trials, and this grid has {count}")
-    if spec.determined is not None:  # only the trial knows what its hyperparameters mean
+    if not spec.space_sets_keys:  # only the recipe knows what its hyperparameters mean
         return
     if not space.dimensions:
         raise field_error(_SPACE, "is empty. Name the keys to vary, such as optimizer.lr")
@@ -82,13 +79,12 @@ def _check_keys(spec: Spec, space: Space) -> None:
 
 
 def _probe(spec: Spec, hyperparameters: dict[str, Any]) -> None:
-    assert spec.search is not None
     try:
         trial = trial_spec(spec, 1, hyperparameters)
     except InputError as error:
         raise field_error(_SPACE, error.message.splitlines()[0]) from None
     packed = () if spec.data.source is None or spec.data.is_builtin else _PACKED
-    lengths = ("epochs", "batches") if spec.search.searcher == "adaptive_asha" else ()
+    lengths = ("epochs", "batches") if spec.searching.searcher == "adaptive_asha" else ()
     base, varied = trial_spec(spec, 1, {}).to_json(), trial.to_json()
     for key in (*_SHARED, *packed, *lengths):
         if reduce(getitem, key.split("."), base) != reduce(getitem, key.split("."), varied):

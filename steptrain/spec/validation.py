@@ -48,6 +48,11 @@ def wrap_in_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
+def switch(on: object) -> BeforeValidator:
+    """Accept true for the value `on`, and false for null."""
+    return BeforeValidator(lambda value: (on if value else None) if isinstance(value, bool) else value)
+
+
 class Strict(BaseModel):
     """Input from outside: no unknown keys, and no text or boolean taken for a number."""
 

@@ -1,13 +1,11 @@
 """One attempt at a step: it writes the heartbeat, log and timeline, and watches for a pause or a cancel."""
 
 import contextlib
-import functools
 import platform
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Any, Self
 
 import steptrain
 from steptrain.errors import SteptrainError
@@ -24,7 +22,7 @@ _MAX_LIVE_ROWS = 200
 
 
 class Trace:
-    """It travels in the heartbeat, so that the next attempt can record one that died."""
+    """An attempt's timeline event. The heartbeat carries it, so that the next attempt can record one that died."""
 
     def __init__(self, kind: AttemptKind, earlier: Heartbeat | None) -> None:
         # First, so that it is dated before the attempt.
@@ -40,21 +38,20 @@ class Trace:
         self._event = self._event.model_copy(update={"step": step, "from_batch": batch})
 
     def runs_under(self, conditions: Mapping[str, str | int]) -> None:
-        self._environment = {**conditions, **_software()}
+        software = {"python": platform.python_version(), "steptrain": steptrain.__version__}
+        self._environment = {**conditions, **software, "system": f"{platform.system()} {platform.machine()}"}
 
-    def added_to(self, beat: Heartbeat) -> Heartbeat:
-        event = self._at(beat.standing)
-        return beat.model_copy(
-            update={
-                "attempt": event,
-                "furthest_batch": max(self._furthest, event.to_batch or 0),
-                "repeated_batches": self._repeated + event.repeated_batches,
-                "environment": self._environment,
-            }
-        )
+    def heartbeat_fields(self, standing: Standing) -> dict[str, Any]:
+        event = self._at(standing)
+        return {
+            "attempt": event,
+            "furthest_batch": max(self._furthest, event.to_batch or 0),
+            "repeated_batches": self._repeated + event.repeated_batches,
+            "environment": self._environment,
+        }
 
     def ended(self, standing: Standing, *, stopped: bool) -> Event | None:
-        """None for a step that found nothing to train."""
+        """Return the final event, or None for a step that found nothing to train."""
         event, failure = self._at(standing), self.failure and events.brief(self.failure)
         if event.kind == "step" and event.from_batch is None and failure is None:
             return None
@@ -70,25 +67,14 @@ class Trace:
         return event.model_copy(update={"to_batch": batch, "repeated_batches": repeated})
 
 
-@functools.cache
-def _software() -> dict[str, str]:
-    system = f"{platform.system()} {platform.machine()}"
-    return {"python": platform.python_version(), "steptrain": steptrain.__version__, "system": system}
-
-
 class Attempt:
     def __init__(
-        self,
-        context: StepContext,
-        run_id: str,
-        run: RunFolder,
-        transition: Transition,
-        kind: events.AttemptKind = "step",
+        self, context: StepContext, run_id: str, run: RunFolder, transition: Transition, kind: AttemptKind = "step"
     ) -> None:
         self.context, self.run, self.transition, self.spec = context, run, transition, transition.spec
         self._run_id = run_id
         self.current: Transition | None = transition
-        """The run's state when it was last looked at. None once it is deleted."""
+        """The newest transition seen, while `transition` is the one that began this attempt. None after a delete."""
         earlier = heartbeat.read(run)
         newest = checkpoints.newest_manifest(run, transition)
         standing, books = (newest.standing, newest.books) if newest else (Standing(), Books())
@@ -99,9 +85,8 @@ class Attempt:
         self._rows: Callable[[], list[Row]] = list
         self.trace = Trace(kind, earlier)
         self._follows_on = earlier is not None and earlier.generation == transition.generation
-        self._seconds_left: float | None = None
-        if earlier and not earlier.working and earlier.generation == transition.generation:
-            self._seconds_left = earlier.seconds_left  # a short step ends before it has a pace of its own
+        # A short step ends before it has a pace of its own.
+        self._seconds_left = earlier.seconds_left if earlier and self._follows_on and not earlier.working else None
         self._pace_from: tuple[float, int] | None = None
         self._spent_before = limits.spent_seconds(newest, earlier)
         self._limit_seconds = limits.limit_seconds(self.spec, context.settings)
@@ -113,7 +98,7 @@ class Attempt:
         self._watcher = threading.Thread(target=self._watch, name="heartbeat", daemon=True)
 
     def __enter__(self) -> Self:
-        # Beat, then look: whoever pauses the run and sees no heartbeat knows that this step sees the pause.
+        # Write the heartbeat first: whoever pauses the run and sees none knows that this step will see the pause.
         self._beat(working=True)
         if self.look() is not None and self.trace.lost_before is not None:
             with contextlib.suppress(SteptrainError):
@@ -129,27 +114,17 @@ class Attempt:
         self._over.set()
         self._watcher.join()
         with contextlib.suppress(SteptrainError):
-            if self.look() is not None:
+            if (current := self.look()) is not None:
                 self.flush()
-                if event := self.trace.ended(self._standing(), stopped=self._was_stopped):
+                arrived = self.in_force or current.state == "completed" or current.cause == "rung"
+                stopped = self.context.interruption is not None or not arrived
+                if event := self.trace.ended(self._standing(), stopped=stopped):
                     with contextlib.suppress(SteptrainError):
                         events.write(self.run, event)
                 self._beat(working=False)
-            if self._deleted():  # take back what was written since
+            # Remove what was written after a delete. Check three times: a disk that is being remounted looks empty too.
+            if self.look() is None and not catalog.owns_id(self.run, self._run_id) and self.look() is None:
                 self.run.clear()
-
-    @property
-    def _was_stopped(self) -> bool:
-        current = self.current
-        arrived = self.in_force or (current is not None and (current.state == "completed" or current.cause == "rung"))
-        return self.context.interruption is not None or not arrived
-
-    def _deleted(self) -> bool:
-        """Asks three times, since a disk that is being mounted again also looks empty for a moment."""
-        if self.look() is not None:
-            return False
-        record = catalog.find(self.run.store, self._run_id)
-        return (record is None or record.nonce != self.run.nonce) and self.look() is None
 
     @property
     def compute_seconds(self) -> float:
@@ -166,7 +141,7 @@ class Attempt:
         return current is not None and current.generation == self.transition.generation and current.state != "completed"
 
     def load_checkpoint(self) -> Checkpoint | None:
-        """The checkpoint to go on from. If a newer one is damaged or gone, the run's warnings say so."""
+        """Load the checkpoint to continue from. If a newer one is damaged or gone, the run's warnings say so."""
         expected = self.checkpoint
         stored = checkpoints.stored_ids(self.run)
         found = checkpoints.load_newest(self.run, self.transition, self.warn)
@@ -183,7 +158,7 @@ class Attempt:
             return self.current
 
     def stop_cause(self) -> str | None:
-        """Why the work must stop now, if it must. Cheap enough to ask before every batch."""
+        """Return why the work must stop now, or None. Cheap enough to ask before every batch."""
         if self.in_force and self.compute_seconds >= self._limit_seconds:
             self.end("paused", cause="compute_limit")
         if self.in_force:
@@ -206,7 +181,7 @@ class Attempt:
         self._lines.append(logs.line(level, message))
 
     def fail(self, text: str, message: str) -> None:
-        """Log an error, of which the timeline shows the message."""
+        """Log `text` as an error, and show `message` on the timeline."""
         self.log("error", text)
         self.trace.failure = message
 
@@ -245,7 +220,6 @@ class Attempt:
             self._seconds_left = round(pace * (standing.batches_total - standing.position.batch), 1)
         beat = Heartbeat(
             generation=self.transition.generation,
-            at=time.time(),
             working=working,
             step=self.step,
             standing=standing,
@@ -253,5 +227,6 @@ class Attempt:
             seconds_left=self._seconds_left,
             compute_seconds=self.compute_seconds,
             rows=self._rows()[-_MAX_LIVE_ROWS:] if working else [],
+            **self.trace.heartbeat_fields(standing),
         )
-        heartbeat.write(self.run, self.trace.added_to(beat))
+        heartbeat.write(self.run, beat)

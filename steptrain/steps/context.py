@@ -24,7 +24,7 @@ class StepContext:
     interruption: str | None = None
     """Set from a signal handler or another thread: why the process must stop at the next batch boundary."""
     spoilt: bool = False
-    """The process has lost its fellow workers, and can take no other job."""
+    """The process has lost the other workers, and cannot be reused."""
     ticks: int = 0
     started: float = field(init=False)
 
@@ -32,7 +32,7 @@ class StepContext:
         self.started = self.clock()
 
     def tick(self) -> None:
-        """A sign of progress. Without one for limits.stall_seconds, the process is killed."""
+        """Report progress. Without a tick for limits.stall_seconds, the process is killed."""
         self.ticks += 1
 
     @property
@@ -41,6 +41,6 @@ class StepContext:
 
     @property
     def seconds_left(self) -> float:
-        """Until the work must stop, to end safely within functionTimeout."""
+        """The time left until the work must stop, to end safely within functionTimeout."""
         timeout = self.settings.function_timeout_seconds or math.inf
         return timeout * (1 - _TIMEOUT_RESERVE) - self.waited_seconds - self.elapsed_seconds

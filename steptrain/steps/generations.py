@@ -7,7 +7,6 @@ from steptrain.runs.checkpoints import Manifest
 from steptrain.runs.lifecycle import Best, Result, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.spec import Spec
-from steptrain.spec.monitor import find_loosely
 from steptrain.steps import tickets
 from steptrain.steps.payloads import RunRef, StepProgress, StepResult
 from steptrain.steps.plan import Json, Plan, WavePlan
@@ -41,12 +40,12 @@ def is_wanted(transition: Transition, ref: RunRef) -> bool:
 
 
 def result_of(spec: Spec, final: Manifest, metrics: dict[str, dict[str, Any]]) -> Result:
-    """`metrics` holds the one split that was scored, if any was."""
+    """Build a run's result. `metrics` holds the one split that was scored, if any was."""
     standing, means = final.standing, next(iter(metrics.values()), {})
     return Result(
         total_epochs=standing.epoch + standing.mid_epoch,
         final_loss=standing.final_loss,
-        accuracy=means.get((spec.determined and find_loosely("accuracy", means)) or "accuracy"),
+        accuracy=spec.accuracy(means),
         weights_sha256=final.weights_sha256,
         stopped_early=(standing.position.batch if spec.batches else standing.epoch) < spec.length,
         best=Best(**standing.best[0].model_dump()) if standing.best else None,
@@ -55,7 +54,7 @@ def result_of(spec: Spec, final: Manifest, metrics: dict[str, dict[str, Any]]) -
 
 
 def last_result(transition: Transition | None, ref: RunRef) -> StepResult:
-    """The orchestration's last word. A duplicate of the activity that ended the run gives the same one."""
+    """Answer for a generation that has ended. A duplicate of the activity that ended it gets the same result."""
     if transition is None:
         return StepResult(status="stopped", result={"status": "deleted"})
     if transition.generation != ref.generation or transition.state == "restarting":

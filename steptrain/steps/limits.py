@@ -1,13 +1,15 @@
 """What this host lets a run use: uploaded code, secrets and compute time."""
 
-from steptrain.errors import ForbiddenError, InputError
+from steptrain.errors import ForbiddenError
 from steptrain.runs.checkpoints import Manifest
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, SECRETS, Settings
 from steptrain.spec import Spec
+from steptrain.spec.document import field_error
 
 
 def check_allowed(spec: Spec, settings: Settings) -> None:
+    """Check the code and secrets of a new run, and again for each step."""
     # A job installs the requirements, which runs code as surely as an upload does.
     installed = ["requirements"] if spec.requirements and spec.resources.is_remote else []
     if (spec.entries or installed) and not settings.allow_code:
@@ -15,25 +17,19 @@ def check_allowed(spec: Spec, settings: Settings) -> None:
         raise ForbiddenError(
             f"{field}: this host does not run uploaded code. Whoever runs it can set {ALLOW_CODE}=1", field=field
         )
-    if spec.determined is not None and spec.resources.processes > 1:
-        raise InputError(
-            "resources.workers: a Determined trial makes its updates itself, so it runs on one worker. For more, "
-            "write it as a steptrain.Recipe with a loss method",
-            field="resources.workers",
-        )
+    spec.check_workers()
     for name in spec.secrets:
         if name not in settings.secrets:
-            raise InputError(f"secrets: {name} is not listed in the host's {SECRETS} setting", field="secrets")
+            raise field_error("secrets", f"{name} is not listed in the host's {SECRETS} setting")
         if not settings.secrets[name]:
-            raise InputError(f"secrets: {name} is not set on the host", field="secrets")
+            raise field_error("secrets", f"{name} is not set on the host")
 
 
 def check_ceiling(spec: Spec, settings: Settings) -> None:
     asked, ceiling = spec.limits.compute_hours, settings.max_compute_hours
     if asked is not None and ceiling is not None and asked > ceiling:
-        raise InputError(
-            f"limits.compute_hours: {asked:g} is over this host's ceiling of {ceiling:g} ({MAX_COMPUTE_HOURS})",
-            field="limits.compute_hours",
+        raise field_error(
+            "limits.compute_hours", f"{asked:g} is over this host's ceiling of {ceiling:g} ({MAX_COMPUTE_HOURS})"
         )
 
 

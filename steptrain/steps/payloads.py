@@ -56,7 +56,7 @@ class State(Strict):
 
 
 def describe_states(parts: list[tuple[bytes, Digest, str]], spec: Spec) -> list[State]:
-    """States for one message, from (bytes, digest, key). They go inline, in order, while they fit together."""
+    """Build one message's states from (bytes, digest, key). They go inline, in order, while they fit together."""
     room, states = min(spec.checkpoint.inline_limit_bytes, MAX_INLINE_BYTES), []
     for data, digest, key in parts:
         fits = digest.size <= room
@@ -117,13 +117,15 @@ class StepResult(Record):
     status: Literal["continue", "done", "stopped", "retry", "failed", "waiting"]
     """continue: call again. done: on to what follows. stopped: the run no longer wants this generation.
 
-    waiting: a remote job is at work. Send the same request again after `poll_seconds`.
+    waiting: a remote job is running. Send the same request again after `poll_seconds`.
     """
     result: dict[str, Any] | None = None
     """The orchestration's output, once there is one."""
     error: Failure | None = None
     raised_at: str | None = None
     """Where the training code raised. If the next attempt raises there too, the run fails."""
+    shared_fault: bool | None = None
+    """Set if the user's code cannot be imported, which would fail every trial of a search."""
     poll_seconds: float | None = None
     job: int | None = None
     """The number for the next request, now that this one's remote job is over."""

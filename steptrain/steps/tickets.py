@@ -1,9 +1,7 @@
-"""A run's jobs in the store. A ticket exists while its job may be live, and a report says how far the job got."""
+"""A run's remote jobs in the store. A ticket exists while its job may be live, and a report has its result."""
 
-import contextlib
 import time
 
-from steptrain.errors import DamagedError
 from steptrain.runs.records import Record, RunFolder
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
 
@@ -36,15 +34,13 @@ def job_name(run: RunFolder, key: str) -> str:
 
 
 def next_number(run: RunFolder, generation: int) -> int:
-    """For an orchestration that replaces a lost one, and must not take that one's results for its own."""
+    """Return an unused job number, so that a new orchestration never reads a lost one's results."""
     keys = [key.split("-") for key in (*run.names("jobs"), *run.names("job-reports"))]
     return max((int(key[1]) + 1 for key in keys if key[0] == f"g{generation}"), default=0)
 
 
 def read(run: RunFolder, key: str) -> Ticket | None:
-    with contextlib.suppress(DamagedError):  # it is then made again, and its job is found by name
-        return run.read(Ticket, f"jobs/{key}")
-    return None
+    return run.read_intact(Ticket, f"jobs/{key}")  # a damaged one is made again, and its job is found by name
 
 
 def open_tickets(run: RunFolder) -> list[Ticket]:
@@ -58,13 +54,11 @@ def write(run: RunFolder, ticket: Ticket, **changes: object) -> Ticket:
 
 
 def close(run: RunFolder, key: str) -> None:
-    run.store.delete(f"{run.prefix}jobs/{key}.json")
+    run.store.delete(run.key(f"jobs/{key}"))
 
 
 def read_report(run: RunFolder, key: str) -> JobReport | None:
-    with contextlib.suppress(DamagedError):  # the job then counts as lost, and the next finds its checkpoints
-        return run.read(JobReport, f"job-reports/{key}")
-    return None
+    return run.read_intact(JobReport, f"job-reports/{key}")  # if damaged, the job counts as lost, and is replaced
 
 
 def report(run: RunFolder, key: str, result: StepResult | None = None, started_at: float | None = None) -> JobReport:

@@ -30,7 +30,7 @@ Content = Path | bytes
 
 
 class WeightsPreprocessing(Part):
-    """The content of a weights bundle's preprocessing.json."""
+    """How images were prepared for a bundle's weights: the content of its preprocessing.json."""
 
     mean: Annotated[list[FiniteFloat], Field(min_length=1)]
     std: Annotated[list[Annotated[FiniteFloat, Field(gt=0)]], Field(min_length=1)]
@@ -96,13 +96,14 @@ def is_safe_path(path: str, *, windows: bool = False) -> bool:
 def check_paths(paths: Iterable[str], *, windows: bool = False) -> None:
     files: set[str] = set()
     folders: set[str] = set()
+    where = " on Windows" if windows else ""
     for path in paths:
         if not is_safe_path(path, windows=windows):
-            raise InputError(f"{path[:200]!r} cannot be a file's name{' on Windows' * windows}. Rename it")
+            raise InputError(f"{path[:200]!r} cannot be a file's name{where}. Rename it")
         name = path.casefold() if windows else path
         above = [name[: slash.start()] for slash in re.finditer("/", name)]
         if name in files or name in folders or not files.isdisjoint(above):
-            raise InputError(f"{path[:200]!r} clashes with another file's name{' on Windows' * windows}. Rename it")
+            raise InputError(f"{path[:200]!r} clashes with another file's name{where}. Rename it")
         files.add(name)
         folders.update(above)
 
@@ -151,7 +152,7 @@ def size_of(content: Content) -> int:
 
 
 def read_member(bundle: Bundle, path: str, fetch: Fetch) -> bytes | None:
-    """One file's bytes, or None if the bundle has no such file. All chunks before it are fetched too."""
+    """Read one file, or return None if the bundle has no such file. All chunks before it are fetched too."""
     if all(member.path != path for member in bundle.files):
         return None
     stream = _Stream(bundle, fetch)

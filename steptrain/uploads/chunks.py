@@ -1,20 +1,20 @@
 """Storing, checking and fetching uploads: a manifest and the chunks that it lists, each under its own SHA-256."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from steptrain.errors import DamagedError, InputError, NewerFormatError, TooLargeError
-from steptrain.runs.records import sha256
+from steptrain.runs.records import in_parallel, sha256
 from steptrain.store import Store
 from steptrain.uploads.holds import hold
 
 FORMAT = 1
 CHUNK_BYTES = 8 * 2**20
-"""What writers aim for."""
+"""The size of chunk that writers aim for."""
 MAX_CHUNK_BYTES = 32 * 2**20
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -37,7 +37,7 @@ class Manifest(Part):
     format: int = FORMAT
     kind: Literal["files", "data"]
     chunks: list[Hash]
-    """Everything that the upload needs, which is all that checking it and collecting garbage look at."""
+    """Every chunk that the upload needs. Admission and garbage collection look at nothing else."""
 
     def put(self, put: Put) -> str:
         """Write the manifest, after its chunks. Returns the reference that a spec holds."""
@@ -79,16 +79,15 @@ def check_hash(text: str) -> str:
 
 
 def missing_chunks(store: Store, digests: Sequence[str]) -> list[str]:
-    """Those that must be sent. The stored bytes are read, so that a damaged chunk is sent again."""
+    """List the chunks that must be sent. The stored bytes are read, so that a damaged chunk is sent again."""
 
-    def is_whole(digest: str) -> bool:
+    def is_missing(digest: str) -> bool:
         data = store.read(chunk_key(digest))
-        return data is not None and sha256(data) == digest
+        return data is None or sha256(data) != digest
 
     distinct = list(dict.fromkeys(digests))
     hold(store, distinct)
-    with ThreadPoolExecutor(_READERS) as pool:
-        return [digest for digest, whole in zip(distinct, pool.map(is_whole, distinct), strict=True) if not whole]
+    return list(itertools.compress(distinct, in_parallel(is_missing, distinct, _READERS)))
 
 
 def receive_chunk(store: Store, digest: str, data: bytes) -> None:

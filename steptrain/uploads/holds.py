@@ -8,29 +8,27 @@ sweep has left.
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from steptrain.errors import UnavailableError
+from steptrain.runs.records import in_parallel
 from steptrain.store import KeyInfo, Store
 
 HOLD_SECONDS = 24 * 3600
-STORE_THREADS = 8
 
 _HOLDS = "holds/"
 _SWEEPS = "sweeps/"
 # Longer than an HTTP function may take, so a sweep that was announced this long ago has died.
 _DEAD_SWEEP_SECONDS = 300
-_PATIENCE_SECONDS = 20
+_MAX_WAIT_SECONDS = 20
 
 
 def hold(store: Store, names: Iterable[str]) -> None:
     """Keep these for a day. A hash holds one chunk; a reference holds a manifest and all that it lists."""
-    # Each day has a folder of its own, so a lapsed hold that is being removed is never one that is being renewed.
+    # Each day has a folder of its own, so an expired hold that is being removed is never one that is being renewed.
     keys = [f"{_HOLDS}{time.time() // HOLD_SECONDS:.0f}/{name.replace(':', '.')}" for name in names]
-    with ThreadPoolExecutor(STORE_THREADS) as pool:
-        list(pool.map(lambda key: store.write(key, b""), keys))
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    in_parallel(lambda key: store.write(key, b""), keys)
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
     earlier = _live_sweeps(store)
     while earlier:
         if time.monotonic() > deadline:
@@ -44,8 +42,8 @@ def held_since(store: Store, since: float) -> set[str]:
     return {entry.key.rpartition("/")[2].replace(".", ":") for entry in entries if entry.modified >= since}
 
 
-def lapsed(store: Store) -> list[KeyInfo]:
-    """Holds that have run out, and the announcements of sweeps that died."""
+def expired(store: Store) -> list[KeyInfo]:
+    """List the expired holds, and the announcements of sweeps that died."""
     cutoff = time.time() - HOLD_SECONDS
     return [entry for prefix in (_HOLDS, _SWEEPS) for entry in store.entries(prefix) if entry.modified < cutoff]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Literal
 
@@ -11,7 +10,7 @@ from steptrain.runs import checkpoints, heartbeat
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.checkpoints import Journal, Manifest, Row
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import READERS, Record, RunFolder
+from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import TrialRun
 from steptrain.store import Store
 
@@ -22,7 +21,7 @@ Curve = list[tuple[int, float]]
 class Curves(Record):
     curves: dict[str, Curve]
     live: dict[str, Curve]
-    """What the step at work has not committed yet, and may have to train again."""
+    """What the running step has not committed yet, and may have to train again."""
     cursor: int
     reset: bool
     """The run has fallen back to before the cursor, so these curves replace the earlier answers'."""
@@ -56,7 +55,7 @@ def of_rows(rows: list[Row], points: int) -> dict[str, Curve]:
 
 
 def thinned(curve: Curve, points: int) -> Curve:
-    """The two ends, and the lowest and highest point of each stretch between, so that no spike is lost."""
+    """Keep the two ends, and the lowest and highest point of each stretch between, so that no spike is lost."""
     if len(curve) <= points:
         return curve
     inner, stretches = curve[1:-1], (points - 2) // 2
@@ -90,6 +89,5 @@ def trial_curves(store: Store, record: RunRecord, numbers: list[int], points: in
                     return drawn.get(f"validation.{record.spec.reported_name(search.metric, validated)}", [])
         return []
 
-    with ThreadPoolExecutor(READERS) as pool:
-        found = dict(zip(numbers, pool.map(curve_of, numbers), strict=True))
-    return TrialCurves(metric=search.metric, mode="min" if search.sign == 1 else "max", curves=found)
+    found = dict(zip(numbers, in_parallel(curve_of, numbers), strict=True))
+    return TrialCurves(metric=search.metric, mode=search.direction, curves=found)

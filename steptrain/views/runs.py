@@ -1,13 +1,13 @@
 """Runs, searches and checkpoints as the HTTP API shows them."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from steptrain.control import verbs
-from steptrain.errors import DamagedError, InputError, NotFoundError
+from steptrain.errors import DamagedError, InputError, NotFoundError, SteptrainError
 from steptrain.runs import checkpoints, heartbeat, logs
 from steptrain.runs.catalog import Parent, RunRecord
-from steptrain.runs.checkpoints import CHECKPOINT_ID, Books, Digest, Kind, Manifest, Row, Standing
+from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Kind, Manifest, Row, Standing
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Failure, Result, Transition
 from steptrain.runs.records import Record, RunFolder
@@ -16,11 +16,13 @@ from steptrain.search.trial_runs import TrialRun, trial_id
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.steps import limits
+from steptrain.steps.payloads import StepProgress
 from steptrain.store import Store
 
 Status = Literal["pending", "running", "paused", "completed", "failed", "cancelled"]
 
 
+# Small, so that no request holds a whole model in memory.
 PIECE_BYTES = 4 * 2**20
 
 
@@ -63,13 +65,25 @@ class CheckpointView(Record):
     created_at: str
     conditions: dict[str, str | int]
 
+    @classmethod
+    def of(cls, manifest: Manifest, newest: Manifest) -> Self:
+        position = manifest.standing.position
+        return cls(
+            **manifest.model_dump(include=set(cls.model_fields)),
+            epoch=manifest.standing.epoch,
+            batch=position.batch,
+            best=any(score.position == position for score in newest.standing.best[:1]),
+            size_bytes=manifest.model.size + manifest.optimizer.size,
+        )
+
 
 def run_view(settings: Settings, record: RunRecord, transition: Transition) -> RunView:
+    """Show a run, or a search with its trials."""
     run = RunFolder(settings.store, record.nonce)
     beat = heartbeat.read(run)
     newest = checkpoints.newest_manifest(run, transition)
     spec = transition.next_spec or transition.spec
-    warnings = [*(spec.determined.notes if spec.determined else []), *logs.warnings(run)]
+    warnings = [*spec.notes, *logs.warnings(run)]
     if record.search is not None and transition.result is not None and not (transition.leg and transition.leg.final):
         warnings.append("This is measured on the validation data. Only a search's winner sees the test data.")
     if transition.cause == "compute_limit" and record.search is None:
@@ -78,8 +92,8 @@ def run_view(settings: Settings, record: RunRecord, transition: Transition) -> R
         steps = newest.books.steps.rows(run) if newest else []
     except DamagedError as error:
         steps, warnings = [], [*warnings, f"The list of steps cannot be shown: {error}."]
-    return RunView(
-        id=record.id,
+    view = RunView(
+        **record.model_dump(exclude={"nonce", "spec"}),
         name=spec.run_name,
         status=_status(transition, beat),
         spec=spec,
@@ -87,45 +101,31 @@ def run_view(settings: Settings, record: RunRecord, transition: Transition) -> R
         warnings=warnings,
         progress=_progress(transition, newest, beat),
         steps=steps,
-        created_at=record.created_at,
-        owner=record.owner,
-        parent=record.parent,
-        search=record.search,
         result=transition.result,
     )
+    return view if record.spec.search is None else _with_trials(settings.store, record, view)
 
 
-def unreadable_view(record: RunRecord, error: Failure) -> RunView:
-    """For the list, where one run's damage must not hide the others."""
+def unreadable_view(record: RunRecord, error: SteptrainError) -> RunView:
+    """Show a damaged run as failed, so that it does not hide the others in a list."""
     known = record.model_dump(exclude={"nonce"})
-    return RunView(**known, name=record.spec.run_name, status="failed", error=error)
+    return RunView(**known, name=record.spec.run_name, status="failed", error=Failure.of(error))
 
 
 def _status(transition: Transition, beat: Heartbeat | None) -> Status:
-    if transition.state == "restarting":
-        return "pending"
-    if transition.state == "running" and (beat is None or beat.generation != transition.generation):
+    has_begun = beat is not None and beat.generation == transition.generation
+    if transition.state == "restarting" or (transition.state == "running" and not has_begun):
         return "pending"
     return transition.state
 
 
 def _progress(transition: Transition, newest: Manifest | None, beat: Heartbeat | None) -> Progress:
-    standing, books = (newest.standing, newest.books) if newest else (Standing(), Books())
-    step, seconds_left = len(books.steps), None
-    live = (
-        beat is not None and beat.alive and beat.generation == transition.generation and transition.state == "running"
-    )
-    if live and beat is not None and beat.standing.batches_total and beat.standing.position >= standing.position:
+    standing, step = (newest.standing, len(newest.books.steps)) if newest else (Standing(), 0)
+    spent, seconds_left = round(limits.spent_seconds(newest, beat), 3), None
+    live = beat and beat.alive and beat.generation == transition.generation and transition.state == "running"
+    if live and beat and beat.standing.batches_total and beat.standing.position >= standing.position:
         standing, step, seconds_left = beat.standing, beat.step, beat.seconds_left
-    return Progress(
-        epoch=standing.epoch,
-        batches_done=standing.position.batch,
-        batches_total=standing.batches_total,
-        step=step,
-        loss=standing.loss,
-        seconds_left=seconds_left,
-        compute_seconds=round(limits.spent_seconds(newest, beat), 3),
-    )
+    return Progress(**dict(StepProgress.of(standing)), step=step, seconds_left=seconds_left, compute_seconds=spent)
 
 
 def metric_rows(run: RunFolder, transition: Transition) -> list[Row]:
@@ -134,20 +134,11 @@ def metric_rows(run: RunFolder, transition: Transition) -> list[Row]:
 
 
 def checkpoint_views(run: RunFolder, transition: Transition) -> list[CheckpointView]:
-    """One for each position: where attempts committed the same weights twice, the later one."""
+    """List one checkpoint for each position, newest first. If attempts committed it twice, the later one."""
     kept = (manifest for manifest in checkpoints.manifests(run, transition) if not manifest.emptied)
-    found = sorted(kept, key=lambda m: (m.standing.position, m.created_at))
-    best = [score.position for score in found[-1].standing.best[:1]] if found else []
-    return [
-        CheckpointView(
-            **manifest.model_dump(include=set(CheckpointView.model_fields)),
-            epoch=manifest.standing.epoch,
-            batch=position.batch,
-            best=position in best,
-            size_bytes=manifest.model.size + manifest.optimizer.size,
-        )
-        for position, manifest in reversed({m.standing.position: m for m in found}.items())
-    ]
+    found = sorted(kept, key=lambda manifest: (manifest.standing.position, manifest.created_at))
+    by_position = {manifest.standing.position: manifest for manifest in found}
+    return [CheckpointView.of(manifest, found[-1]) for manifest in reversed(by_position.values())]
 
 
 class TrialView(Record):
@@ -170,8 +161,7 @@ class SearchView(RunView):
     trials: list[TrialView]
 
 
-def search_view(store: Store, record: RunRecord, run: RunView) -> SearchView:
-    assert run.spec.search is not None
+def _with_trials(store: Store, record: RunRecord, run: RunView) -> SearchView:
     board = newest_board(RunFolder(store, record.nonce))
     beats = {trial.number: heartbeat.read(TrialRun(store, record, trial.number).folder) for trial in board.running}
 
@@ -198,7 +188,7 @@ def search_view(store: Store, record: RunRecord, run: RunView) -> SearchView:
         loss=run.result.final_loss if run.result else None,
         compute_seconds=round(max(run.progress.compute_seconds, sum(seconds.values())), 3),
         trials_done=len(trials) - len(beats),
-        trials_total=run.spec.search.trial_count,
+        trials_total=run.spec.searching.trial_count,
     )
     return SearchView(**dict(run) | {"progress": progress}, trials=trials)
 
@@ -210,22 +200,15 @@ class CheckpointDetails(CheckpointView):
 
 def checkpoint_details(run: RunFolder, transition: Transition, which: str) -> CheckpointDetails:
     manifest = verbs.find_checkpoint(run, transition, which)
-    best = (checkpoints.newest_manifest(run, transition) or manifest).standing.best[:1]
-    return CheckpointDetails(
-        **manifest.model_dump(include=set(CheckpointDetails.model_fields)),
-        epoch=manifest.standing.epoch,
-        batch=manifest.standing.position.batch,
-        best=any(score.position == manifest.standing.position for score in best),
-        size_bytes=manifest.model.size + manifest.optimizer.size,
-    )
+    return CheckpointDetails.of(manifest, checkpoints.newest_manifest(run, transition) or manifest)
 
 
 def model_piece(run: RunFolder, checkpoint_id: str, offset: int) -> bytes:
-    """Only by id: "latest" could mean another checkpoint from one piece to the next."""
+    """Read a piece of the model file. It takes an id, since "latest" could change from one piece to the next."""
     if not re.fullmatch(CHECKPOINT_ID, checkpoint_id):
         raise InputError("checkpoint: pieces are read by the id in a checkpoint's description", field="checkpoint")
     piece = run.store.read_range(checkpoints.payload_key(run, checkpoint_id, "model"), offset, PIECE_BYTES)
-    # Pruning removes the manifest first. So one that is there after the read vouches for the file.
+    # Pruning removes the manifest first. So one that is there after the read proves that the file was not pruned.
     manifest = run.read(Manifest, f"checkpoints/{checkpoint_id}")
     if manifest is None:
         raise NotFoundError(f"checkpoint: {checkpoint_id} is not kept any more", field="checkpoint")

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,15 +11,14 @@ from steptrain.errors import DamagedError, NewerFormatError, NotFoundError, Unav
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.events import brief
-from steptrain.runs.lifecycle import Failure, Transition
-from steptrain.runs.records import READERS, Record, RunFolder, read_record, seal
+from steptrain.runs.lifecycle import Transition
+from steptrain.runs.records import Record, RunFolder, in_parallel, read_record, seal
 from steptrain.settings import Settings
-from steptrain.spec.monitor import TRAIN_LOSS, MonitorSpec
+from steptrain.spec.monitor import TRAIN_LOSS, Ranking
 from steptrain.spec.validation import Strict
 from steptrain.views import runs
-from steptrain.views.runs import Progress, RunView, SearchView, Status, search_view
+from steptrain.views.runs import Progress, RunView, SearchView, Status
 
-_STATUS_ORDER = ("cancelled", "completed", "failed", "paused", "pending", "running")
 _MAX_CHOICES = 200
 
 _Text = Annotated[str, Field(max_length=1000)]
@@ -89,7 +87,7 @@ class Selection(Strict):
         )
 
     def ordered(self, runs: list[Summary]) -> list[Summary]:
-        """Equal runs stay newest first, and those with no value to sort by come last either way."""
+        """Sort runs. Ties stay newest first, and runs with no value to sort by come last either way."""
         runs = sorted(runs, key=lambda run: (run.created_at, run.id), reverse=True)
         known = [run for run in runs if self._key(run) is not None]
         return sorted(known, key=self._key, reverse=self.order == "desc") + [r for r in runs if self._key(r) is None]
@@ -107,20 +105,13 @@ class Selection(Strict):
         )
 
     def _key(self, run: Summary) -> Any:
-        match self.sort:
-            case "name":
-                return run.name.casefold(), run.name
-            case "status":
-                return _STATUS_ORDER.index(run.status)
-            case "progress":
-                return run.fraction
-            case "best" if run.best is not None:
-                # Only values of one metric compare, so each metric's runs stay together. Descending is best first.
-                rising = run.best.mode == "max"
-                return rising, run.best.metric, run.best.value if rising else -run.best.value
-            case "best":
-                return None
-        return run.created_at
+        if self.sort == "name":
+            return run.name.casefold(), run.name
+        if self.sort == "best" and run.best is not None:
+            # Only values of one metric compare, so each metric's runs stay together. Descending is best first.
+            rising = run.best.mode == "max"
+            return rising, run.best.metric, run.best.value if rising else -run.best.value
+        return {"created": run.created_at, "status": run.status, "progress": run.fraction}.get(self.sort)
 
 
 def _tags(run: Summary) -> list[str]:
@@ -139,6 +130,11 @@ class Entry(Record):
 
 
 class Overview(Record):
+    """A cache of every run's summary, so that a list costs the same store calls at any number of runs.
+
+    Anyone may rewrite or lose it. An entry is rebuilt once `lifecycle.announced` shows a later transition.
+    """
+
     entries: dict[str, Entry] = {}
     """By the run's key in the index."""
 
@@ -157,9 +153,8 @@ def read_overview(settings: Settings) -> dict[str, Entry]:
 
     entries = {key: known.entries[key] for key in keys if is_fresh(key)}
     stale = [key for key in keys if key not in entries]
-    with ThreadPoolExecutor(READERS) as pool:
-        made = pool.map(lambda key: _entry(settings, key), stale)
-        entries |= {key: entry for key, entry in zip(stale, made, strict=True) if entry is not None}
+    made = in_parallel(lambda key: _entry(settings, key), stale)
+    entries |= {key: entry for key, entry in zip(stale, made, strict=True) if entry is not None}
     if entries != known.entries:
         with contextlib.suppress(UnavailableError):  # a store that is full can still be read
             store.write(_KEY, seal(Overview(entries=entries))) if entries else store.delete(_KEY)
@@ -174,13 +169,11 @@ def _entry(settings: Settings, index_key: str) -> Entry | None:
         run, transition = verbs.open_run(settings, record)
         live = transition.state in {"running", "restarting"} or heartbeat.is_working(run)
         shown = runs.run_view(settings, record, transition)
-        if record.spec.search is not None:
-            shown = search_view(settings.store, record, shown)
         return Entry(transition=transition.number, live=live, summary=summary_of(settings, record, shown, transition))
     except NotFoundError:  # deleted meanwhile
         return None
     except (DamagedError, NewerFormatError) as error:
-        shown = runs.unreadable_view(record, Failure.of(error))
+        shown = runs.unreadable_view(record, error)
         return Entry(transition=0, live=True, summary=summary_of(settings, record, shown, None))
 
 
@@ -204,20 +197,20 @@ def summary_of(settings: Settings, record: RunRecord, run: RunView, transition: 
 
 
 def _headline(folder: RunFolder, run: RunView, transition: Transition | None) -> Headline | None:
-    """The final accuracy, else the best value of what the run or the search is judged by, else the training loss."""
+    """Choose the final accuracy, else the best value of the monitored metric, else the training loss."""
     if run.result is not None and run.result.accuracy is not None:
         return Headline(metric="accuracy", value=run.result.accuracy, mode="max")
     if isinstance(run, SearchView) and (search := run.spec.search) is not None:
         values = [trial.metric for trial in run.trials if trial.metric is not None]
         value = min(values, key=lambda value: search.sign * value, default=None)
-        return None if value is None else _validated(search.metric, value, search.sign)
+        return None if value is None else _validated(search.metric, value, search)
     newest = checkpoints.newest_manifest(folder, transition) if transition else None
     if newest is not None and newest.standing.best and (best := newest.standing.best[0]).metric != TRAIN_LOSS:
-        return _validated(best.metric, best.value, (run.spec.monitored or MonitorSpec(metric="loss")).sign)
+        return _validated(best.metric, best.value, run.spec.monitored or Ranking())
     loss = run.progress.loss
     return None if loss is None else Headline(metric="training loss", value=loss, mode="min")
 
 
-def _validated(metric: str, value: float, sign: int) -> Headline:
+def _validated(metric: str, value: float, ranking: Ranking) -> Headline:
     name = metric if metric.startswith("val") else f"validation {metric}"
-    return Headline(metric=name, value=value, mode="min" if sign == 1 else "max")
+    return Headline(metric=name, value=value, mode=ranking.direction)

@@ -1,18 +1,18 @@
-"""A run's attempts and changes of state on one line of time."""
+"""A run's attempts and changes of state in order of time."""
 
-import contextlib
 import re
-from collections.abc import Iterator
+from typing import Any
 
-from steptrain.errors import DamagedError, InputError
+from steptrain.errors import InputError
 from steptrain.runs import heartbeat
 from steptrain.runs.events import Event, brief
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import Record, RunFolder
+from steptrain.runs.records import Record, RunFolder, in_parallel
 
 EVENTS_PER_PAGE = 200
 
 _NAME = r"\d{20}-[a-z]{1,20}"
+_KINDS: dict[str, Any] = {"paused": "pause", "cancelled": "cancel", "completed": "complete", "failed": "fail"}
 _CAUSES = {
     "interrupt": "Ctrl-C was pressed.",
     "compute_limit": "The compute limit was reached.",
@@ -30,7 +30,7 @@ class Timeline(Record):
 
 
 def read(run: RunFolder, cursor: str | None = None, before: str | None = None) -> Timeline:
-    """The newest events, those after an earlier answer's `cursor`, or those before its `earlier`."""
+    """Read the newest events, those after an earlier answer's `cursor`, or those before its `earlier`."""
     if cursor and not re.fullmatch(rf"(?:{_NAME})?\.\d{{8}}", cursor):
         raise InputError("cursor: send back the cursor of an earlier answer, or none", field="cursor")
     if before and not re.fullmatch(_NAME, before):
@@ -49,12 +49,12 @@ def read(run: RunFolder, cursor: str | None = None, before: str | None = None) -
     found: dict[str, Event] = {}
     if beat is not None and beat.working and beat.attempt is not None and not before:
         found[beat.attempt.id] = beat.attempt if beat.alive else beat.attempt.lost(beat.at)
-    for event in run.read_each(Event, [f"events/{name}" for name in page]):
-        if isinstance(event, Event) and not (event.outcome == "lost" and event.id in found):  # a duplicate's guess
+    for event in in_parallel(lambda name: run.read_intact(Event, f"events/{name}"), page):
+        if event and not (event.outcome == "lost" and event.id in found):  # a duplicate's guess
             found[event.id] = event
-    changes = [] if before else list(_changes(run, [name for name in transitions if name > seen_transition]))
+    changes = [] if before else [_change(run, name) for name in transitions if name > seen_transition]
     return Timeline(
-        events=sorted([*found.values(), *changes], key=lambda event: event.at),
+        events=sorted([*found.values(), *filter(None, changes)], key=lambda event: event.at),
         cursor=f"{page[-1] if page else seen_event}.{transitions[-1] if transitions else '0' * 8}",
         earlier=earlier,
         repeated_batches=beat.repeated_batches if beat else 0,
@@ -63,19 +63,10 @@ def read(run: RunFolder, cursor: str | None = None, before: str | None = None) -
     )
 
 
-def _changes(run: RunFolder, names: list[str]) -> Iterator[Event]:
-    for name in names:
-        with contextlib.suppress(DamagedError):
-            transition = run.read(Transition, f"transitions/{name}")
-            if transition is not None and transition.state != "restarting":
-                begun = "start" if transition.number == 1 else "resume"
-                kinds = {"paused": "pause", "cancelled": "cancel", "completed": "complete", "failed": "fail"}
-                message = brief(transition.error.message) if transition.error else _CAUSES.get(transition.cause or "")
-                yield Event.model_validate(
-                    {
-                        "id": f"transition-{transition.number}",
-                        "kind": kinds.get(transition.state, begun),
-                        "at": transition.at,
-                    }
-                    | {"message": message}
-                )
+def _change(run: RunFolder, name: str) -> Event | None:
+    transition = run.read_intact(Transition, f"transitions/{name}")
+    if transition is None or transition.state == "restarting":
+        return None
+    kind = _KINDS.get(transition.state, "start" if transition.number == 1 else "resume")
+    message = brief(transition.error.message) if transition.error else _CAUSES.get(transition.cause or "")
+    return Event(id=f"transition-{transition.number}", kind=kind, at=transition.at, message=message)

@@ -121,7 +121,8 @@ def test_a_cancel_covers_all_trials(folder):
     runs.cancel(search.settings, search.record)
     trial_runs.settle_trials(folder, search.record)
     assert {search.trial(trial.number).now.state for trial in search.view().trials} == {"cancelled", "completed"}
-    assert "The best so far is" in trial_runs.no_winner(folder, search.record).message
+    with pytest.raises(ConflictError, match="The best so far is"):
+        trial_runs.winner_of(folder, search.record)
 
 
 def test_trials_begun_while_their_search_is_deleted_are_taken_back(folder):

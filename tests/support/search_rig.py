@@ -11,7 +11,6 @@ from steptrain.search.director import direct
 from steptrain.spec.validation import parse
 from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef, SearchRequest
-from steptrain.views.runs import search_view
 from tests.support.rig import Context, Rig
 
 
@@ -51,9 +50,6 @@ class SearchRig(Rig):
     def pause(self):
         super().pause()
         trial_runs.settle_trials(self.settings.store, self.record)
-
-    def view(self):
-        return search_view(self.settings.store, self.record, super().view())
 
     def trial(self, number):
         record = catalog.get(self.settings.store, f"{self.record.id}-t{number}")

@@ -112,5 +112,5 @@ def test_a_dead_attempts_payload_goes_once_its_run_has_ended(shelf, state, remov
     run = record_run(shelf, "r", parse_spec({}), state=state)
     shelf.store.write(f"{run.prefix}payloads/g1-b5-00000000.model", b"half a commit")
     backdate(shelf.store.root, days=2)
-    assert collector(shelf).clear_leftovers(run).leftovers == removed
+    assert collector(shelf).collect_run(catalog.get(shelf.store, "r")).leftovers == removed
     assert len(shelf.store.entries(f"{run.prefix}payloads/")) == 1 - removed

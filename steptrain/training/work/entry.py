@@ -76,7 +76,7 @@ def _in_run(runtime: Runtime, ref: RunRef, request: TrainRequest | EvaluateReque
             attempt.fail(text, result.error.message if result.error else text)
             if result.status == "failed":
                 with contextlib.suppress(UnavailableError):  # then it is read from the orchestration later
-                    attempt.end("failed", error=result.error)
+                    attempt.end("failed", error=result.error, shared_fault=bool(result.shared_fault))
                 return result
     if not attempt.in_force:
         return generations.last_result(attempt.current, ref)
