@@ -1,15 +1,21 @@
-"""Imports function_app.py, and finds its functions and routes through the SDK's binding metadata."""
+"""The hosted app: finds the functions and routes of function_app.py through the SDK's metadata, and calls them."""
 
+import asyncio
+import concurrent.futures
 import importlib.util
 import inspect
 import json
 import re
 import sys
+import threading
+import traceback
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import unquote
 
 import azure.functions as func
 
@@ -19,58 +25,14 @@ from steptrain.errors import InputError, SettingError
 _MODULE_NAME = "_hosted_function_app"
 _TRIGGERS = ("httpTrigger", "orchestrationTrigger", "activityTrigger")
 
-_PARAMETER = re.compile(r"\{(\*{0,2})(\w+)(\??)\}")
-
-
-class _Kind(IntEnum):
-    """In order of precedence, so that `runs/latest` wins over `runs/{id}`."""
-
-    LITERAL = 0
-    REQUIRED = 1
-    OPTIONAL = 2
-    REST = 3
-
-
-@dataclass(frozen=True)
-class Route:
-    """A template such as `runs/{id}/pause`: literals, `{name}`, and a final `{name?}` or `{*name}`."""
-
-    parts: tuple[tuple[_Kind, str], ...]
-
-    @classmethod
-    def parse(cls, template: str) -> Self:
-        if template.lower().lstrip("/").startswith(("admin", "runtime")):
-            raise SettingError(f"route {template!r}: Azure reserves routes that begin with admin or runtime")
-        parts = []
-        for text in filter(None, template.split("/")):
-            if match := _PARAMETER.fullmatch(text):
-                parts.append((_Kind.REST if match[1] else _Kind.OPTIONAL if match[3] else _Kind.REQUIRED, match[2]))
-            elif "{" in text or "}" in text:
-                raise SettingError(f"route {template!r}: the embedded host does not support {text}")
-            else:
-                parts.append((_Kind.LITERAL, text.lower()))
-        return cls(tuple(parts))
-
-    @property
-    def precedence(self) -> tuple[int, ...]:
-        return tuple(kind for kind, _ in self.parts)
-
-    def match(self, segments: Sequence[str]) -> dict[str, str] | None:
-        """Return the route's parameters if it matches the path, else None."""
-        values: dict[str, str] = {}
-        for index, (kind, text) in enumerate(self.parts):
-            if index == len(segments):
-                return values if kind >= _Kind.OPTIONAL else None
-            if kind is _Kind.REST:
-                return values | {text: "/".join(segments[index:])}
-            if kind is _Kind.LITERAL:
-                if segments[index].lower() != text:
-                    return None
-            elif segments[index]:
-                values[text] = segments[index]
-            else:
-                return None
-        return values if len(segments) == len(self.parts) else None
+# The kinds of segment in a route, each with the pattern that it stands for. Where two routes match, the earlier
+# kind wins, so `runs/latest` wins over `runs/{id}`.
+_SEGMENT_KINDS = (
+    (r"([^{}]+)", "/{}"),
+    (r"\{(\w+)\}", "/(?P<{}>[^/]+)"),
+    (r"\{(\w+)\?\}", "(?:/(?P<{}>[^/]+))?"),
+    (r"\{\*{1,2}(\w+)\??\}", "(?:/(?P<{}>.*))?"),
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +47,8 @@ class Function:
 @dataclass(frozen=True)
 class Endpoint:
     function: Function
-    route: Route
+    pattern: re.Pattern[str]
+    precedence: tuple[int, ...]
     methods: frozenset[str]  # empty means all
     anonymous: bool
 
@@ -100,10 +63,10 @@ class App:
 
     def find_endpoint(self, method: str, path: Sequence[str]) -> tuple[Endpoint | None, dict[str, str] | None]:
         """Return the endpoint for a path below /api, with its route parameters."""
+        escaped = "".join("/" + segment.replace("%", "%25").replace("/", "%2F") for segment in path)
         for endpoint in self.endpoints:
-            allowed = not endpoint.methods or method in endpoint.methods
-            if allowed and (route_params := endpoint.route.match(path)) is not None:
-                return endpoint, route_params
+            if (not endpoint.methods or method in endpoint.methods) and (match := endpoint.pattern.fullmatch(escaped)):
+                return endpoint, {name: unquote(value) for name, value in match.groupdict().items() if value}
         return None, None
 
     def orchestrator(self, name: str) -> Function:
@@ -122,14 +85,12 @@ def load_app(root: Path) -> App:
         bindings = [json.loads(text) for text in declared.get_raw_bindings()]
         function, trigger = _describe(str(declared.get_function_name()), declared.get_user_function(), bindings)
         if trigger["type"] == "httpTrigger":
-            methods = frozenset(method.upper() for method in trigger.get("methods") or ())
-            anonymous = trigger.get("authLevel", "").lower() == "anonymous"
-            endpoints.append(Endpoint(function, Route.parse(trigger["route"]), methods, anonymous))
+            endpoints.append(_endpoint(function, trigger))
         elif trigger["type"] == "orchestrationTrigger":
             orchestrators[(trigger.get("orchestration") or function.name).lower()] = function
         else:
             activities[(trigger.get("activity") or function.name).lower()] = function
-    endpoints.sort(key=lambda endpoint: endpoint.route.precedence)
+    endpoints.sort(key=lambda endpoint: endpoint.precedence)
     return App(tuple(endpoints), orchestrators, activities)
 
 
@@ -163,8 +124,99 @@ def _describe(name: str, code: Callable[..., Any], bindings: list[dict[str, Any]
     return Function(name, code, trigger["name"], clients, "context" in parameters - bound), trigger
 
 
+def _endpoint(function: Function, trigger: dict[str, Any]) -> Endpoint:
+    """Parse a route such as `runs/{id}/pause`: literals, `{name}`, and a final `{name?}` or `{*name}`."""
+    route, pattern, precedence = trigger["route"], "", []
+    if route.lower().lstrip("/").startswith(("admin", "runtime")):
+        raise SettingError(f"route {route!r}: Azure reserves routes that begin with admin or runtime")
+    for segment in filter(None, route.split("/")):
+        for rank, (form, template) in enumerate(_SEGMENT_KINDS):
+            if match := re.fullmatch(form, segment):
+                pattern += template.format(re.escape(match[1]))
+                precedence.append(rank)
+                break
+        else:
+            raise SettingError(f"route {route!r}: the embedded host does not support {segment}")
+    methods = frozenset(method.upper() for method in trigger.get("methods") or ())
+    anonymous = trigger.get("authLevel", "").lower() == "anonymous"
+    return Endpoint(function, re.compile(pattern, re.IGNORECASE | re.DOTALL), tuple(precedence), methods, anonymous)
+
+
 def _named(functions: Mapping[str, Function], name: str, kind: str) -> Function:
     if (function := functions.get(name.lower())) is None:
         known = ", ".join(sorted(function.name for function in functions.values())) or "none"
         raise InputError(f"the app has no {kind} named {name!r} (it has {known})")
     return function
+
+
+_KEY_IN_URL = re.compile(r"(?<=[?&]code=)[^&\s'\"]+")
+# Anything shorter would also match ordinary words.
+_SHORTEST_SECRET = 8
+
+
+class FunctionTimeoutError(Exception):
+    """A function exceeded its time limit. Its thread cannot be stopped, so it keeps running and its result is lost."""
+
+
+@dataclass(frozen=True)
+class Invoker:
+    """Calls a function: an `async def` on the host's loop, a plain `def` on a thread."""
+
+    app_root: Path
+    client_binding: str
+    timeout_seconds: float | None
+    secrets: tuple[str, ...]
+
+    async def call(self, function: Function, argument: object) -> Any:
+        arguments = {function.trigger_parameter: argument}
+        arguments.update(dict.fromkeys(function.client_parameters, self.client_binding))
+        if function.takes_context:  # the part of func.Context that applies to this host
+            arguments["context"] = SimpleNamespace(
+                invocation_id=str(uuid.uuid4()), function_name=function.name, function_directory=str(self.app_root)
+            )
+        try:
+            async with asyncio.timeout(self.timeout_seconds) as timeout:
+                if inspect.iscoroutinefunction(function.code):
+                    return await function.code(**arguments)
+                return await _on_own_thread(function.name, lambda: function.code(**arguments))
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise FunctionTimeoutError(
+                f"{function.name} exceeded functionTimeout ({self.timeout_seconds:g} s)"
+            ) from None
+        except (SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) is not None and task.cancelling():
+                raise
+            raise RuntimeError(f"{function.name} raised {error!r}") from error
+
+    def redact(self, text: str) -> str:
+        """Mask the host's keys, which end up in exceptions that quote a URL."""
+        for secret in self.secrets:
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "***")
+        return _KEY_IN_URL.sub("***", text)
+
+    def traceback(self, error: BaseException) -> str:
+        return self.redact("".join(traceback.format_exception(error)))
+
+
+def _on_own_thread(name: str, call: Callable[[], Any]) -> asyncio.Future[Any]:
+    # No pool: long or abandoned activities would fill it and starve the rest, and Python joins a pool's
+    # threads at exit.
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            # Unless they are wrapped, these would end the event loop or look like a cancellation.
+            if isinstance(error, StopIteration | concurrent.futures.CancelledError) or not isinstance(error, Exception):
+                cause, error = error, RuntimeError(f"{name} raised {error!r}")
+                error.__cause__ = cause
+            outcome.set_exception(error)
+
+    future = asyncio.wrap_future(outcome)
+    threading.Thread(target=run, name=f"function-{name}", daemon=True).start()
+    return future

@@ -13,15 +13,13 @@ from pathlib import Path
 from azure.durable_functions.models.utils import http_utils
 
 from steptrain.errors import ConflictError, SettingError
-from steptrain.host.app import load_app
+from steptrain.host.app import Invoker, load_app
 from steptrain.host.engine.database import Database
 from steptrain.host.engine.dispatcher import Engine
-from steptrain.host.http.access import Access
 from steptrain.host.http.gateway import Gateway
 from steptrain.host.http.listener import is_loopback, listen, serving, url_of
-from steptrain.host.http.management import Links, Management
+from steptrain.host.http.management import Management
 from steptrain.host.idleness import Idleness
-from steptrain.host.invoker import Invoker
 from steptrain.system.host_config import read_host_config
 
 _sdk_session_in_use = threading.Lock()
@@ -30,7 +28,7 @@ _sdk_session_in_use = threading.Lock()
 class Host:
     """Runs the function app in `app_root`. All methods are safe to call from any thread but the host's own.
 
-    `key` guards /admin, and everything else too unless `bind` is a loopback address. Port 0 takes a free one.
+    `key` guards /admin, and everything else too unless `bind` is a loopback address. Port 0 picks a free port.
     On loopback too it guards /api/NAME/... for each lower-case NAME in `keyed_routes`.
     """
 
@@ -112,13 +110,12 @@ class Host:
             stack.enter_context(_importable(self._app_root))
             app = load_app(self._app_root)
 
-            url, rpc_token = url_of(public), secrets.token_hex(16)
-            access = Access(self._key, is_loopback(public), self._keyed_routes)
-            links = Links(config.hub_name, None if access.loopback else self._key)
-            binding = links.client_binding(url, f"{url_of(rpc)}/{rpc_token}/")
+            url, loopback, rpc_token = url_of(public), is_loopback(public), secrets.token_hex(16)
+            management = Management(database, app, config.hub_name, None if loopback else self._key)
+            binding = management.client_binding(url, f"{url_of(rpc)}/{rpc_token}/")
             invoker = Invoker(self._app_root, binding, config.function_timeout_seconds, (self._key, rpc_token))
-            management = Management(database, app, links)
-            gateway = Gateway(url, access, rpc_token, app, invoker, management, self._idleness, self.stop_requested)
+            access = (self._key, loopback, self._keyed_routes)
+            gateway = Gateway(url, *access, rpc_token, app, invoker, management, self._idleness, self.stop_requested)
             await stack.enter_async_context(serving(rpc, gateway.rpc))
             await stack.enter_async_context(serving(public, gateway.public))
 

@@ -12,7 +12,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import filelock
 
 from steptrain.errors import ConflictError, DamagedError, NewerFormatError, UnavailableError
-from steptrain.host.engine import queries
+from steptrain.host.engine import tables
 from steptrain.host.idleness import Idleness
 
 P = ParamSpec("P")
@@ -89,14 +89,14 @@ class Database:
                 self._writer = stack.enter_context(closing(self._connect()))
                 self._prepare()
                 self._reader = stack.enter_context(closing(self._connect()))
-                idleness.set_has_work(self.read(queries.has_work))
+                idleness.set_has_work(self.read(tables.has_work))
                 self._resources = stack.pop_all()
         except filelock.Timeout as error:
             raise ConflictError(f"{path} is in use by another host") from error
         except (OSError, sqlite3.OperationalError) as error:
             raise UnavailableError(f"the database {path} cannot be opened: {error}") from error
         except sqlite3.Error as error:
-            raise DamagedError(f"the database {path} is damaged ({error}); move it away to start afresh") from error
+            raise DamagedError(f"the database {path} is damaged ({error}); move it away to start again") from error
 
     def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `query` on one consistent snapshot."""
@@ -109,7 +109,7 @@ class Database:
         def commit() -> T:
             with self._writing() as db:
                 result = change(db, *args, **kwargs)
-                has_work = queries.has_work(db)
+                has_work = tables.has_work(db)
             self._idleness.set_has_work(has_work)
             self._loop.call_soon_threadsafe(self._wake_waiters)
             return result
@@ -134,7 +134,9 @@ class Database:
         return self._transaction(self._writer, "BEGIN IMMEDIATE")
 
     def _connect(self) -> Connection:
-        return sqlite3.connect(self._path, timeout=1, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self._path, timeout=1, isolation_level=None, check_same_thread=False)
+        connection.row_factory = sqlite3.Row
+        return connection
 
     def _prepare(self) -> None:
         (version,) = self._writer.execute("PRAGMA user_version").fetchone()

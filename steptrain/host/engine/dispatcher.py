@@ -8,6 +8,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from sqlite3 import Row
 from typing import Any
 
 import tenacity
@@ -16,13 +18,12 @@ from azure.functions.meta import Datum
 
 from steptrain.errors import UnavailableError
 from steptrain.host import limits
-from steptrain.host.app import App
-from steptrain.host.engine import changes, queries
+from steptrain.host.app import App, Invoker
+from steptrain.host.engine import tables
 from steptrain.host.engine.database import Database
 from steptrain.host.engine.history import EventKind, HistoryEvent
 from steptrain.host.engine.replay import replay
 from steptrain.host.idleness import Idleness
-from steptrain.host.invoker import Invoker
 
 logger = logging.getLogger(__name__)
 
@@ -56,52 +57,51 @@ class Engine:
         task.add_done_callback(self._tasks.discard)
 
     async def _take_turn(self) -> None:
-        if (turn := self._database.read(queries.next_turn)) is None:
+        if (turn := self._database.read(tables.next_turn)) is None:
             await self._database.changed()
         else:
-            await self._database.write(changes.commit_turn, turn, await replay(turn, self._app, self._invoker))
+            await self._database.write(tables.commit_turn, turn, await replay(turn, self._app, self._invoker))
 
     async def _fire_timer(self) -> None:
-        if (timer := self._database.read(queries.next_timer)) is None:
+        if (timer := self._database.read(tables.next_timer)) is None:
             await self._database.changed()
-        elif (seconds_left := timer.fire_at - time.time()) > 0:
+        elif (seconds_left := timer["fire_at"] - time.time()) > 0:
             await self._database.changed(min(seconds_left, _LONGEST_TIMER_WAIT_SECONDS))
         else:
-            await self._end_task(timer.task_id, HistoryEvent(EventKind.TIMER_FIRED, time.time()))
+            await self._database.write(tables.end_task, timer["id"], HistoryEvent(EventKind.TIMER_FIRED, time.time()))
 
     async def _start_activity(self) -> None:
         # The slot comes first, so that an activity whose instance ends while it waits is never started.
         await self._slots.acquire()
         try:
-            while (activity := self._database.read(queries.next_activity, self._last_task_id)) is None:
+            while (activity := self._database.read(tables.next_activity, self._last_task_id)) is None:
                 await self._database.changed()
         except BaseException:
             self._slots.release()
             raise
-        self._last_task_id = activity.task_id
+        self._last_task_id = activity["id"]
         self._spawn(self._run_activity(activity))
 
-    async def _run_activity(self, activity: queries.QueuedActivity) -> None:
+    async def _run_activity(self, activity: Row) -> None:
         try:
-            with self._idleness.during(activities=1):
-                await _retrying(self._end_task)(activity.task_id, await self._outcome(activity))
+            with self._idleness.during("activity"):
+                outcome = await self._outcome(activity)
+                await _with_retries(partial(self._database.write, tables.end_task, activity["id"], outcome))
         finally:
             self._slots.release()
 
-    async def _end_task(self, task_id: int, outcome: HistoryEvent) -> None:
-        await self._database.write(changes.end_task, task_id, outcome)
-
-    async def _outcome(self, activity: queries.QueuedActivity) -> HistoryEvent:
+    async def _outcome(self, activity: Row) -> HistoryEvent:
+        name = activity["name"]
         try:
-            argument = ActivityTriggerConverter.decode(Datum(activity.input, "string"), trigger_metadata={})
-            result = await self._invoker.call(self._app.activity(activity.name), argument)
+            argument = ActivityTriggerConverter.decode(Datum(activity["input"], "string"), trigger_metadata={})
+            result = await self._invoker.call(self._app.activity(name), argument)
             text = ActivityTriggerConverter.encode(result, expected_type=None).value
             return HistoryEvent(EventKind.TASK_COMPLETED, time.time(), payload=limits.check_payload(text, "its result"))
         except Exception as error:
             details = limits.shorten(self._invoker.traceback(error))
-            logger.error("Activity %s of %s failed:\n%s", activity.name, activity.instance_id, details)
+            logger.error("Activity %s of %s failed:\n%s", name, activity["instance_id"], details)
             message = limits.shorten(self._invoker.redact(f"{type(error).__name__}: {error}"))
-            reason = f"Activity function '{activity.name}' failed: {message}"
+            reason = f"Activity function '{name}' failed: {message}"
             return HistoryEvent(EventKind.TASK_FAILED, time.time(), reason=reason, details=details)
 
 
@@ -112,10 +112,10 @@ def _log_retry(attempt: tenacity.RetryCallState) -> None:
     logger.error("%s; trying again in %g s", error, attempt.upcoming_sleep, exc_info=unexpected)
 
 
-_retrying = tenacity.retry(wait=tenacity.wait_exponential(multiplier=0.05, max=5), before_sleep=_log_retry)
+async def _with_retries(work: Callable[[], Awaitable[None]]) -> None:
+    await tenacity.AsyncRetrying(wait=tenacity.wait_exponential(multiplier=0.05, max=5), before_sleep=_log_retry)(work)
 
 
 async def _forever(work: Callable[[], Awaitable[None]]) -> None:
-    work = _retrying(work)
     while True:
-        await work()
+        await _with_retries(work)

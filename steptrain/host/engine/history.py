@@ -83,7 +83,7 @@ class Episode:
     at: float
     event: HistoryEvent
     action_count: int
-    scheduled: tuple[Scheduled, ...]
+    scheduled: tuple[Scheduled, ...] = ()
 
 
 @dataclass(frozen=True)

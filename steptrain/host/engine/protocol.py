@@ -10,24 +10,10 @@ from steptrain.host.engine.history import EventKind, HistoryEvent, TaskKind, Tur
 from steptrain.host.limits import load_payload
 
 _SCHEMA_V3 = 2
-_FAILURE_MARKER = "\n\n$OutOfProcData$:"
+# The SDK appends a failed orchestrator's reply to its exception, after this.
+FAILURE_MARKER = "\n\n$OutOfProcData$:"
 _ORCHESTRATOR_STARTED = 12
-_EVENT_TYPES = {
-    EventKind.STARTED: 0,
-    EventKind.TASK_COMPLETED: 5,
-    EventKind.TASK_FAILED: 6,
-    EventKind.CHILD_COMPLETED: 8,
-    EventKind.CHILD_FAILED: 9,
-    EventKind.TIMER_FIRED: 11,
-    EventKind.RAISED: 15,
-}
 _REFUSED_ACTIONS = {7: "call_entity", 8: "call_http", 9: "signal_entity"}
-
-
-@dataclass(frozen=True)
-class Retry:
-    interval_seconds: float
-    attempts: int
 
 
 @dataclass(frozen=True)
@@ -35,15 +21,18 @@ class CallAction:
     kind: TaskKind
     name: str
     input: str
-    retry: Retry | None
     instance_id: str | None
     version: str | None
+    attempts: int | None  # None for a call without retry
+    retry_seconds: float
 
 
 @dataclass(frozen=True)
 class Timer:
     fire_at: float
     cancelled: bool = False
+    kind = TaskKind.TIMER
+    name = ""
 
 
 @dataclass(frozen=True)
@@ -108,37 +97,35 @@ def parse_reply(text: str) -> Reply:
     )
 
 
-def reply_within(error: Exception) -> str | None:
-    """Return the reply that the SDK appends to a failed orchestrator's exception, if there is one."""
-    _, marker, text = str(error).rpartition(_FAILURE_MARKER)
-    return text if marker else None
-
-
 def _episode(at: float, event: HistoryEvent, version: str | None, *, played: bool) -> list[dict[str, object]]:
-    common = {"EventId": -1, "IsPlayed": played, "Timestamp": iso_time(at)}
-    fields: dict[str, object]
-    if event.kind is EventKind.STARTED:
-        fields = {"Name": event.name, "Version": version}
-    elif event.kind is EventKind.RAISED:
-        fields = {"Name": event.name, "Input": event.payload}
-    elif event.kind is EventKind.TIMER_FIRED:
-        fields = {"TimerId": event.number}
-    elif event.kind.is_failure:
-        fields = {"TaskScheduledId": event.number, "Reason": event.reason, "Details": event.details}
-    else:
-        fields = {"TaskScheduledId": event.number, "Result": event.payload}
-    return [
-        {"EventType": _ORCHESTRATOR_STARTED, **common},
-        {"EventType": _EVENT_TYPES[event.kind], **common, **fields},
-    ]
+    common: dict[str, object] = {"EventId": -1, "IsPlayed": played, "Timestamp": iso_time(at)}
+    result = {"TaskScheduledId": event.number, "Result": event.payload}
+    failure = {"TaskScheduledId": event.number, "Reason": event.reason, "Details": event.details}
+    fields: dict[EventKind, dict[str, object]] = {
+        EventKind.STARTED: {"EventType": 0, "Name": event.name, "Version": version},
+        EventKind.TASK_COMPLETED: {"EventType": 5, **result},
+        EventKind.TASK_FAILED: {"EventType": 6, **failure},
+        EventKind.CHILD_COMPLETED: {"EventType": 8, **result},
+        EventKind.CHILD_FAILED: {"EventType": 9, **failure},
+        EventKind.TIMER_FIRED: {"EventType": 11, "TimerId": event.number},
+        EventKind.RAISED: {"EventType": 15, "Name": event.name, "Input": event.payload},
+    }
+    return [common | {"EventType": _ORCHESTRATOR_STARTED}, common | fields[event.kind]]
 
 
 def _action(action: dict[str, Any]) -> Action:
     match action["actionType"]:
-        case 0 | 1:
-            return _call(TaskKind.ACTIVITY, action)
-        case 2 | 3:
-            return _call(TaskKind.CHILD, action)
+        case 0 | 1 | 2 | 3 as number:
+            retry = action.get("retryOptions") or {}
+            return CallAction(
+                kind=TaskKind.ACTIVITY if number < 2 else TaskKind.CHILD,
+                name=action["functionName"],
+                input=action["input"],
+                instance_id=action.get("instanceId"),
+                version=action.get("version"),
+                attempts=retry.get("maxNumberOfAttempts"),
+                retry_seconds=retry.get("firstRetryIntervalInMilliseconds", 0) / 1000,
+            )
         case 4:
             return ContinueAsNew(action["input"])
         case 5:
@@ -150,11 +137,3 @@ def _action(action: dict[str, Any]) -> Action:
         case number:
             name = _REFUSED_ACTIONS.get(number, f"actions of type {number}")
             raise InputError(f"the embedded host does not support {name}")
-
-
-def _call(kind: TaskKind, action: dict[str, Any]) -> CallAction:
-    retry = None
-    if options := action.get("retryOptions"):
-        retry = Retry(options["firstRetryIntervalInMilliseconds"] / 1000, options["maxNumberOfAttempts"])
-    version = action.get("version")
-    return CallAction(kind, action["functionName"], action["input"], retry, action.get("instanceId"), version)

@@ -1,7 +1,13 @@
-"""Checks each request's access, and routes it to the app's HTTP triggers, the management API or /admin."""
+"""Checks each request's access, and routes it to the app's HTTP triggers, the management API or /admin.
 
+On loopback any program may call, but no foreign web page. On any other address, the caller needs the key.
+"""
+
+import hmac
+import ipaddress
 import logging
 import os
+import re
 import threading
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
@@ -9,25 +15,31 @@ from urllib.parse import unquote
 import azure.functions as func
 from aiohttp import web
 
-from steptrain.errors import NotFoundError, SteptrainError
-from steptrain.host.app import App, Function
-from steptrain.host.http.access import Access, same_secret
+from steptrain.errors import ForbiddenError, NotFoundError, SteptrainError
+from steptrain.host.app import App, Function, Invoker
 from steptrain.host.http.listener import read_body
 from steptrain.host.http.management import MANAGEMENT_PATH, Management, management_error
 from steptrain.host.idleness import Idleness
-from steptrain.host.invoker import Invoker
 from steptrain.host.limits import MAX_HTTP_SECONDS, MAX_REQUEST_BYTES
 
 logger = logging.getLogger(__name__)
 
 # The server works these out from the body that it sends.
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
+_HOST_HEADER = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9.-]+))(?::[0-9]{1,5})?")
+
+
+class UnauthorizedError(ForbiddenError):
+    code = "unauthorized"
+    http_status = 401
 
 
 @dataclass(frozen=True)
 class Gateway:
     url: str
-    access: Access
+    key: str = field(repr=False)
+    loopback: bool
+    keyed_routes: frozenset[str]  # these need the key on loopback too
     rpc_token: str = field(repr=False)
     app: App
     invoker: Invoker = field(repr=False)
@@ -44,27 +56,29 @@ class Gateway:
             endpoint, route_params = None, None
             if lowered[0] == "api":
                 endpoint, route_params = self.app.find_endpoint(request.method, path[1:])
-            self.access.refuse_foreign_pages(request, linkable=endpoint is not None and endpoint.anonymous)
+            if self.loopback:
+                _refuse_foreign_pages(request, linkable=endpoint is not None and endpoint.anonymous)
             if is_management:
-                self.access.require_key_off_loopback(request)
-                with self.idleness.during(requests=1):
+                if not self.loopback:
+                    self._require_key(request)
+                with self.idleness.during("request"):
                     return await self.management.handle(request, path[len(MANAGEMENT_PATH) :], origin)
             if lowered[0] == "api":
-                with self.idleness.during(requests=1):
+                with self.idleness.during("request"):
                     if endpoint is None:  # Azure answers a wrong method with 404 too
                         raise NotFoundError(f"no function answers {request.method} /api/{'/'.join(path[1:])}")
-                    if not endpoint.anonymous:
-                        self.access.require_key_off_loopback(request, lowered[1] if len(path) > 1 else "")
+                    if not endpoint.anonymous and (not self.loopback or "".join(lowered[1:2]) in self.keyed_routes):
+                        self._require_key(request)
                     return await self._call(endpoint.function, request, route_params, origin)
             return self._admin(request, lowered)
         except Exception as error:
             return (management_error if is_management else _api_error)(_explained(error))
 
     async def rpc(self, request: web.BaseRequest) -> web.Response:
-        """The SDK's client sends no key, so it gets a loopback port of its own and a secret in the path."""
+        """Answer the SDK's client. It sends no key, so it gets a loopback port of its own and a secret in the path."""
         token, *path = _segments(request)
         try:
-            if not same_secret(token, self.rpc_token):
+            if not _same_secret(token, self.rpc_token):
                 raise NotFoundError("no such route")
             return await self.management.handle(request, path, self.url)
         except Exception as error:
@@ -91,13 +105,45 @@ class Gateway:
     def _admin(self, request: web.BaseRequest, path: tuple[str, ...]) -> web.Response:
         match request.method, path:
             case "GET", ("admin", "host", "status"):
-                self.access.require_key(request)
+                self._require_key(request)
                 return web.json_response({"state": "Running", "busy": self.idleness.busy(), "pid": os.getpid()})
             case "POST", ("admin", "host", "stop"):
-                self.access.require_key(request)
+                self._require_key(request)
                 self.stop_requested.set()
                 return web.Response(status=202)
         raise NotFoundError("no such route; the app's functions are under /api")
+
+    def _require_key(self, request: web.BaseRequest) -> None:
+        if not _same_secret(request.headers.get("x-functions-key") or request.query.get("code", ""), self.key):
+            raise UnauthorizedError("send the host's key in the x-functions-key header")
+
+
+def _same_secret(offered: str, secret: str) -> bool:
+    return hmac.compare_digest(offered.encode(errors="surrogatepass"), secret.encode(errors="surrogatepass"))
+
+
+def _refuse_foreign_pages(request: web.BaseRequest, *, linkable: bool) -> None:
+    """Refuse other web pages. They may link to a `linkable` route, since a link does not let them read the answer."""
+    # DNS rebinding shows in the Host header. Any port is accepted, because a tunnel changes it.
+    host = request.headers.get("Host", "").lower()
+    if not _names_loopback(host):
+        raise ForbiddenError("the Host header must be localhost or a loopback address")
+    origins = request.headers.getall("Origin", ())
+    # Browsers send no Origin with a plain GET, and count another local port as the same site.
+    site = request.headers.get("Sec-Fetch-Site", "none").lower()
+    followed_link = linkable and request.method == "GET" and request.headers.get("Sec-Fetch-Dest") == "document"
+    foreign_site = site not in ("none", "same-origin") and not followed_link
+    if foreign_site or any(origin.lower() != f"http://{host}" for origin in origins):
+        raise ForbiddenError("requests from other web pages are refused")
+
+
+def _names_loopback(host_header: str) -> bool:
+    if (match := _HOST_HEADER.fullmatch(host_header)) is None:
+        return False
+    try:
+        return match["name"] == "localhost" or ipaddress.ip_address(match["name"] or match["v6"]).is_loopback
+    except ValueError:
+        return False
 
 
 def _segments(request: web.BaseRequest) -> list[str]:

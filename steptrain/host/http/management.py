@@ -5,10 +5,11 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from sqlite3 import Connection
+from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 from aiohttp import web
@@ -16,18 +17,20 @@ from aiohttp import web
 from steptrain.errors import InputError, NotFoundError, SteptrainError
 from steptrain.host import limits
 from steptrain.host.app import App
-from steptrain.host.engine import changes, queries
+from steptrain.host.engine import tables
 from steptrain.host.engine.database import Database
 from steptrain.host.engine.history import Episode, EventKind, Instance, Status, TaskKind, iso_time
-from steptrain.host.engine.queries import Filter
+from steptrain.host.engine.tables import Filter
 from steptrain.host.http.listener import read_payload
-from steptrain.host.limits import load_payload
+
+T = TypeVar("T")
 
 MANAGEMENT_PATH = ("runtime", "webhooks", "durabletask")
 
 _TOKEN_HEADER = "x-ms-continuation-token"
 _DEFAULT_PAGE_SIZE = 100
 _LARGEST_PAGE_SIZE = 1000
+_BOOLEANS = {"true": True, "false": False}
 _STATUSES = {status.lower(): status for status in Status}
 _SCHEDULING_EVENTS = {
     TaskKind.ACTIVITY: "TaskScheduled",
@@ -36,111 +39,57 @@ _SCHEDULING_EVENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Links:
-    """The management URLs that the host hands out, in check-status bodies and in the durableClient binding."""
-
-    hub_name: str
-    key: str | None = field(repr=False)  # None where callers need none
-
-    def for_instance(self, origin: str, instance_id: str) -> dict[str, str]:
-        url = f"{_base(origin)}/instances/{quote(instance_id, safe=':')}"
-        query = self._query()
-        return {
-            "id": instance_id,
-            "statusQueryGetUri": f"{url}?{query}",
-            "sendEventPostUri": f"{url}/raiseEvent/{{eventName}}?{query}",
-            "terminatePostUri": f"{url}/terminate?reason={{text}}&{query}",
-            "rewindPostUri": f"{url}/rewind?reason={{text}}&{query}",
-            "purgeHistoryDeleteUri": f"{url}?{query}",
-            "restartPostUri": f"{url}/restart?{query}",
-            "suspendPostUri": f"{url}/suspend?reason={{text}}&{query}",
-            "resumePostUri": f"{url}/resume?reason={{text}}&{query}",
-        }
-
-    def client_binding(self, origin: str, rpc_base_url: str) -> str:
-        create = f"{_base(origin)}/orchestrators/{{functionName}}[/{{instanceId}}]"
-        wait = "timeout={timeoutInSeconds}&pollingInterval={intervalInSeconds}"
-        return json.dumps(
-            {
-                "taskHubName": self.hub_name,
-                "creationUrls": {
-                    "createNewInstancePostUri": f"{create}?{self._query()}",
-                    "createAndWaitOnNewInstancePostUri": f"{create}?{wait}&{self._query()}",
-                },
-                "managementUrls": self.for_instance(origin, "INSTANCEID"),
-                "baseUrl": _base(origin),
-                "rpcBaseUrl": rpc_base_url,
-            }
-        )
-
-    def _query(self) -> str:
-        values = {"taskHub": self.hub_name, "connection": "Storage"}
-        return urlencode(values if self.key is None else values | {"code": self.key}, quote_via=quote)
-
-
 def _base(origin: str) -> str:
     return "/".join((origin, *MANAGEMENT_PATH))
 
 
-class Parameters:
+class _Query:
     """A request's query parameters. As on Azure, their names and values ignore case."""
 
     def __init__(self, query: Mapping[str, str]) -> None:
-        self._values = {name.lower(): value for name, value in query.items()}
+        self._values = {name.lower(): value for name, value in query.items() if value}
 
     def text(self, name: str) -> str | None:
-        return self._values.get(name.lower()) or None
+        return self._values.get(name.lower())
 
     def flag(self, name: str, *, default: bool = False) -> bool:
-        text = (self.text(name) or str(default)).lower()
-        if text not in ("true", "false"):
-            raise self._invalid(name, "true or false")
-        return text == "true"
+        value = self._parse(name, "true or false", lambda text: _BOOLEANS[text.lower()])
+        return default if value is None else value
 
     def seconds(self, name: str) -> float | None:
-        if (text := self.text(name)) is None:
-            return None
-        try:
-            seconds = float(text)
-        except ValueError:
-            seconds = math.nan
-        if not 0 <= seconds < math.inf:
-            raise self._invalid(name, "a number of seconds")
-        return seconds
+        return self._parse(name, "a number of seconds", float, lambda seconds: 0 <= seconds < math.inf)
 
     def page_size(self) -> int:
-        try:
-            size = int(self.text("top") or _DEFAULT_PAGE_SIZE)
-        except ValueError:
-            size = 0
-        if size < 1:
-            raise self._invalid("top", "a whole number above 0")
-        return min(size, _LARGEST_PAGE_SIZE)
+        size = self._parse("top", "a whole number above 0", int, lambda size: size > 0)
+        return min(size or _DEFAULT_PAGE_SIZE, _LARGEST_PAGE_SIZE)
 
     def filter(self) -> Filter:
-        names = [name.strip().lower() for name in (self.text("runtimeStatus") or "").split(",") if name.strip()]
-        if not _STATUSES.keys() >= set(names):
-            raise self._invalid("runtimeStatus", f"a list out of {', '.join(Status)}")
-        prefix = self.text("instanceIdPrefix") or ""
-        if not prefix.isprintable():
-            raise self._invalid("instanceIdPrefix", "printable")
-        statuses = frozenset(_STATUSES[name] for name in names)
-        return Filter(self._time("createdTimeFrom"), self._time("createdTimeTo"), statuses, prefix)
+        statuses = self._parse("runtimeStatus", f"a list out of {', '.join(Status)}", _statuses)
+        prefix = self._parse("instanceIdPrefix", "printable", str, str.isprintable)
+        expected = "an ISO 8601 time such as 2030-01-31T12:00:00Z"
+        since, until = (self._parse(name, expected, _unix_time) for name in ("createdTimeFrom", "createdTimeTo"))
+        return Filter(since, until, statuses or "", prefix or "")
 
-    def _time(self, name: str) -> float | None:
+    def _parse(
+        self, name: str, expected: str, convert: Callable[[str], T], is_valid: Callable[[T], bool] = lambda _: True
+    ) -> T | None:
         if (text := self.text(name)) is None:
             return None
-        # On Linux the SDK writes datetime.min, the usual "since ever", with a year of one digit.
-        year, dash, rest = text.partition("-")
-        try:
-            moment = datetime.fromisoformat(year.zfill(4) + dash + rest)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        except (ValueError, OverflowError):
-            raise self._invalid(name, "an ISO 8601 time such as 2030-01-31T12:00:00Z") from None
+        with suppress(ValueError, KeyError, OverflowError):
+            if is_valid(value := convert(text)):
+                return value
+        raise InputError(f"{name} must be {expected}, not {text!r}", field=name)
 
-    def _invalid(self, name: str, expected: str) -> InputError:
-        return InputError(f"{name} must be {expected}, not {self.text(name)!r}", field=name)
+
+def _statuses(text: str) -> str:
+    return ",".join(_STATUSES[name.strip().lower()] for name in text.split(",") if name.strip())
+
+
+def _unix_time(text: str) -> float:
+    # On Linux the SDK writes datetime.min, which means no lower bound, with a year of one digit.
+    year, dash, rest = text.partition("-")
+    moment = datetime.fromisoformat(year.zfill(4) + dash + rest)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _id_in_token(token: str) -> str:
@@ -151,123 +100,139 @@ def _id_in_token(token: str) -> str:
 
 
 class Management:
-    def __init__(self, database: Database, app: App, links: Links) -> None:
+    def __init__(self, database: Database, app: App, hub_name: str, key: str | None) -> None:
+        """`key` goes into the links that are handed out. It is None where callers need none."""
         self._database = database
         self._app = app
-        self._links = links
+        self._hub_name = hub_name
+        values = {"taskHub": hub_name, "connection": "Storage"}
+        self._link_query = urlencode(values if key is None else values | {"code": key}, quote_via=quote)
+
+    def _links(self, origin: str, instance_id: str) -> dict[str, str]:
+        """Return the management URLs of an instance."""
+        url = f"{_base(origin)}/instances/{quote(instance_id, safe=':')}"
+        return {
+            "id": instance_id,
+            "statusQueryGetUri": f"{url}?{self._link_query}",
+            "sendEventPostUri": f"{url}/raiseEvent/{{eventName}}?{self._link_query}",
+            "terminatePostUri": f"{url}/terminate?reason={{text}}&{self._link_query}",
+            "rewindPostUri": f"{url}/rewind?reason={{text}}&{self._link_query}",
+            "purgeHistoryDeleteUri": f"{url}?{self._link_query}",
+            "restartPostUri": f"{url}/restart?{self._link_query}",
+            "suspendPostUri": f"{url}/suspend?reason={{text}}&{self._link_query}",
+            "resumePostUri": f"{url}/resume?reason={{text}}&{self._link_query}",
+        }
+
+    def client_binding(self, origin: str, rpc_base_url: str) -> str:
+        """Return the value of the durableClient binding."""
+        create = f"{_base(origin)}/orchestrators/{{functionName}}[/{{instanceId}}]"
+        wait = "timeout={timeoutInSeconds}&pollingInterval={intervalInSeconds}"
+        return json.dumps(
+            {
+                "taskHubName": self._hub_name,
+                "creationUrls": {
+                    "createNewInstancePostUri": f"{create}?{self._link_query}",
+                    "createAndWaitOnNewInstancePostUri": f"{create}?{wait}&{self._link_query}",
+                },
+                "managementUrls": self._links(origin, "INSTANCEID"),
+                "baseUrl": _base(origin),
+                "rpcBaseUrl": rpc_base_url,
+            }
+        )
 
     async def handle(self, request: web.BaseRequest, path: Sequence[str], origin: str) -> web.Response:
         """Answer for the `path` below the API's prefix, with links that lead to `origin`."""
-        parameters = Parameters(request.query)
-        match request.method, [segment.lower() for segment in path]:
+        database, query = self._database, _Query(request.query)
+        route = [segment.lower() for segment in path]
+        instance_id = limits.check_instance_id(path[1]) if route[:1] == ["instances"] and path[1:] else ""
+        match request.method, route:
             case "POST", ["orchestrators", _] | ["orchestrators", _, _]:
-                new = changes.NewInstance(
-                    instance_id=limits.check_instance_id(path[2]) if len(path) == 3 else uuid.uuid4().hex,
-                    name=self._app.orchestrator(path[1]).name,
-                    input=await read_payload(request),
-                    version=limits.check_version(parameters.text("version") or "") or None,
-                )
-                return await self._start(new, parameters, origin)
+                new_id = limits.check_instance_id(path[2]) if len(path) == 3 else uuid.uuid4().hex
+                name, payload = self._app.orchestrator(path[1]).name, await read_payload(request)
+                version = limits.check_version(query.text("version") or "") or None
+                return await self._start(new_id, name, payload, version, query, origin)
             case "GET", ["instances"]:
-                return self._list(parameters, request.headers.get(_TOKEN_HEADER, ""))
+                return self._list(query, request.headers.get(_TOKEN_HEADER, ""))
             case "DELETE", ["instances"]:
-                return await self._purge_matching(parameters.filter())
-            case _, ["instances", _, *_]:
-                return await self._on_instance(request, limits.check_instance_id(path[1]), path[2:], origin)
-            case _, ["entities", *_]:
-                raise InputError("the embedded host does not support entities")
-        raise NotFoundError("the management API has no such route")
-
-    async def _on_instance(
-        self, request: web.BaseRequest, instance_id: str, path: Sequence[str], origin: str
-    ) -> web.Response:
-        parameters = Parameters(request.query)
-        match request.method, [segment.lower() for segment in path]:
-            case "GET", []:
-                return self._database.read(self._status, instance_id, parameters, origin)
-            case "DELETE", []:
-                return _purged(await self._database.write(changes.purge, [instance_id]))
-            case "POST", ["restart"]:
-                return await self._restart(instance_id, parameters, origin)
-            case "POST", ["raiseevent", _]:
+                if (selection := query.filter()).created_from is None:
+                    raise InputError("purging by filter needs createdTimeFrom", field="createdTimeFrom")
+                return _purged(await database.write(lambda db: tables.purge(db, tables.matching_ids(db, selection))))
+            case "GET", ["instances", _]:
+                return database.read(self._status, instance_id, query, origin)
+            case "DELETE", ["instances", _]:
+                return _purged(await database.write(tables.purge, [instance_id]))
+            case "POST", ["instances", _, "restart"]:
+                if (old := database.read(tables.find_instance, instance_id)) is None:
+                    raise InputError(f"there is no instance {instance_id!r} to restart")
+                new_id = uuid.uuid4().hex if query.flag("restartWithNewInstanceId", default=True) else old.id
+                return await self._start(new_id, old.name, old.input, old.version, query, origin)
+            case "POST", ["instances", _, "raiseevent", _]:
                 if request.content_type != "application/json":
                     raise InputError("an event's body must have the content type application/json")
-                await self._database.write(changes.raise_event, instance_id, path[1], await read_payload(request))
-            case "POST", ["terminate"]:
-                await self._database.write(changes.terminate, instance_id, parameters.text("reason"))
-            case "POST", ["suspend"]:
-                await self._database.write(changes.suspend, instance_id)
-            case "POST", ["resume"]:
-                await self._database.write(changes.resume, instance_id)
-            case "POST", ["rewind"]:
+                await database.write(tables.raise_event, instance_id, path[3], await read_payload(request))
+            case "POST", ["instances", _, "terminate"]:
+                await database.write(tables.terminate, instance_id, query.text("reason"))
+            case "POST", ["instances", _, "suspend"]:
+                await database.write(tables.suspend, instance_id)
+            case "POST", ["instances", _, "resume"]:
+                await database.write(tables.resume, instance_id)
+            case "POST", ["instances", _, "rewind"]:
                 raise InputError("the embedded host does not support rewind")
+            case _, ["entities", *_]:
+                raise InputError("the embedded host does not support entities")
             case _:
                 raise NotFoundError("the management API has no such route")
         return web.Response(status=202)
 
-    async def _start(self, new: changes.NewInstance, parameters: Parameters, origin: str) -> web.Response:
-        wait_seconds = parameters.seconds("timeout")
-        waits = parameters.seconds("pollingInterval") is not None
-        await self._database.write(changes.start, new)
-        if waits and wait_seconds and (ended := await self._wait_for_end(new.instance_id, wait_seconds)):
+    async def _start(
+        self, instance_id: str, name: str, payload: str | None, version: str | None, query: _Query, origin: str
+    ) -> web.Response:
+        wait_seconds = query.seconds("timeout")
+        waits = query.seconds("pollingInterval") is not None
+        await self._database.write(tables.start, instance_id, name, payload, version)
+        if waits and wait_seconds and (ended := await self._wait_for_end(instance_id, wait_seconds)):
             body = _status_body(ended, show_input=True)
             return web.json_response(body["output"] if ended.status is Status.COMPLETED else body)
-        links = self._links.for_instance(origin, new.instance_id)
+        links = self._links(origin, instance_id)
         headers = {"Location": links["statusQueryGetUri"], "Retry-After": "10"}
         return web.json_response(links, status=202, headers=headers)
 
     async def _wait_for_end(self, instance_id: str, seconds: float) -> Instance | None:
         deadline = time.monotonic() + min(seconds, limits.MAX_HTTP_SECONDS)
-        while (instance := self._database.read(queries.find_instance, instance_id)) and instance.status.is_live:
+        while (instance := self._database.read(tables.find_instance, instance_id)) and instance.status.is_live:
             if (seconds_left := deadline - time.monotonic()) <= 0:
                 return None
             await self._database.changed(seconds_left)
         return instance
 
-    async def _restart(self, instance_id: str, parameters: Parameters, origin: str) -> web.Response:
-        if (old := self._database.read(queries.find_instance, instance_id)) is None:
-            raise InputError(f"there is no instance {instance_id!r} to restart")
-        new_id = uuid.uuid4().hex if parameters.flag("restartWithNewInstanceId", default=True) else old.id
-        return await self._start(changes.NewInstance(new_id, old.name, old.input, old.version), parameters, origin)
-
-    def _status(self, db: Connection, instance_id: str, parameters: Parameters, origin: str) -> web.Response:
-        show_input = parameters.flag("showInput", default=True)
-        if (instance := queries.find_instance(db, instance_id)) is None:
-            raise NotFoundError(f"there is no instance {instance_id!r}")
+    def _status(self, db: Connection, instance_id: str, query: _Query, origin: str) -> web.Response:
+        show_input = query.flag("showInput", default=True)
+        instance = tables.get_instance(db, instance_id)
         body = _status_body(instance, show_input=show_input)
-        if parameters.flag("showHistory"):
-            episodes = queries.read_episodes(db, instance_id)
-            show_output = parameters.flag("showHistoryOutput")
+        if query.flag("showHistory"):
+            episodes = tables.read_episodes(db, instance_id)
+            show_output = query.flag("showHistoryOutput")
             body["historyEvents"] = _history_body(instance, episodes, show_input=show_input, show_output=show_output)
         if instance.status.is_live:
-            location = self._links.for_instance(origin, instance_id)["statusQueryGetUri"]
+            location = self._links(origin, instance_id)["statusQueryGetUri"]
             return web.json_response(body, status=202, headers={"Location": location, "Retry-After": "5"})
-        as_error = instance.status is Status.FAILED and parameters.flag("returnInternalServerErrorOnFailure")
+        as_error = instance.status is Status.FAILED and query.flag("returnInternalServerErrorOnFailure")
         return web.json_response(body, status=500 if as_error else 200)
 
-    def _list(self, parameters: Parameters, token: str) -> web.Response:
-        size = parameters.page_size()
-        show_input = parameters.flag("showInput", default=True)
-        found = self._database.read(queries.list_instances, parameters.filter(), _id_in_token(token), size + 1)
+    def _list(self, query: _Query, token: str) -> web.Response:
+        size = query.page_size()
+        show_input = query.flag("showInput", default=True)
+        found = self._database.read(tables.list_instances, query.filter(), _id_in_token(token), size + 1)
         headers = {_TOKEN_HEADER: base64.b64encode(found[size - 1].id.encode()).decode()} if len(found) > size else {}
         page = [_status_body(instance, show_input=show_input) for instance in found[:size]]
         return web.json_response(page, headers=headers)
-
-    async def _purge_matching(self, selection: queries.Filter) -> web.Response:
-        if selection.created_from is None:
-            raise InputError("purging by filter needs createdTimeFrom", field="createdTimeFrom")
-        return _purged(await self._database.write(lambda db: changes.purge(db, queries.matching_ids(db, selection))))
 
 
 def management_error(error: SteptrainError) -> web.Response:
     # The SDK's client reads ExceptionMessage, and parses any body at all as JSON.
     if error.http_status in (404, 410):
         return web.Response(status=error.http_status)
-    body = {
-        "Message": error.message,
-        "ExceptionMessage": error.message,
-        "ExceptionType": type(error).__name__,
-    }
+    body = {"Message": error.message, "ExceptionMessage": error.message, "ExceptionType": type(error).__name__}
     return web.json_response(body, status=error.http_status)
 
 
@@ -329,4 +294,4 @@ def _history_body(
 
 
 def _value(text: str | None) -> object:
-    return None if text is None else load_payload(text)
+    return None if text is None else limits.load_payload(text)

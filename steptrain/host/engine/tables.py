@@ -1,17 +1,103 @@
-"""Every change that the host makes to its database. The caller wraps each in one transaction."""
+"""Every query and every change on the host's tables. `Database` wraps each in one transaction."""
 
 import json
 import time
 import uuid
-from dataclasses import astuple, dataclass, replace
-from sqlite3 import Connection
+from dataclasses import asdict, astuple, dataclass, replace
+from sqlite3 import Connection, Row
 
 from steptrain.errors import ConflictError, NotFoundError
-from steptrain.host.engine import queries
-from steptrain.host.engine.history import EventKind, HistoryEvent, Instance, Status, TaskKind, Turn
-from steptrain.host.engine.protocol import ContinueAsNew, Timer
+from steptrain.host.engine.history import Episode, EventKind, HistoryEvent, Instance, Scheduled, Status, TaskKind, Turn
+from steptrain.host.engine.protocol import CallAction, ContinueAsNew, Timer
 from steptrain.host.engine.replay import Decision, Finish
-from steptrain.host.engine.schedule import Task
+
+
+@dataclass(frozen=True)
+class Filter:
+    created_from: float | None
+    created_to: float | None
+    statuses: str  # separated by commas, and empty for all
+    id_prefix: str
+
+
+_MATCHES_FILTER = """
+    created_at BETWEEN coalesce(:created_from, created_at) AND coalesce(:created_to, created_at)
+    AND (:statuses = '' OR instr(:statuses, status)) AND substr(id, 1, length(:id_prefix)) = :id_prefix
+"""
+
+
+def find_instance(db: Connection, instance_id: str) -> Instance | None:
+    row = db.execute("SELECT * FROM instances WHERE id = ?", (instance_id,)).fetchone()
+    return None if row is None else _instance(row)
+
+
+def get_instance(db: Connection, instance_id: str) -> Instance:
+    if (instance := find_instance(db, instance_id)) is None:
+        raise NotFoundError(f"there is no instance {instance_id!r}")
+    return instance
+
+
+def list_instances(db: Connection, selection: Filter, after_id: str, count: int) -> list[Instance]:
+    """List instances in order of id, as Azure lists them."""
+    query = f"SELECT * FROM instances WHERE {_MATCHES_FILTER} AND id > :after_id ORDER BY id LIMIT :count"
+    return [_instance(row) for row in db.execute(query, asdict(selection) | {"after_id": after_id, "count": count})]
+
+
+def matching_ids(db: Connection, selection: Filter) -> list[str]:
+    return [row["id"] for row in db.execute(f"SELECT id FROM instances WHERE {_MATCHES_FILTER}", asdict(selection))]
+
+
+def read_episodes(db: Connection, instance_id: str) -> tuple[Episode, ...]:
+    rows = db.execute(
+        "SELECT at, event, action_count, scheduled FROM episodes WHERE instance_id = ? ORDER BY position",
+        (instance_id,),
+    )
+    return tuple(
+        Episode(at, HistoryEvent.load(event), action_count, _scheduled(scheduled))
+        for at, event, action_count, scheduled in rows
+    )
+
+
+def next_turn(db: Connection) -> Turn | None:
+    """Return the turn for the oldest event whose instance is not suspended."""
+    # CROSS JOIN makes SQLite walk the inbox, which is short, rather than the instances.
+    row = db.execute(
+        "SELECT inbox.id, instance_id, event FROM inbox CROSS JOIN instances ON instances.id = instance_id "
+        "WHERE status != ? ORDER BY inbox.id LIMIT 1",
+        (Status.SUSPENDED,),
+    ).fetchone()
+    if row is None:
+        return None
+    message_id, instance_id, event = row
+    return Turn(message_id, get_instance(db, instance_id), read_episodes(db, instance_id), HistoryEvent.load(event))
+
+
+def next_activity(db: Connection, after_task_id: int) -> Row | None:
+    query = "SELECT * FROM tasks WHERE kind = ? AND fire_at IS NULL AND id > ? ORDER BY id LIMIT 1"
+    return next(db.execute(query, (TaskKind.ACTIVITY, after_task_id)), None)
+
+
+def next_timer(db: Connection) -> Row | None:
+    return next(db.execute("SELECT * FROM tasks WHERE kind = ? ORDER BY fire_at, id LIMIT 1", (TaskKind.TIMER,)), None)
+
+
+def has_work(db: Connection) -> bool:
+    (found,) = db.execute(
+        "SELECT EXISTS (SELECT 1 FROM instances WHERE status IN (?, ?)) OR EXISTS (SELECT 1 FROM tasks WHERE kind = ?)",
+        (Status.PENDING, Status.RUNNING, TaskKind.ACTIVITY),
+    ).fetchone()
+    return bool(found)
+
+
+def _instance(row: Row) -> Instance:
+    return replace(Instance(**row), status=Status(row["status"]))
+
+
+def _scheduled(text: str) -> tuple[Scheduled, ...]:
+    return tuple(Scheduled(number, TaskKind(kind), name) for number, kind, name in json.loads(text))
+
+
+_Parent = tuple[str | None, int | None]  # a sub-orchestration's parent instance, and its task there
 
 
 class FinishedError(ConflictError):
@@ -20,29 +106,26 @@ class FinishedError(ConflictError):
     http_status = 410
 
 
-@dataclass(frozen=True)
-class NewInstance:
-    instance_id: str
-    name: str
-    input: str | None
-    version: str | None
-    parent_id: str | None = None
-    parent_task_id: int | None = None
-
-
-def start(db: Connection, new: NewInstance) -> None:
+def start(
+    db: Connection,
+    instance_id: str,
+    name: str,
+    payload: str | None,
+    version: str | None,
+    parent: _Parent = (None, None),
+) -> None:
     """Create an instance. As on Azure, a finished one with that id is replaced."""
-    existing = queries.find_instance(db, new.instance_id)
+    existing = find_instance(db, instance_id)
     if existing is not None and existing.status.is_live:
-        raise ConflictError(f"an instance with id {new.instance_id!r} already exists and is {existing.status}")
+        raise ConflictError(f"an instance with id {instance_id!r} already exists and is {existing.status}")
     now = time.time()
-    db.execute("DELETE FROM instances WHERE id = ?", (new.instance_id,))
+    db.execute("DELETE FROM instances WHERE id = ?", (instance_id,))
     db.execute(
         "INSERT INTO instances (id, name, input, version, parent_id, parent_task_id, "
         "execution_id, status, created_at, updated_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*astuple(new), uuid.uuid4().hex, Status.PENDING, now, now),
+        (instance_id, name, payload, version, *parent, uuid.uuid4().hex, Status.PENDING, now, now),
     )
-    _post(db, new.instance_id, HistoryEvent(EventKind.STARTED, now, name=new.name))
+    _post(db, instance_id, HistoryEvent(EventKind.STARTED, now, name=name))
 
 
 def raise_event(db: Connection, instance_id: str, name: str, payload: str | None) -> None:
@@ -70,7 +153,7 @@ def purge(db: Connection, instance_ids: list[str]) -> int:
     """Delete instances, live ones too, and return how many there were."""
     count = 0
     for instance_id in instance_ids:
-        if (instance := queries.find_instance(db, instance_id)) is not None:
+        if (instance := find_instance(db, instance_id)) is not None:
             _notify_parent(db, instance, Finish(Status.TERMINATED, json.dumps("it was purged")))
             count += db.execute("DELETE FROM instances WHERE id = ?", (instance_id,)).rowcount
     return count
@@ -86,7 +169,7 @@ def end_task(db: Connection, task_id: int, outcome: HistoryEvent) -> None:
 
 def commit_turn(db: Connection, turn: Turn, decision: Decision) -> None:
     """Apply a turn, unless its instance was suspended, terminated or purged while it was replayed."""
-    instance = queries.find_instance(db, turn.instance.id)
+    instance = find_instance(db, turn.instance.id)
     if instance is None or instance.status is Status.SUSPENDED:
         return
     if not db.execute("DELETE FROM inbox WHERE id = ?", (turn.message_id,)).rowcount:
@@ -103,27 +186,26 @@ def commit_turn(db: Connection, turn: Turn, decision: Decision) -> None:
     )
     for number in decision.cancel:
         db.execute("DELETE FROM tasks WHERE instance_id = ? AND number = ?", (instance.id, number))
-    for task in decision.start:
-        _start_task(db, instance, task)
+    for task, action in zip(episode.scheduled, decision.start, strict=True):
+        _start_task(db, instance, task, action)
     if isinstance(decision.ending, Finish):
         _finish(db, instance, decision.ending)
     elif isinstance(decision.ending, ContinueAsNew):
         _continue_as_new(db, instance, decision.ending)
 
 
-def _start_task(db: Connection, instance: Instance, task: Task) -> None:
-    action = task.action
+def _start_task(db: Connection, instance: Instance, task: Scheduled, action: CallAction | Timer) -> None:
     fire_at, payload = (action.fire_at, None) if isinstance(action, Timer) else (None, action.input)
     task_id = db.execute(
         "INSERT INTO tasks (instance_id, number, kind, name, fire_at, input) VALUES (?, ?, ?, ?, ?, ?)",
-        (instance.id, *astuple(task.scheduled), fire_at, payload),
+        (instance.id, *astuple(task), fire_at, payload),
     ).lastrowid
     if isinstance(action, Timer) or action.kind is not TaskKind.CHILD:
         return
     assert task_id is not None
     child_id = action.instance_id or f"{instance.execution_id}:{task.number}"
     try:
-        start(db, NewInstance(child_id, action.name, _as_input(action.input), action.version, instance.id, task_id))
+        start(db, child_id, action.name, _as_input(action.input), action.version, (instance.id, task_id))
     except ConflictError as error:
         end_task(db, task_id, HistoryEvent(EventKind.CHILD_FAILED, time.time(), reason=error.message))
 
@@ -169,8 +251,7 @@ def _as_input(text: str) -> str:
 
 
 def _live(db: Connection, instance_id: str) -> Instance:
-    if (instance := queries.find_instance(db, instance_id)) is None:
-        raise NotFoundError(f"there is no instance {instance_id!r}")
+    instance = get_instance(db, instance_id)
     if not instance.status.is_live:
         raise FinishedError(f"instance {instance_id!r} is {instance.status}")
     return instance
