@@ -15,8 +15,7 @@ def open_store(environ: Mapping[str, str]) -> Store:
     setting = environ.get("STEPTRAIN_STORE", "").strip() or "blob:steptrain"
     if setting.lower().startswith("blob:"):
         # Imported here because the Azure libraries are slow to load, and a folder needs none of them.
-        from steptrain.store.account import container_client
-        from steptrain.store.blob import BlobStore
+        from steptrain.store.blob import BlobStore, container_client
 
         return BlobStore(container_client(environ, setting[len("blob:") :]))
 

@@ -61,9 +61,17 @@ class Store(ABC):
     def entries(self, prefix: str) -> list[KeyInfo]:
         """List everything under the prefix, at any depth, in key order."""
 
-    @abstractmethod
     def page(self, prefix: str, limit: int, cursor: str | None = None) -> Page:
         """List up to `limit` keys under the prefix, in key order. A bad cursor raises InputError."""
+        check_prefix(prefix)
+        if limit < 1:
+            raise InputError(f"limit must be at least 1, not {limit}", field="limit")
+        keys, position = self._page(prefix, limit, None if cursor is None else _decode_cursor(prefix, cursor))
+        return Page(keys, _encode_cursor(prefix, position) if position else None)
+
+    @abstractmethod
+    def _page(self, prefix: str, limit: int, position: str | None) -> tuple[list[str], str | None]:
+        """List keys from a position that this method returned. Return them, and the next position if there is one."""
 
     @abstractmethod
     def clear(self, prefix: str) -> None:
@@ -75,7 +83,7 @@ class Store(ABC):
 
 
 def is_key(name: str) -> bool:
-    """False for what other programs leave in a store, such as .DS_Store."""
+    """Whether `name` is a valid key. False for what other programs leave in a store, such as .DS_Store."""
     return _KEY.fullmatch(name) is not None
 
 
@@ -92,23 +100,17 @@ def check_prefix(prefix: str) -> str:
     return prefix
 
 
-def check_limit(limit: int) -> int:
-    if limit < 1:
-        raise InputError(f"limit must be at least 1, not {limit}", field="limit")
-    return limit
-
-
-def encode_cursor(prefix: str, position: str) -> str:
+def _encode_cursor(prefix: str, position: str) -> str:
     """Wrap a store's position in URL-safe text, with a checksum that ties it to the prefix."""
     checksum = zlib.crc32(f"{prefix}\n{position}".encode()).to_bytes(4)
     return base64.urlsafe_b64encode(checksum + position.encode()).decode().rstrip("=")
 
 
-def decode_cursor(prefix: str, cursor: str) -> str:
+def _decode_cursor(prefix: str, cursor: str) -> str:
     try:
         position = base64.urlsafe_b64decode(cursor + "==")[4:].decode()
     except ValueError:
         position = ""
-    if not position or encode_cursor(prefix, position) != cursor:
+    if not position or _encode_cursor(prefix, position) != cursor:
         raise InputError("cursor is not one that this listing returned; start again without it", field="cursor")
     return position

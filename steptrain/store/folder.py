@@ -1,4 +1,4 @@
-"""A store in a folder: one file per key, and nothing that ties it to where the folder is."""
+"""A store in a folder: one file per key, with no absolute paths, so that the folder can be moved."""
 
 import os
 import re
@@ -11,17 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from steptrain.errors import InputError, UnavailableError
-from steptrain.store.base import (
-    KeyInfo,
-    Page,
-    Store,
-    check_key,
-    check_limit,
-    check_prefix,
-    decode_cursor,
-    encode_cursor,
-    is_key,
-)
+from steptrain.store.base import KeyInfo, Store, check_key, check_prefix, is_key
 from steptrain.system.files import DRAFT_PREFIX, create_file, make_folders, replace_file, sync_folder, when_not_busy
 
 T = TypeVar("T")
@@ -79,21 +69,18 @@ class FolderStore(Store):
                     entries.append(KeyInfo(key, status.st_size, status.st_mtime))
         return entries
 
-    def page(self, prefix: str, limit: int, cursor: str | None = None) -> Page:
-        check_prefix(prefix)
-        after = "" if cursor is None else decode_cursor(prefix, cursor)
+    def _page(self, prefix: str, limit: int, position: str | None) -> tuple[list[str], str | None]:
         with self._translating_errors():
-            remaining = self._keys(prefix, after)
-            keys = list(islice(remaining, check_limit(limit)))
-            more = next(remaining, None) is not None
-        return Page(keys, encode_cursor(prefix, keys[-1]) if more else None)
+            keys = list(islice(self._keys(prefix, position or ""), limit + 1))
+        return keys[:limit], keys[limit - 1] if len(keys) > limit else None
 
     def clear(self, prefix: str) -> None:
-        live_since = time.time() - _LIVE_DRAFT_SECONDS
-        self._remove(prefix, lambda file: not _is_draft(file) or file.stat().st_mtime < live_since)
+        folder, live_since = self._path(check_prefix(prefix)), time.time() - _LIVE_DRAFT_SECONDS
+        self._remove(folder, lambda file: not _is_draft(file) or file.stat().st_mtime < live_since)
 
     def sweep(self, prefix: str, older_than: float) -> None:
-        self._remove(prefix, lambda file: _is_draft(file) and file.stat().st_mtime < older_than)
+        folder = self._path(check_prefix(prefix))
+        self._remove(folder, lambda file: _is_draft(file) and file.stat().st_mtime < older_than)
 
     def _path(self, key: str) -> Path:
         return self.root.joinpath(*map(_file_name, key.split("/")))
@@ -133,22 +120,19 @@ class FolderStore(Store):
             elif name > after or after.startswith(name):
                 yield from self._keys(name, after)
 
-    def _remove(self, prefix: str, should_remove: Callable[[Path], bool]) -> None:
-        with self._translating_errors():
-            self._remove_under(self._path(check_prefix(prefix)), should_remove)
-
-    def _remove_under(self, folder: Path, should_remove: Callable[[Path], bool]) -> None:
+    def _remove(self, folder: Path, should_remove: Callable[[Path], bool]) -> None:
         changed = False
-        for child in self._scan(folder):
-            path = Path(child.path)
-            with self._ignoring_missing():
-                if child.is_dir(follow_symlinks=False):
-                    self._remove_under(path, should_remove)
-                elif when_not_busy(partial(should_remove, path)):
-                    when_not_busy(path.unlink)
-                    changed = True
-        if changed:
-            self._prune(folder)
+        with self._translating_errors():
+            for child in self._scan(folder):
+                path = Path(child.path)
+                with self._ignoring_missing():
+                    if child.is_dir(follow_symlinks=False):
+                        self._remove(path, should_remove)
+                    elif when_not_busy(partial(should_remove, path)):
+                        when_not_busy(path.unlink)
+                        changed = True
+            if changed:
+                self._prune(folder)
 
     def _prune(self, folder: Path) -> None:
         """Remove the folders that a deletion left empty, and make the deletion durable."""

@@ -9,7 +9,7 @@ from azure.core.pipeline.transport import RequestsTransport
 
 from steptrain.errors import UnavailableError
 from steptrain.runs.records import READERS
-from steptrain.store import account, open_store
+from steptrain.store import blob, open_store
 from tests.support.azurite import KEY, connection_string
 
 CALLS = {
@@ -63,7 +63,7 @@ def test_a_refusing_account_is_named_without_its_signature(port, call):
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.slow
 def test_a_silent_account_is_waited_for_only_once(port, call, requests_sent, monkeypatch):
-    monkeypatch.setattr(account, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(blob, "SILENCE_SECONDS", 0.1)
     port.listen()
     with pytest.raises(UnavailableError, match="did not answer in time"):
         CALLS[call](open_store({"AzureWebJobsStorage": connection_string(port.getsockname()[1])}))

@@ -99,8 +99,8 @@ class HookedStore(Store):
     def entries(self, prefix):
         return self.inner.entries(prefix)
 
-    def page(self, prefix, limit, cursor=None):
-        return self.inner.page(prefix, limit, cursor)
+    def _page(self, prefix, limit, position):
+        return self.inner._page(prefix, limit, position)
 
     def sweep(self, prefix, older_than):
         self.inner.sweep(prefix, older_than)
