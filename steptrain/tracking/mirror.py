@@ -7,23 +7,31 @@ same moment, they send identical points, timestamps included, and MLflow's datab
 import bisect
 import contextlib
 import functools
-from collections.abc import Callable
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterator
 
 from steptrain.errors import DamagedError, NotFoundError, UnavailableError
 from steptrain.runs import catalog, checkpoints, lifecycle, logs
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.checkpoints import Manifest
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import Record, RunFolder, timestamp
+from steptrain.runs.records import Record, RunFolder, sha256, timestamp
 from steptrain.search.trial_runs import all_trials
 from steptrain.settings import Settings
+from steptrain.spec import Spec
 from steptrain.store import Store
-from steptrain.tracking import labels
 from steptrain.tracking.curves import points, with_result
 from steptrain.tracking.server import MlflowRun, Server
 
 # MLflow has no paused status. As RUNNING, a run that is never resumed would look active for ever.
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED", "cancelled": "KILLED", "paused": "KILLED"}
+# The strictest limits of any server: those on names apply on Windows, and those on values in older releases.
+_MAX_NAME = 250
+_MAX_VALUE = 500
+_REFUSED = re.compile(r"[^\w./ -]")
+_RESERVED = ("mlflow.", "steptrain.")
 
 
 class Link(Record):
@@ -36,6 +44,10 @@ class Stamp(Record):
 
     end: int
     at: str
+
+
+def has_stopped(transition: Transition) -> bool:
+    return transition.state not in {"running", "restarting"}
 
 
 class Mirror:
@@ -56,7 +68,7 @@ class Mirror:
         scored: RunFolder | None = None,
         waiting: bool = False,
     ) -> None:
-        """A trial has a `parent`, and may be `waiting` at a rung. A search's result is `scored` on its winner."""
+        """Send what is new. A trial has a `parent` and may be `waiting` at a rung. `scored` is a search's winner."""
         status = "RUNNING" if waiting else _STATUSES.get(transition.state, "RUNNING")
         newest = checkpoints.counted_ids(self._run, transition)[:1]
         if (transition.number, status, newest) == self._reported:
@@ -119,7 +131,7 @@ class Mirror:
         missing = [
             (name, point.batch, point.value, time_of(point.row) if point.row < len(rows) else transition.at)
             for point in points(with_result(rows, result, newest.standing.position.batch))
-            if point.batch > mlflow_run.last_batches.get(name := labels.accepted(point.name), -1)
+            if point.batch > mlflow_run.last_batches.get(name := accepted_name(point.name), -1)
         ]
         self._server.add_points(mlflow_run.id, missing)
 
@@ -140,15 +152,14 @@ class Mirror:
         return lambda row: read(starts[max(0, bisect.bisect(starts, row) - 1)]).at
 
     def _send_labels(self, mlflow_run: MlflowRun, transition: Transition, parent: Link | None) -> None:
-        parameters, tags = labels.parameters(transition.spec), labels.tags(self._record, transition)
+        parameters, tags = _parameters(transition.spec), _tags(self._record, transition)
         if parent is not None:
             tags["mlflow.parentRunId"] = parent.mlflow_run_id
         # A parameter can never change in MLflow, so a tag gives its new value.
         for key, first in mlflow_run.parameters.items():
-            tag, value = labels.accepted(f"steptrain.now.{key}"), parameters.get(key, "null")
-            if (
-                value != first and key.partition(".")[0] in type(transition.spec).model_fields
-            ) or tag in mlflow_run.tags:
+            tag, value = accepted_name(f"steptrain.now.{key}"), parameters.get(key, "null")
+            is_spec_key = key.partition(".")[0] in type(transition.spec).model_fields
+            if (is_spec_key and value != first) or tag in mlflow_run.tags:
                 tags[tag] = value
         tags = {key: "" for key in ("steptrain.error", "steptrain.weights_sha256") if key in mlflow_run.tags} | tags
         refused = self._server.add_labels(
@@ -203,10 +214,54 @@ class MirrorGroup:
             if trial.id not in self._trials:
                 self._trials[trial.id] = Mirror(self._server, self._store, catalog.get(self._store, trial.id))
             # A trial ends with its search, even if its own state does not show that yet.
-            halted = search.state not in {"running", "restarting"}
+            halted = has_stopped(search)
             if halted and transition.state == "running":
                 transition = transition.model_copy(update={"state": "paused"})
             waiting = transition.state == "paused" and not halted
             self._trials[trial.id].update(experiment, transition, parent=self._mirror.link, waiting=waiting)
             if transition.state == "completed":
                 self._ended.add((trial.id, search.number))
+
+
+@functools.lru_cache(maxsize=4096)
+def accepted_name(name: str) -> str:
+    """Return the name if MLflow accepts it, else a sanitized one with a hash that keeps different names apart."""
+    is_plain_path = posixpath.normpath(name) == name and name != "." and not name.startswith(("..", "/"))
+    if is_plain_path and len(name) <= _MAX_NAME and not _REFUSED.search(name):
+        return name
+    parts = (part.strip(".") for part in _REFUSED.sub("_", name).split("/"))
+    sanitized = "/".join(filter(None, parts))[: _MAX_NAME - 7]
+    return f"{sanitized}_{sha256(name.encode(errors='backslashreplace'))[:6]}"
+
+
+def _parameters(spec: Spec) -> dict[str, str]:
+    document = spec.model_dump(mode="json", exclude={"version", "name", "tags", "tracking"})
+    return {accepted_name(key): _text(value) for key, value in _leaves("", document)}
+
+
+def _tags(record: RunRecord, transition: Transition) -> dict[str, str]:
+    users = {f"tags.{key}" if key.startswith(_RESERVED) else key: value for key, value in transition.spec.tags.items()}
+    ours = {
+        "mlflow.user": record.owner,
+        "steptrain.id": record.id,
+        "steptrain.name": transition.spec.run_name,
+        "steptrain.status": transition.state,
+        "steptrain.forked_from": record.parent and record.parent.id,
+        "steptrain.error": transition.error and transition.error.message,
+        "steptrain.weights_sha256": transition.result and transition.result.weights_sha256,
+        "steptrain.best_trial": transition.result and transition.result.best_trial,
+    }
+    return {accepted_name(key): _text(value) for key, value in (users | ours).items() if value is not None}
+
+
+def _leaves(prefix: str, section: dict[str, object]) -> Iterator[tuple[str, object]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _leaves(f"{prefix}{key}.", value)
+        elif value is not None and value != []:
+            yield prefix + key, value
+
+
+def _text(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.replace("\0", "?").encode(errors="replace").decode()[:_MAX_VALUE]  # PostgreSQL takes no NUL

@@ -16,10 +16,9 @@ from datetime import datetime
 from steptrain.errors import ConflictError, SettingError, SteptrainError, UnavailableError
 from steptrain.runs import catalog, lifecycle, logs
 from steptrain.runs.catalog import RunRecord
-from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import Record, RunFolder
 from steptrain.settings import Settings
-from steptrain.tracking.mirror import Link, MirrorGroup
+from steptrain.tracking.mirror import Link, MirrorGroup, has_stopped
 from steptrain.tracking.server import check_usable
 
 INTERVAL_SECONDS = 5.0
@@ -46,7 +45,7 @@ class _Reporter:
         self.activities = 0
         self.stalled = False
         """The server is slow, so callers should not wait for this thread."""
-        self._requested, self._completed, self._released_at = 0, 0, time.monotonic()
+        self._requested, self._completed, self.released_at = 0, 0, time.monotonic()
         threading.Thread(target=self._loop, name="mlflow", daemon=True).start()
 
     def request_update(self, wait_seconds: float) -> bool:
@@ -57,9 +56,13 @@ class _Reporter:
             self.stalled = not _lock.wait_for(lambda: self._completed >= number, wait_seconds)
             return not self.stalled
 
-    def release(self) -> None:
-        with _lock:
-            self.activities, self._released_at = self.activities - 1, time.monotonic()
+    def wait_for_last_points(self) -> None:
+        """If the run has stopped, wait until it is reported. Azure may remove an instance that runs no function."""
+        with contextlib.suppress(SteptrainError):
+            transition = lifecycle.current(self.run)
+            seconds = 0 if self.stalled else LAST_POINTS_SECONDS
+            if transition is not None and has_stopped(transition) and not self.request_update(seconds):
+                self.warn("the server is slow to answer")
 
     def _loop(self) -> None:
         pause = INTERVAL_SECONDS
@@ -72,7 +75,7 @@ class _Reporter:
             with _lock:
                 self._completed = number
                 _lock.notify_all()
-                expired = time.monotonic() > self._released_at + _LINGER_SECONDS
+                expired = time.monotonic() > self.released_at + _LINGER_SECONDS
                 if (finished or expired) and not self.activities and self._requested == number:
                     self._completed = sys.maxsize  # later requests return at once
                     del _reporters[self.key]
@@ -84,10 +87,8 @@ class _Reporter:
         with contextlib.suppress(SteptrainError):
             if (transition := lifecycle.current(self.run)) is None:
                 return True
-            return (
-                _has_stopped(transition)
-                and time.time() > datetime.fromisoformat(transition.at).timestamp() + LAST_POINTS_SECONDS
-            )
+            age_seconds = time.time() - datetime.fromisoformat(transition.at).timestamp()
+            return has_stopped(transition) and age_seconds > LAST_POINTS_SECONDS
         return False
 
     def _update(self) -> bool:
@@ -105,7 +106,7 @@ class _Reporter:
             self.error = SteptrainError(f"unexpected {type(error).__name__}; see the host's log")
         else:
             self.error, self.stalled = None, False
-            return transition is None or _has_stopped(transition)
+            return transition is None or has_stopped(transition)
         self.stalled = time.monotonic() > began + LAST_POINTS_SECONDS
         with contextlib.suppress(SteptrainError):
             if lifecycle.current(self.run) is None:
@@ -126,16 +127,12 @@ class _Reporter:
 @contextlib.contextmanager
 def reporting(settings: Settings, run_id: str) -> Iterator[None]:
     """Report the run during this block and for a while after, if its spec asks for that. This never raises."""
-    reporter = None
-    with contextlib.suppress(SteptrainError):
-        if record := catalog.find(settings.store, run_id):
-            record = _search_or_run(settings, record)
-            reporter = _acquire(settings, record) if _is_reported(settings, record) else None
-    try:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(SteptrainError):
+            record = catalog.find(settings.store, run_id)
+            if record and _is_reported(settings, record := _search_or_run(settings, record)):
+                stack.callback(stack.enter_context(_reporter(settings, record)).wait_for_last_points)
         yield
-    finally:
-        if reporter is not None:
-            _finish_activity(reporter)
 
 
 def catch_up(settings: Settings, record: RunRecord) -> Link:
@@ -144,21 +141,14 @@ def catch_up(settings: Settings, record: RunRecord) -> Link:
         check_usable(settings)
     except SettingError as error:  # tracking is optional, so this must not be answered as a server error
         raise ConflictError(f"run {record.id} cannot be reported: {error.message}", field=error.field) from None
-    reporter = _acquire(settings, _search_or_run(settings, record))
-    try:
+    with _reporter(settings, _search_or_run(settings, record)) as reporter:
         if not reporter.request_update(_CATCH_UP_SECONDS):
             raise UnavailableError(f"the host is still sending run {record.id} to MLflow. Ask again in a while")
-    finally:
-        reporter.release()
     if (failure := reporter.error) is not None:
         raise UnavailableError(f"run {record.id} was not reported to MLflow: {failure.message}")
     if reporter.mirrors is None or (link := reporter.mirrors.link(record.id)) is None:
         raise catalog.no_such_run(record.id)
     return link
-
-
-def _has_stopped(transition: Transition) -> bool:
-    return transition.state not in {"running", "restarting"}
 
 
 def _search_or_run(settings: Settings, record: RunRecord) -> RunRecord:
@@ -179,28 +169,22 @@ def _is_reported(settings: Settings, record: RunRecord) -> bool:
     return True
 
 
-def _acquire(settings: Settings, record: RunRecord) -> _Reporter:
+@contextlib.contextmanager
+def _reporter(settings: Settings, record: RunRecord) -> Iterator[_Reporter]:
+    """Find or start the run's reporter, and keep it running during this block."""
     key = (record.nonce, settings.tracking_uri)
     with _lock:
         if key not in _reporters:
             _reporters[key] = _Reporter(settings, record)
             atexit.unregister(_send_last_points)
             atexit.register(_send_last_points)
-        _reporters[key].activities += 1
-        return _reporters[key]
-
-
-def _finish_activity(reporter: _Reporter) -> None:
-    """Make a run's last activity wait for the report, since Azure may remove an instance that runs no function."""
-    with contextlib.suppress(SteptrainError):
-        transition = lifecycle.current(reporter.run)
-        if (
-            transition is not None
-            and _has_stopped(transition)
-            and not reporter.request_update(0 if reporter.stalled else LAST_POINTS_SECONDS)
-        ):
-            reporter.warn("the server is slow to answer")
-    reporter.release()
+        reporter = _reporters[key]
+        reporter.activities += 1
+    try:
+        yield reporter
+    finally:
+        with _lock:
+            reporter.activities, reporter.released_at = reporter.activities - 1, time.monotonic()
 
 
 def _send_last_points() -> None:

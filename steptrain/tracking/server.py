@@ -55,7 +55,7 @@ def _milliseconds(timestamp: str) -> int:
 
 
 class Server:
-    """Every method raises UnavailableError for whatever goes wrong, and never quotes MLflow's messages."""
+    """An MLflow client. Every method raises UnavailableError for any failure, and never quotes MLflow's messages."""
 
     def __init__(self, settings: Settings) -> None:
         uri = check_usable(settings)
@@ -70,7 +70,7 @@ class Server:
             self._client: Any = MlflowClient(uri)
 
     def read(self, run_id: str) -> MlflowRun | None:
-        with _translating_errors(), _ignoring("RESOURCE_DOES_NOT_EXIST"):
+        with _translating_errors("RESOURCE_DOES_NOT_EXIST"):
             run = self._client.get_run(run_id)
             if run.info.lifecycle_stage == "deleted":
                 raise UnavailableError(f"its run {run_id} has been deleted there. Restore it in MLflow")
@@ -91,11 +91,9 @@ class Server:
             if found is None or found.lifecycle_stage == "deleted":
                 raise UnavailableError(f"the experiment {experiment!r} is deleted there, or may not be created")
             runs = self._client.search_runs([found.experiment_id], f"tags.`{_NONCE_TAG}` = '{nonce}'", max_results=1)
-            if not runs:
-                runs = [
-                    self._client.create_run(found.experiment_id, _milliseconds(created_at), {_NONCE_TAG: nonce}, name)
-                ]
-            return str(runs[0].info.run_id)
+            tags, start = {_NONCE_TAG: nonce}, _milliseconds(created_at)
+            run = runs[0] if runs else self._client.create_run(found.experiment_id, start, tags, name)
+            return str(run.info.run_id)
 
     def delete(self, run_id: str) -> None:
         with _translating_errors():
@@ -116,7 +114,7 @@ class Server:
         from mlflow.entities import Param, RunTag
 
         def send(**labels: list[Any]) -> bool:
-            with _translating_errors(), _ignoring("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
+            with _translating_errors("INVALID_PARAMETER_VALUE", "BAD_REQUEST"):
                 self._client.log_batch(run_id, **labels, synchronous=True)
                 return True
             return False
@@ -138,23 +136,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def _ignoring(*codes: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if getattr(error, "error_code", None) not in codes:
-            raise
-
-
-@contextlib.contextmanager
-def _translating_errors() -> Iterator[None]:
+def _translating_errors(*ignored_codes: str) -> Iterator[None]:
     """Replace MLflow's errors, whose messages quote the address with its password."""
     try:
         yield
     except SteptrainError:
         raise
     except Exception as error:
-        raise UnavailableError(_reason(error)) from None
+        if getattr(error, "error_code", None) not in ignored_codes:
+            raise UnavailableError(_reason(error)) from None
 
 
 def _reason(error: Exception) -> str:

@@ -19,7 +19,7 @@ _FORMULA_START = re.compile(r'[;,\t\r\n][\s"]*(?=[-=+@\uff0d\uff1d\uff0b\uff20])
 
 
 def metrics_csv(store: Store, record: RunRecord) -> bytes:
-    """For a search, the table has the rows of all its trials."""
+    """Return a run's metrics as CSV. For a search, it has the rows of all its trials."""
     if record.spec.search is None:
         return _encode(_rows(RunFolder(store, record.nonce)), _COLUMNS)
     rows = [row | {"trial": trial.number} for trial in all_trials(store, record) for row in _rows(trial.folder)]

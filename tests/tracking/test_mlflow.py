@@ -12,8 +12,8 @@ from steptrain.control import verbs
 from steptrain.errors import ConflictError, InputError, UnavailableError
 from steptrain.spec import parse_spec
 from steptrain.spec.changes import trains_alike
-from steptrain.tracking import labels, reporter
-from steptrain.tracking.mirror import MirrorGroup
+from steptrain.tracking import reporter
+from steptrain.tracking.mirror import MirrorGroup, accepted_name
 from tests.support.desk import until
 from tests.support.rig import Killed, Rig, Tiny, raising, troubled
 from tests.support.tracked import TrackedRig, TrackedSearchRig, expected_curves
@@ -173,7 +173,7 @@ def test_names_that_mlflow_refuses_lose_nothing(folder, relay, mlflow):
     rig = TrackedRig(folder, {"tracking": True, "tags": tags}, Odd, tracking_uri=relay.url)
     rig.finish()
     run = mlflow.run(rig.record.id)
-    assert [run.data.metrics[labels.accepted(f"test/{name}")] for name in names] == list(range(len(names)))
+    assert [run.data.metrics[accepted_name(f"test/{name}")] for name in names] == list(range(len(names)))
     assert run.data.tags.items() >= {"plain": "kept", "tags.mlflow.runName": "other"}.items()
     assert {"empty", "x" * 500} <= set(run.data.tags.values())
     assert (run.info.status, run.data.params["seed"]) == ("FINISHED", "0")
