@@ -4,13 +4,13 @@ import sys
 from importlib import import_module
 
 from steptrain.errors import SettingError
-from steptrain.executors.azureml.workspace import read_options
+from steptrain.executors.azureml.workspace import read_workspace
 from steptrain.executors.remote.backend import Backend
 from steptrain.settings import Settings
 
 
 def from_settings(settings: Settings) -> Backend:
-    options = read_options(settings)
+    workspace = read_workspace(settings)
     try:
         import_module("azure.ai.ml")
     except ImportError:
@@ -20,4 +20,4 @@ def from_settings(settings: Settings) -> Backend:
         ) from None
     from steptrain.executors.azureml.jobs import AzureMl
 
-    return AzureMl(options, settings.store)
+    return AzureMl(workspace, settings.store)

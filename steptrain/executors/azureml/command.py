@@ -19,7 +19,7 @@ from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
 
 from steptrain.errors import InputError, SettingError, SteptrainError
 from steptrain.executors.azureml import start
-from steptrain.executors.azureml.workspace import COMPUTE, Options
+from steptrain.executors.azureml.workspace import COMPUTE, Workspace
 from steptrain.executors.remote import package
 from steptrain.executors.remote.backend import Submission
 from steptrain.spec.schema import ResourcesSpec
@@ -111,7 +111,7 @@ def _cluster_error(resources: ResourcesSpec, problem: str) -> SteptrainError:
     return SettingError(f"{COMPUTE}: {problem}", field=COMPUTE)
 
 
-def command_job(submission: Submission, options: Options, placement: Placement, scratch: Path) -> Command:
+def command_job(submission: Submission, workspace: Workspace, placement: Placement, scratch: Path) -> Command:
     """Define the job. Its code is written to `scratch`, which must exist until the job is submitted."""
     for line in submission.requirements:
         if _NOT_PLAIN.search(line):
@@ -123,7 +123,7 @@ def command_job(submission: Submission, options: Options, placement: Placement, 
     job_options = {
         "environment": dict(submission.environment),
         "resources": submission.resources.model_dump(mode="json") | {"nodes": placement.nodes},
-        "install": submission.requirements if options.environment else [],
+        "install": submission.requirements if workspace.environment else [],
     }
     workers = submission.resources.processes
     distribution = PyTorchDistribution(process_count_per_instance=workers // placement.nodes) if workers > 1 else None
@@ -134,7 +134,7 @@ def command_job(submission: Submission, options: Options, placement: Placement, 
         tags={"steptrain_run": submission.run_id},
         command=f"python {_PROGRAM}",
         code=_write_program(scratch),
-        environment=options.environment or _environment(submission.requirements, options, placement),
+        environment=workspace.environment or _environment(submission.requirements, workspace, placement),
         environment_variables={start.JOB_OPTIONS: base64.b64encode(json.dumps(job_options).encode()).decode()},
         compute=placement.compute_id,
         instance_count=placement.nodes,
@@ -145,16 +145,16 @@ def command_job(submission: Submission, options: Options, placement: Placement, 
 
 
 def _experiment_name(text: str) -> str:
-    """An experiment's name has ASCII letters, digits, `-` and `_`, and begins with neither of those two."""
+    """Make a valid name: ASCII letters, digits, `-` and `_`, beginning with a letter or a digit."""
     unaccented = "".join(char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char))
     return re.sub(r"[^A-Za-z0-9_-]+", "-", unaccented).strip("-_")[:_MAX_NAME]
 
 
-def _environment(requirements: list[str], options: Options, placement: Placement) -> Environment:
-    """The SDK versions a nameless environment by its content, and Azure ML builds each content once."""
+def _environment(requirements: list[str], workspace: Workspace, placement: Placement) -> Environment:
+    """Define a nameless environment. The SDK versions it by its content, so Azure ML builds it only once."""
     dependencies = [f"python={_PYTHON}", "pip", {"pip": sorted(set(requirements))}]
     return Environment(
-        image=options.image or (_GPU_IMAGE if placement.uses_gpus else _CPU_IMAGE),
+        image=workspace.image or (_GPU_IMAGE if placement.uses_gpus else _CPU_IMAGE),
         conda_file={"name": "steptrain", "channels": ["conda-forge", "nodefaults"], "dependencies": dependencies},
     )
 

@@ -42,7 +42,7 @@ def _install(requirements: list[str]) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-input"]
         if subprocess.run([*pip, "--", *requirements]).returncode != 0:
-            sys.exit(refusal("bad_setting", "requirements: pip could not install them. The run's log has what it said"))
+            sys.exit(refusal("bad_setting", "requirements: pip could not install them. The run's log has its output"))
 
 
 def main() -> None:
@@ -50,9 +50,7 @@ def main() -> None:
         sys.exit(refusal("bad_setting", "STEPTRAIN_AZUREML_ENVIRONMENT: its Python is older than 3.11"))
     if requirements := json.loads(base64.b64decode(os.environ[JOB_OPTIONS]))["install"]:
         _install(requirements)
-    folder = tempfile.mkdtemp(
-        prefix="steptrain-"
-    )  # one for each worker, since a node's workers share their working folder
+    folder = tempfile.mkdtemp(prefix="steptrain-")  # a node's workers share their working folder
     with zipfile.ZipFile(sys.argv[0]) as archive:
         archive.extractall(folder)
     worker = [sys.executable, "-u", "-m", "steptrain.executors.azureml.worker"]

@@ -34,23 +34,20 @@ _FORMS = {
 
 @dataclass(frozen=True)
 class Workspace:
+    """The workspace, and the host's settings for jobs in it."""
+
     subscription: str
     resource_group: str
     name: str
     from_config: bool
     client_id: str | None
     """The id of the host's user-assigned identity."""
-
-
-@dataclass(frozen=True)
-class Options:
-    workspace: Workspace
     compute: str | None
     image: str | None
     environment: str | None
 
 
-def read_options(settings: Settings) -> Options:
+def read_workspace(settings: Settings) -> Workspace:
     given = {name: value for name in (*_FORMS, CONFIG) if (value := settings.environ.get(name, "").strip())}
     values = (_read_config(Path(given[CONFIG]).expanduser()) if CONFIG in given else {}) | given
     for name, (pattern, meaning) in _FORMS.items():
@@ -68,14 +65,16 @@ def read_options(settings: Settings) -> Options:
             )
     if IMAGE in given and ENVIRONMENT in given:
         raise SettingError(f"{IMAGE} cannot be set beside {ENVIRONMENT}, which has an image of its own", field=IMAGE)
-    workspace = Workspace(
+    return Workspace(
         subscription=values[SUBSCRIPTION],
         resource_group=values[RESOURCE_GROUP],
         name=values[WORKSPACE],
         from_config=WORKSPACE not in given,
         client_id=get_ignoring_case(settings.environ, "AzureWebJobsStorage__clientId") or None,
+        compute=given.get(COMPUTE),
+        image=given.get(IMAGE),
+        environment=given.get(ENVIRONMENT),
     )
-    return Options(workspace, given.get(COMPUTE), given.get(IMAGE), given.get(ENVIRONMENT))
 
 
 def _read_config(path: Path) -> dict[str, str]:

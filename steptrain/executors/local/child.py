@@ -1,7 +1,7 @@
 """The step process. It takes one request at a time from its parent, and stays warm between them.
 
 Both pipes carry one JSON value to a line. In: `{"kind", "request", "waited_seconds", "project"}` or `{"stop": cause}`.
-Out: `{"progress": true}` as a sign of life, then `{"result": ..., "reusable": bool}`.
+Out: `{"progress": true}` as a heartbeat, then `{"result": ..., "reusable": bool}`.
 """
 
 import contextlib

@@ -32,7 +32,7 @@ _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steptrain.executors.local.
 
 
 class StepProcess:
-    """One child or, for data-parallel steps, one for each worker. They live and die together."""
+    """One child or, for data-parallel steps, one for each worker. If one dies, all are killed."""
 
     def __init__(self, workers: int = 1) -> None:
         self.settings, self.workers = relevant(os.environ), workers
@@ -129,7 +129,7 @@ class StepProcess:
 
 
 class ProcessExecutor:
-    """Keeps no more processes than there are activity slots, and no idle one for long."""
+    """A pool of step processes, at most one for each activity slot. Idle ones are stopped after a while."""
 
     def __init__(self, idle_seconds: float = IDLE_SECONDS) -> None:
         self._idle_seconds = idle_seconds
@@ -148,7 +148,7 @@ class ProcessExecutor:
         fresh: bool = False,
         workers: int = 1,
     ) -> StepResult:
-        """Raises UnavailableError if the process dies or stalls. With `fresh`, no warm one is used."""
+        """Run the request, in a new process if `fresh`. Raise UnavailableError if the process dies or stalls."""
         _check_memory(workers)
         kind = next(name for name, known in WORK_KINDS.items() if isinstance(request, known))
         command = {"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project}

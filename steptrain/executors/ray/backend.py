@@ -107,7 +107,7 @@ class RayCluster(Backend):
         }
         response = self._call("POST", "/api/jobs/", json=body)
         # A name that is taken is answered with 500, like any other error.
-        if not response.ok and self.status(submission.name).state == "absent":
+        if not response.ok and self.status(submission.name).phase == "absent":
             raise UnavailableError(f"the Ray cluster ({ADDRESS}) did not take the job: {response.status_code}")
 
     def status(self, name: str) -> JobStatus:
@@ -115,10 +115,10 @@ class RayCluster(Backend):
         if response.status_code == 404:
             return JobStatus("absent")
         job = self._json(response)
-        state = str(job.get("status"))
-        first_line = f"{state}: {job.get('message') or ''}".partition("\n")[0]
+        status = str(job.get("status"))
+        first_line = f"{status}: {job.get('message') or ''}".partition("\n")[0]
         detail = self._masked(first_line.partition(", last available")[0])
-        return JobStatus("ended" if state in {"STOPPED", "SUCCEEDED", "FAILED"} else "live", detail)
+        return JobStatus("ended" if status in {"STOPPED", "SUCCEEDED", "FAILED"} else "live", detail)
 
     def stop(self, name: str) -> None:
         if (response := self._call("POST", f"/api/jobs/{name}/stop")).status_code != 404:

@@ -45,12 +45,10 @@ def _check_installable(runtime_env: dict[str, list[str]]) -> None:
         ray.get(ray.remote(num_cpus=0, runtime_env=runtime_env)(lambda: None).remote())
     except ray.exceptions.RuntimeEnvSetupError as error:
         print(error, file=sys.stderr)
-        sys.exit(
-            refusal(SettingError.code, "requirements: Ray could not install them. The run's log has what pip said")
-        )
+        sys.exit(refusal(SettingError.code, "requirements: Ray could not install them. The run's log has pip's output"))
 
 
-def train(job: JobOptions) -> None:
+def train(options: JobOptions) -> None:
     try:
         from ray.train import FailureConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
@@ -69,30 +67,31 @@ def train(job: JobOptions) -> None:
             raise RuntimeError("the worker could not use the store") from None
 
     # Building a pip environment on each node is slow, so it is done only if something is missing.
-    runtime_env = {} if all(map(_is_installed, job.requirements)) else {"pip": job.requirements}
+    runtime_env = {} if all(map(_is_installed, options.requirements)) else {"pip": options.requirements}
     if runtime_env:
         _check_installable(runtime_env)
+    strategies = {None: "PACK", 1: "STRICT_PACK", options.workers: "STRICT_SPREAD"}
     scaling = ScalingConfig(
-        num_workers=job.workers,
-        use_gpu=job.use_gpu,
-        resources_per_worker={"CPU": job.cpus_per_worker} | ({"GPU": 1} if job.use_gpu else {}),
-        placement_strategy={None: "PACK", 1: "STRICT_PACK", job.workers: "STRICT_SPREAD"}.get(job.nodes, "SPREAD"),
+        num_workers=options.workers,
+        use_gpu=options.use_gpu,
+        resources_per_worker={"CPU": options.cpus_per_worker} | ({"GPU": 1} if options.use_gpu else {}),
+        placement_strategy=strategies.get(options.nodes, "SPREAD"),
     )
     # The orchestrator retries, from the store's newest checkpoint. Ray Train neither retries nor keeps one.
     once = FailureConfig(max_failures=0)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
-        options: dict[str, Any] = {"failure_config": once, "worker_runtime_env": runtime_env}  # typed as in Train V1
-        run = RunConfig(name=job.name, storage_path=unused, **options)
+        extra: dict[str, Any] = {"failure_config": once, "worker_runtime_env": runtime_env}  # typed as in Train V1
+        run = RunConfig(name=options.name, storage_path=unused, **extra)
         TorchTrainer(in_worker, scaling_config=scaling, run_config=run).fit()
 
 
 def main() -> None:
-    job = JobOptions(**json.loads(os.environ[JOB_OPTIONS]))
+    options = JobOptions(**json.loads(os.environ[JOB_OPTIONS]))
     # Ray has no time limit for a job, but it ends a job's workers with its driver.
-    limit = threading.Timer(min(job.deadline_seconds, threading.TIMEOUT_MAX), os._exit, [1])
+    limit = threading.Timer(min(options.deadline_seconds, threading.TIMEOUT_MAX), os._exit, [1])
     limit.daemon = True
     limit.start()
-    train(job)
+    train(options)
 
 
 if __name__ == "__main__":

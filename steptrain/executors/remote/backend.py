@@ -28,7 +28,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class JobStatus:
-    state: Literal["absent", "live", "ended"]
+    phase: Literal["absent", "live", "ended"]
     """`live` includes waiting for machines."""
     detail: str = ""
     """How the service describes it, such as "Queued"."""
@@ -37,7 +37,7 @@ class JobStatus:
 
 
 class Backend(ABC):
-    """Every method returns within a minute or so.
+    """A service that runs jobs. Every method returns within a minute or so.
 
     It raises UnavailableError where a retry may help, and otherwise SettingError or InputError with the setting
     or the spec key as its field. No message quotes an address or a credential. A backend keeps nothing about a job,
@@ -57,7 +57,7 @@ class Backend(ABC):
 
     @abstractmethod
     def submit(self, submission: Submission) -> None:
-        """Do nothing if a job with that name exists, even one that a concurrent call has just submitted."""
+        """Submit the job, unless one with that name exists, even one that a concurrent call has just submitted."""
 
     @abstractmethod
     def status(self, name: str) -> JobStatus: ...
@@ -72,6 +72,6 @@ class Backend(ABC):
 
 
 def open_backend(executor: str, settings: Settings) -> Backend:
-    """Raises SettingError if the host is not set up for it. The service is not contacted yet."""
+    """Return the backend, without contacting its service. Raise SettingError if the host is not set up for it."""
     backend: Backend = import_module(f"steptrain.executors.{executor}.backend").from_settings(settings)
     return backend

@@ -40,13 +40,13 @@ def advance(settings: Settings, request: TrainRequest | EvaluateRequest, transit
     result = step.poll()
     if result.status == "failed" and result.error is not None:
         lifecycle.end(step.run, step.ref.generation, "failed", error=result.error)
-    latest = lifecycle.current(step.run)
-    if latest is None and step.record() is None:  # deleted meanwhile, so undo what this call did
+    current = lifecycle.current(step.run)
+    if current is None and step.record() is None:  # deleted meanwhile, so undo what this call did
         stop_jobs(settings, step.run)
         step.run.clear()
-    elif latest is not None and (result.status == "waiting" or generations.is_wanted(latest, step.ref)):
+    elif current is not None and (result.status == "waiting" or generations.is_wanted(current, step.ref)):
         return result
-    return generations.last_result(latest, step.ref)
+    return generations.last_result(current, step.ref)
 
 
 def stop_jobs(settings: Settings, run: RunFolder, *, spare_working: bool = False) -> None:
@@ -92,7 +92,7 @@ class _RemoteStep:
         except UnavailableError as error:
             return self._handle_outage(error)
         except SteptrainError as error:
-            return StepResult(status="failed", error=Failure.of(error))
+            return StepResult.of_error(error)
 
     def record(self) -> RunRecord | None:
         record = catalog.find(self.run.store, self.ref.id)
@@ -112,12 +112,13 @@ class _RemoteStep:
     def _poll_job(self, backend: Backend, ticket: Ticket) -> StepResult:
         # Status first: a job writes its report before it ends, so an ended job's report is never missed.
         status, report = backend.status(self._name), tickets.read_report(self.run, self._key)
-        if status.state == "absent" and not ticket.submitted and report is None and self._wanted:
+        if status.phase == "absent" and not ticket.submitted and report is None and self._wanted:
             self._submit(backend, ticket)
-            if not self._is_still_wanted():  # a cancel meanwhile found no job to stop, and ended the orchestration
+            # A cancel meanwhile found no job to stop, and ended the orchestration.
+            if (transition := lifecycle.current(self.run)) is None or not generations.is_wanted(transition, self.ref):
                 backend.stop(self._name)
                 return self._close(_retry("its job was stopped"), report)
-        elif status.state != "live":
+        elif status.phase != "live":
             return self._close(self._reported() or self._explain_failure(backend, status), report)
         elif self._wanted and (report is None or report.result is None):
             if result := self._check_deadlines(backend, ticket, status, report):
@@ -131,10 +132,6 @@ class _RemoteStep:
         if not ticket.submitted or ticket.unreachable_since is not None:
             tickets.write(self.run, ticket, submitted=True, unreachable_since=None)
         return self._waiting(backend.poll_seconds, ticket.over_since or ticket.created_at)
-
-    def _is_still_wanted(self) -> bool:
-        latest = lifecycle.current(self.run)
-        return latest is not None and generations.is_wanted(latest, self.ref)
 
     def _submit(self, backend: Backend, ticket: Ticket) -> None:
         spec, queue_seconds = self._spec, self._spec.limits.queue_seconds
@@ -156,21 +153,21 @@ class _RemoteStep:
     def _check_deadlines(
         self, backend: Backend, ticket: Ticket, status: JobStatus, report: JobReport | None
     ) -> StepResult | None:
-        limits = self._spec.limits
+        queue_seconds, stall_seconds = self._spec.limits.queue_seconds, self._spec.limits.stall_seconds
         if report is None:
-            if time.time() < ticket.created_at + limits.queue_seconds:
+            if time.time() < ticket.created_at + queue_seconds:
                 return None
             if self._other_trials_worked(since=ticket.created_at):  # a new job, since this one's deadlines are set
                 return self._waiting(backend.poll_seconds, time.time())
             message = (
-                f"limits.queue_seconds: job {self._name} had not started after {limits.queue_seconds:g} s "
+                f"limits.queue_seconds: job {self._name} had not started after {queue_seconds:g} s "
                 f"({backend.title} says: {status.detail}), and was stopped. See whether the cluster has the machines "
                 "and the quota, or raise the limit. Then resume"
             )
             return StepResult(status="failed", error=Failure(code="queue_timeout", message=self._masked(message)))
         beat = heartbeat.read(self.run)
         silence = time.time() - max(report.started_at, beat.at if beat else 0)
-        if silence > limits.stall_seconds + GRACE_SECONDS:
+        if silence > stall_seconds + GRACE_SECONDS:
             return _retry(f"job {self._name} gave no sign of life for {silence:.0f} s, and was stopped")
         return None
 
@@ -183,7 +180,7 @@ class _RemoteStep:
 
     def _explain_failure(self, backend: Backend, status: JobStatus) -> StepResult:
         """Log the output of a job that ended without a result, and decide whether a retry can help."""
-        if status.state == "absent" or not self._wanted:
+        if status.phase == "absent" or not self._wanted:
             return _retry(f"{backend.title} has lost job {self._name}")
         printed = ""
         with contextlib.suppress(SteptrainError):
@@ -233,4 +230,4 @@ class _RemoteStep:
 
 
 def _retry(message: str) -> StepResult:
-    return StepResult(status="retry", error=Failure(code=UnavailableError.code, message=message))
+    return StepResult.of_error(UnavailableError(message))

@@ -9,12 +9,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from steptrain.errors import SettingError, SteptrainError
+from steptrain.errors import SettingError, SteptrainError, UnavailableError
 from steptrain.executors import step_process
 from steptrain.executors.remote import package
 from steptrain.executors.remote.refusals import refusal
 from steptrain.runs import lifecycle
-from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
 from steptrain.settings import Settings, current_settings
 from steptrain.spec import Spec
@@ -93,7 +92,7 @@ class _Worker:
             tickets.report(self._run, self._ticket.key, result, self._started_at)
 
     def _exit_on_stall(self, context: StepContext, finished: threading.Event) -> None:
-        """Do what a local step process's parent does. If another worker hangs, this one soon stalls too."""
+        """End the job if it stalls. If another worker hangs, this one soon stalls too."""
         ticks, since, limit = context.ticks, time.monotonic(), self._spec.limits.stall_seconds
         while not finished.wait(_WATCHDOG_SECONDS):
             if context.ticks != ticks:
@@ -101,5 +100,5 @@ class _Worker:
             elif time.monotonic() > since + limit:
                 message = f"the job made no progress for {limit:g} s (limits.stall_seconds) and was ended"
                 with contextlib.suppress(SteptrainError):
-                    self._report(StepResult(status="retry", error=Failure(code="unavailable", message=message)))
+                    self._report(StepResult.of_error(UnavailableError(message)))
                 os._exit(1)

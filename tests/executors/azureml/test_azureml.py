@@ -113,7 +113,7 @@ def test_a_cancel_ends_the_processes_of_a_running_job(azure):
     until(lambda: states(azure) == {"Canceled"})
     for name in (*azure.jobs, "absent"):
         backend(azure).stop(name)
-    assert [backend(azure).status(name).state for name in (*azure.jobs, "absent")] == ["ended", "absent"]
+    assert [backend(azure).status(name).phase for name in (*azure.jobs, "absent")] == ["ended", "absent"]
 
 
 @pytest.mark.parametrize("state", ["NotResponding", "SomethingNew"])

@@ -101,17 +101,17 @@ def test_two_workers_of_which_one_is_killed_end_with_the_undisturbed_hash(cluste
 def test_a_job_is_submitted_once_however_often_it_is_asked_for_and_can_be_stopped(cluster):
     ray = backend(cluster.settings)
     job = Submission("twice", "run", "a name", resources(workers=99), [], {}, queue_seconds=600, timeout_seconds=600)
-    assert ray.status(job.name).state == "absent"
+    assert ray.status(job.name).phase == "absent"
     ray.stop(job.name)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(ray.submit, [job] * 3))
     assert [each["submission_id"] for each in cluster.get("/api/jobs/")].count(job.name) == 1
-    assert ray.status(job.name).state == "live"
+    assert ray.status(job.name).phase == "live"
     until(lambda: ray.stop(job.name) or ray.status(job.name).detail.startswith("STOPPED"))
 
     forgotten = dataclasses.replace(job, name="forgotten", queue_seconds=0.1, timeout_seconds=0.1)
     ray.submit(forgotten)
-    until(lambda: ray.status(forgotten.name).state == "ended")
+    until(lambda: ray.status(forgotten.name).phase == "ended")
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tests.support.remote.remote_rig import RemoteRig
 from tests.support.remote.socket_guard import guarded
 from tests.support.shelf import Shelf
 
-CLIENT = "steptrain.executors.azureml.client"
+CLIENT = "steptrain.executors.azureml.jobs"
 AWKWARD = '${{inputs.x}} $(exit 1) "é"\nline'
 RECIPE = textwrap.dedent("""
     import os, pathlib, signal, steptrain, sys, torch

@@ -39,7 +39,7 @@ class Service(Backend):
         pass
 
     def submit(self, submission):
-        if self.status(submission.name).state == "absent":
+        if self.status(submission.name).phase == "absent":
             self.jobs[submission.name], self.states[submission.name] = submission, "live"
 
     def status(self, name):
@@ -48,7 +48,7 @@ class Service(Backend):
         return JobStatus(self.states.get(name, "absent"), "Queued")
 
     def stop(self, name):
-        if self.status(name).state == "live":
+        if self.status(name).phase == "live":
             self.stopped.append(name)
             self.states[name] = "ended"
 
