@@ -26,10 +26,9 @@ from steptrain.client.connection import ApiCall, Connection
 from steptrain.client.display.text import printable
 from steptrain.client.remote import Remote
 from steptrain.control.findings import Finding, Health
-from steptrain.embedded import processes
-from steptrain.embedded.home import Home
+from steptrain.embedded import launcher
+from steptrain.embedded.home import Home, host_settings
 from steptrain.embedded.serving import Serving, Terminated
-from steptrain.embedded.settings import host_settings
 from steptrain.errors import ForbiddenError, InputError, SettingError, SteptrainError
 
 _HEALTH_SECONDS = 240
@@ -81,10 +80,10 @@ def serve(
 def _claim(home: Home, bind: str, port: int, key: str | None) -> Serving:
     settings = host_settings(home, os.environ, Path.cwd(), loopback=remote.is_loopback(bind))
     home.create()
-    deadline = time.monotonic() + processes.PATIENCE_SECONDS
+    deadline = time.monotonic() + launcher.PATIENCE_SECONDS
     while not (serving := Serving.claim(home, settings, lasting=True, will_train=True, bind=bind, port=port, key=key)):
-        other = processes.find(home)
-        if (other and not processes.retire_if_idle(home, other)) or time.monotonic() > deadline:
+        other = launcher.find(home)
+        if (other and not launcher.retire_if_idle(home, other)) or time.monotonic() > deadline:
             where = f" at {other.address.url}, by process {other.address.pid}" if other else ""
             raise SteptrainError(f"{home.path} is already served{where}. End that with `steptrain stop`.")
         time.sleep(0.05)
@@ -94,7 +93,7 @@ def _claim(home: Home, bind: str, port: int, key: str | None) -> Serving:
 def stop(as_json: AsJson = False) -> None:
     """Stop the embedded host. Unfinished runs continue when it next starts."""
     home = Home.from_environment()
-    stopped = processes.stop(home)
+    stopped = launcher.stop(home)
     message = f"Stopped the host of {home.path}." if stopped else f"No host is serving {home.path}."
     output.result({"stopped": stopped}, message)
 
@@ -241,7 +240,7 @@ def _check_home(home: Home, settings_hash: str) -> Finding | None:
     stop = "End it with `steptrain stop`. Its runs continue under the next host."
     try:
         with tempfile.TemporaryFile(dir=next(filter(os.path.lexists, [home.path, *home.path.parents]), home.path)):
-            live, locked = processes.find(home), home.is_locked()
+            live, locked = launcher.find(home), home.is_locked()
     except (OSError, SettingError) as error:
         cause = error.strerror if isinstance(error, OSError) else "its lock cannot be taken"
         remedy = "Set STEPTRAIN_HOME to a folder that you can write to."

@@ -1,14 +1,13 @@
-"""The background host: `python -m steptrain.embedded STOP_MARK`, as started by `processes.spawn`."""
+"""The background host: `python -m steptrain.embedded STOP_MARK`, as started by `launcher.spawn`."""
 
 import os
 import sys
 import time
 from pathlib import Path
 
-from steptrain.embedded.home import Home
-from steptrain.embedded.processes import PATIENCE_SECONDS, find
+from steptrain.embedded.home import Home, host_settings
+from steptrain.embedded.launcher import PATIENCE_SECONDS, find
 from steptrain.embedded.serving import Serving, exit_normally_on_signals
-from steptrain.embedded.settings import host_settings
 from steptrain.errors import SteptrainError
 
 IDLE_LIMIT_SECONDS = 60

@@ -1,24 +1,35 @@
-"""A home: the folder that holds an embedded host's database and store, and says where the host listens.
+"""A home: the folder that holds an embedded host's database, store and address, and the settings of that host.
 
 The process that holds the lock is the home's host. A lock is freed when its process dies and is not copied
 with the folder, so the address and the key are trusted only while it is held.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+import steptrain
 from steptrain.errors import SettingError
 from steptrain.system.files import write_private
+from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
+from steptrain.system.machine import usable_cores
 
 _MAX_LOG_BYTES = 5 << 20
+# Names are compared in upper case, which is how Windows keeps them.
+_STORAGE = ("STEPTRAIN_STORE", "AZUREWEBJOBSSTORAGE")
+_SETTINGS = ("STEPTRAIN_", "AZUREWEBJOBSSTORAGE", OVERRIDE_PREFIX.upper(), "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT_NAME")
+_CLIENT_ONLY = ("STEPTRAIN_HOST", "STEPTRAIN_KEY")
+_ALLOW_CODE = "STEPTRAIN_ALLOW_CODE"
+_AZUREML_CONFIG = "STEPTRAIN_AZUREML_CONFIG"
 
 
 @dataclass(frozen=True)
@@ -90,7 +101,7 @@ class Home:
             self._address.unlink()
 
     def address(self) -> Address | None:
-        """Return the published address, even of a dead host. One that came with a copied or moved home is ignored."""
+        """Return the published address, even of a dead host. Ignore one that came with a copied or moved home."""
         try:
             address = Address(**json.loads(self._address.read_bytes()))
             return address if self.path.samefile(address.home) else None
@@ -130,3 +141,42 @@ class Home:
                 "Set STEPTRAIN_HOME to a folder that you can write to.",
                 field="STEPTRAIN_HOME",
             ) from error
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    """A host's environment. The hashes show that a host has other settings, with no secret written to the home."""
+
+    environ: Mapping[str, str] = field(repr=False)
+    settings_hash: str
+    storage_hash: str
+
+
+def host_settings(home: Home, environ: Mapping[str, str], folder: Path, *, loopback: bool = True) -> HostSettings:
+    """Fill in the defaults, and anchor relative paths at `folder`, since the host has another working folder."""
+
+    def absolute(path: str) -> str:
+        return os.path.normpath(folder / Path(path).expanduser())
+
+    result = {name: value for name, value in environ.items() if name not in _CLIENT_ONLY}
+    store = result.get("STEPTRAIN_STORE") or str(home.store)
+    result["STEPTRAIN_HOME"] = str(home.path)
+    result["STEPTRAIN_STORE"] = store if store.startswith("blob:") else absolute(store)
+    result["STEPTRAIN_DATA_DIR"] = absolute(result.get("STEPTRAIN_DATA_DIR") or "data")
+    if config := result.get(_AZUREML_CONFIG, "").strip():
+        result[_AZUREML_CONFIG] = absolute(config)
+    result.setdefault(_ALLOW_CODE, "1")
+    slots = OVERRIDE_PREFIX + ACTIVITY_SLOTS
+    if slots.upper() not in map(str.upper, result):
+        result[slots] = str(usable_cores())
+
+    def digest(prefixes: tuple[str, ...], *more: str | None) -> str:
+        chosen = {name.upper(): value for name, value in result.items() if name.upper().startswith(prefixes)}
+        return hashlib.sha256(json.dumps([chosen, *more], sort_keys=True).encode()).hexdigest()
+
+    secret_values = [result.get(name.strip()) for name in result.get("STEPTRAIN_SECRETS", "").split(",")]
+    # A host left over from before an upgrade, or from another virtual environment, runs other code.
+    settings_hash = digest(_SETTINGS, steptrain.__version__, sys.prefix, *secret_values)
+    if not loopback and _ALLOW_CODE not in environ:  # after the hash, since the user's own settings are the same
+        del result[_ALLOW_CODE]
+    return HostSettings(result, settings_hash, digest(_STORAGE))

@@ -8,12 +8,13 @@ import secrets
 import signal
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn, Self
 
-from steptrain.embedded.home import Address, Home
-from steptrain.embedded.settings import HostSettings
+from steptrain.embedded.home import Address, Home, HostSettings
 from steptrain.system.app_root import PACKAGE_FOLDER, app_root
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Terminated(SystemExit):
 
 
 def exit_normally_on_signals() -> None:
-    """Turn termination signals into a normal exit, so that the exit hook has running steps commit a checkpoint."""
+    """Turn termination signals into a normal exit, so that running steps commit a checkpoint in the exit hook."""
 
     def terminate(number: int, _frame: FrameType | None) -> NoReturn:
         raise Terminated(number)
@@ -45,14 +46,14 @@ def exit_normally_on_signals() -> None:
             signal.signal(number, terminate)
 
 
+@dataclass(frozen=True)
 class Serving:
     """A running host. It takes the process over: environment, working folder, import path and logging."""
 
-    def __init__(self, home: Home, host: "Host", address: Address, stop_mark: str) -> None:
-        self.address = address
-        self._home = home
-        self._host = host
-        self._stop_mark = stop_mark
+    _home: Home
+    _host: "Host"
+    address: Address
+    _stop_mark: str
 
     @classmethod
     def claim(
@@ -93,7 +94,7 @@ class Serving:
         return cls(home, host, address, stop_mark)
 
     def must_stop(self) -> bool:
-        """Whether a stop was asked for, or the home was moved or deleted from under the host."""
+        """Whether a stop was asked for, or the home was moved or deleted."""
         return (
             self._host.stop_requested.is_set()
             or self._home.stop_mark() != self._stop_mark
@@ -109,18 +110,22 @@ class Serving:
 
     def stays_busy(self, seconds: float) -> bool:
         """Whether the host is busy for all of `seconds`. An orchestration outlives its run's end by a moment."""
-        deadline = time.monotonic() + seconds
-        while self._host.busy():
-            if time.monotonic() > deadline:
-                return True
-            time.sleep(0.02)
-        return False
+        return not wait_until(lambda: not self._host.busy(), seconds)
 
     def close(self) -> None:
         if self._home.address() == self.address:
             self._home.withdraw()
         self._host.stop()
         _log.info("Process %d stopped serving", self.address.pid)
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
 
 
 def _take_over_process(home: Home, settings: HostSettings) -> None:

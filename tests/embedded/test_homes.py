@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from steptrain.embedded import processes
+from steptrain.embedded import launcher
 from steptrain.embedded.launcher import Launcher, Need
 from tests.support.desk import Desk, is_gone, posix_only, until
 
@@ -54,7 +54,7 @@ def test_a_home_can_be_copied_or_moved_while_it_is_served(desk, tmp_path_factory
     original = connect(desk)
     with Desk(tmp_path_factory.mktemp("copy")) as copy, Desk(tmp_path_factory.mktemp("moved")) as moved:
         shutil.copytree(desk.home.path, copy.home.path)
-        assert not processes.stop(copy.home)
+        assert not launcher.stop(copy.home)
         assert connect(copy).home == str(copy.home.path)
         assert desk.host().address == original
 

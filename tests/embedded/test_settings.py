@@ -1,4 +1,4 @@
-from steptrain.embedded.settings import host_settings
+from steptrain.embedded.home import host_settings
 from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
 from steptrain.system.machine import usable_cores
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from steptrain.embedded import processes
+from steptrain.embedded import launcher
 from steptrain.embedded.home import Home
 
 QUICK = {"data": "mnist-sample", "model": "mlp", "epochs": 1, "resources": {"threads": 1}}
@@ -50,7 +50,7 @@ class Desk:
         return self
 
     def __exit__(self, *_exception):
-        processes.stop(self.home)
+        launcher.stop(self.home)
         for process in self._started:
             with process:
                 process.kill()
@@ -95,7 +95,7 @@ class Desk:
         return json.loads(self.type(*arguments, "--json", **how)[0])
 
     def host(self):
-        return processes.find(self.home)
+        return launcher.find(self.home)
 
     def await_follower(self, process):
         """Read a command's stderr up to the first line that shows training."""
