@@ -6,6 +6,6 @@ PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
 
 
 def app_root() -> Path:
-    """The folder that holds function_app.py: inside the package in a wheel, above it in a checkout."""
+    """Return the folder that holds function_app.py: inside the package in a wheel, above it in a checkout."""
     bundled = PACKAGE_FOLDER / "_app"
     return bundled if bundled.is_dir() else PACKAGE_FOLDER.parent

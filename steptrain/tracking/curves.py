@@ -22,7 +22,7 @@ class Point(NamedTuple):
 
 
 def with_result(rows: list[Row], result: Mapping[str, Any] | None, batch: int) -> list[Row]:
-    """Add a row for what the evaluation found, if the run has a result. `batch` is the run's last."""
+    """Add a row for the final evaluation, if the run has a result. `batch` is the run's last batch."""
     if not result or not result["metrics"]:
         return rows
     return [*rows, {"kind": "result", "epoch": result["total_epochs"], "batch": batch, **result["metrics"]}]

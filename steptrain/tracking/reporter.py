@@ -83,7 +83,7 @@ class _Reporter:
                 _lock.wait_for(lambda: self._requested > self._completed, pause)
 
     def _stopped_a_while_ago(self) -> bool:
-        """Whether the run has stopped, and any activity on another instance has had its time to report that."""
+        """Whether the run has stopped, and any activity on another instance has had time to report that."""
         with contextlib.suppress(SteptrainError):
             if (transition := lifecycle.current(self.run)) is None:
                 return True

@@ -56,7 +56,7 @@ class Child:
             workers.join_on_this_machine(rendezvous_file)
         step_process.enable_info_logging()
         settings = current_settings()
-        threading.Thread(target=self._report_progress, daemon=True).start()
+        threading.Thread(target=self._send_progress, daemon=True).start()
         while True:
             command, received = self._requests.get()
             request = WORK_KINDS[command["kind"]].model_validate(command["request"])
@@ -98,7 +98,7 @@ class Child:
         elif context.interruption is None:
             context.interruption = cause
 
-    def _report_progress(self) -> None:
+    def _send_progress(self) -> None:
         seen = None
         while True:
             time.sleep(_PROGRESS_SECONDS)

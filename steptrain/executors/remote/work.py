@@ -45,7 +45,7 @@ def work(rank: int) -> None:
 
 
 def _settings() -> Settings:
-    """Use the node's folder for built-in data if it names one, else the host's if that is shared."""
+    """Read the settings. Built-in data is in the node's folder if it names one, else in the host's if shared."""
     shared = os.environ.get(package.HOST_DATA_DIR, "")
     own = shared if shared and Path(shared).is_dir() else str(Path(tempfile.gettempdir()) / "steptrain-data")
     os.environ.setdefault("STEPTRAIN_DATA_DIR", own)
@@ -59,10 +59,8 @@ class _Worker:
 
     def run(self) -> None:
         self._report(None)
-        if self._ticket.key.endswith("evaluate"):
-            self._report(self._execute(EvaluateRequest.model_validate(self._ticket.request)))
-            return
-        request = TrainRequest.model_validate(self._ticket.request)
+        kind = EvaluateRequest if self._ticket.key.endswith("evaluate") else TrainRequest
+        request = kind.model_validate(self._ticket.request)
         result = self._execute(request)
         if isinstance(result, TrainResult) and result.status == "done" and result.model_state is not None:
             # Another job would take a minute to start. EvaluateActivity finishes whatever is left.

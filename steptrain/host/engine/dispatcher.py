@@ -71,7 +71,7 @@ class Engine:
             await self._database.write(tables.end_task, timer["id"], HistoryEvent(EventKind.TIMER_FIRED, time.time()))
 
     async def _start_activity(self) -> None:
-        # The slot comes first, so that an activity whose instance ends while it waits is never started.
+        # Take the slot first, so that an activity whose instance ends while it waits is never started.
         await self._slots.acquire()
         try:
             while (activity := self._database.read(tables.next_activity, self._last_task_id)) is None:

@@ -78,7 +78,7 @@ class Scheduled:
 
 @dataclass(frozen=True)
 class Episode:
-    """One turn: an event, the length of the action list that the SDK answered with, and the tasks started."""
+    """The record of one turn: its event, the number of actions in the SDK's reply, and the tasks started."""
 
     at: float
     event: HistoryEvent

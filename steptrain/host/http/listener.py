@@ -67,14 +67,14 @@ def _is_no_parse_error(record: logging.LogRecord) -> bool:
 
 
 async def read_body(request: web.BaseRequest, limit_bytes: int) -> bytes:
-    """Read the body without letting the caller decide how much memory that takes."""
+    """Read the body, and refuse one over the limit before it fills memory."""
     too_large = TooLargeError(f"the request body is over the limit of {limit_bytes:,} bytes")
     if (request.content_length or 0) > limit_bytes:
         raise too_large
     try:
         if request.version == HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0  # aiohttp takes any output for the start of the response
+            request.writer.output_size = 0  # aiohttp treats any output as the start of the response
         if request.content_length is not None:
             return await request.content.read()
         # A chunked body shows its size only at its end, so until then a large one waits on disk.

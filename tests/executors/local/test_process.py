@@ -1,4 +1,4 @@
-"""Which step process a job gets, and how long it is kept. The children here are real."""
+"""Which step process a request gets, and how long it is kept. The children here are real."""
 
 import sys
 
