@@ -6,7 +6,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from pathlib import Path
 
 from charset_normalizer import CharsetMatch, from_bytes
@@ -16,14 +16,15 @@ from steptrain.errors import DataError
 
 MAX_LINE_CHARACTERS = 2**26
 _SAMPLE_BYTES = 2**16
-_SAMPLE_WORDS = 4096
 _WIDE = ("utf_16", "utf_32", "utf_16_le", "utf_16_be")
 # What Windows and spreadsheets save, likeliest first. docs/own-data.md has the same list.
-_LEGACY = ("cp1252", "cp932", "gb18030", "big5", "cp1251", "cp1250", "cp949", "cp1253", "cp1254", "cp1255", "cp1256")
+_LEGACY = ("cp1252", "gb18030", "cp932", "big5", "cp949", "cp1251", "cp1250", "cp1253", "cp1254", "cp1255", "cp1256")
 # These would win only by chance, so they come last, for a map file to confirm by the files that exist.
 _RARE = ("cp950", "mac_roman", "cp850")
-# The byte after a non-ASCII byte may be part of the same character.
-_WORD = re.compile(r"(?:[\x80-\xff][0-~]?|[A-Za-z])+")
+# Western accents and signs stand alone, or in twos after a plain letter.
+_WESTERN = re.compile(rb"(?:(?<![\x80-\xff])[\x80\x92\x96\xa0-\xff]|(?<=[A-Za-z])[\xc0-\xff]{2})(?![\x80-\xff])")
+_NON_ASCII = re.compile(rb"[\x80-\xff]+")
+_MAX_CHAOS = 0.2  # the library's own limit for a good match
 _ADVICE = "Set data.encoding to its encoding, such as cp1252 or gbk, or save it as UTF-8."
 
 
@@ -53,18 +54,18 @@ def candidate_encodings(path: Path, name: str, stated: str | None = None) -> lis
         # Only UTF-16 and UTF-32 have zero bytes. Surrogates are masked, because the sample may end inside a pair.
         sample, allowed = re.sub(rb"[\xd8-\xdf]", b"N", head), list(_WIDE)
     else:
-        sample, allowed = _sample_words(path, name), ["utf_8", *_LEGACY, *_RARE]
+        sample, allowed = _non_ascii_lines(path, name), ["utf_8", *_LEGACY, *_RARE]
     # Given several encodings at once, the library stops at the first good one, and a map file needs them all.
-    ranked = sorted(
-        (rank, encoding)
-        for position, encoding in enumerate(allowed)
+    matches = sorted(
+        match
+        for encoding in sorted(allowed)
         for match in from_bytes(sample, cp_isolation=[encoding], threshold=math.inf, preemptive_behaviour=False)
-        if (rank := _rank(match, position))
     )
+    ranked = [match.encoding for match in sorted(filter(_is_text, matches), key=_preference)]
     if not ranked:
         raise DataError(f"{name} is not a text file in a known encoding. {_ADVICE}", field="data.encoding")
     guess = "{} is not UTF-8 and was read as {}. If names look wrong, save it as UTF-8."
-    return [(encoding, None if encoding.startswith("utf") else guess.format(name, encoding)) for _, encoding in ranked]
+    return [(encoding, None if encoding.startswith("utf") else guess.format(name, encoding)) for encoding in ranked]
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:
@@ -75,23 +76,36 @@ def split_cells(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
-def _sample_words(path: Path, name: str) -> bytes:
-    """Collect the file's distinct non-ASCII words, which a table's numbers would outweigh. Latin-1 keeps the bytes."""
-    # The first few words are taken even if they are ASCII, or the library finds the share of accents suspicious.
-    words = dict.fromkeys(_WORD.findall("".join(islice(read_lines(path, "latin-1", name), 10)))[:5])
+def _non_ascii_lines(path: Path, name: str) -> bytes:
+    """Sample the lines that show the encoding, which a table's numbers would outweigh. Latin-1 keeps the bytes."""
+    sample = bytearray()
     for line in filterfalse(str.isascii, read_lines(path, "latin-1", name)):
-        words |= dict.fromkeys(filterfalse(str.isascii, _WORD.findall(line)))
-        if len(words) > _SAMPLE_WORDS:
+        sample += line.encode("latin-1")
+        if len(sample) >= _SAMPLE_BYTES:
             break
-    return " ".join(words).encode("latin-1") or b"0"
+    return bytes(sample) or b"0"
 
 
-def _rank(match: CharsetMatch, position: int) -> tuple[bool, bool, float] | None:
-    """Return a sort key, or None to reject the match. The library breaks ties by name, and short words mostly tie."""
+def _is_text(match: CharsetMatch) -> bool:
+    """False for a stray zero byte or the wrong byte order, which make CJK characters of digits."""
     text = str(match)
-    # A wrong code page makes two characters of one, and a wrong byte order makes CJK characters of digits.
-    non_ascii = sum(not character.isascii() for character in text)
+    is_mostly_wide = sum(not character.isascii() for character in text) >= len(text) * 7 / 8
+    return match.encoding not in _WIDE or ("\0" not in text and (match.bom or not is_mostly_wide))
+
+
+def _preference(match: CharsetMatch) -> int:
+    """Order the library's matches where a few short words are too little for its statistics. Lower is better."""
     if match.encoding in _WIDE:
-        return (False, False, non_ascii) if "\0" not in text and (match.bom or non_ascii < len(text) * 7 / 8) else None
-    cost = match.chaos + non_ascii / len(match.raw) / 5 + position / 100
-    return match.encoding != "utf_8", match.encoding in _RARE, cost
+        return sum(not character.isascii() for character in str(match))
+    if match.encoding == "utf_8":
+        return -3
+    if match.encoding == "cp1252" and len(_WESTERN.findall(match.raw)) >= 0.75 * len(_NON_ASCII.findall(match.raw)):
+        return -2
+    if match.encoding == "gb18030" and _is_common_chinese(str(match)):
+        return -1
+    return 0 if match.chaos < _MAX_CHAOS and match.encoding in _LEGACY else 1 + (_LEGACY + _RARE).index(match.encoding)
+
+
+def _is_common_chinese(text: str) -> bool:
+    in_gb2312 = text.encode("gb2312", "ignore").decode("gb2312") == text
+    return in_gb2312 and not re.search("[\u3040-\u30ff\u0370-\u04ff]", text)  # kana, Greek and Cyrillic
