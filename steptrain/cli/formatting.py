@@ -1,4 +1,4 @@
-"""Formatting runs and their records. Users' text is wrapped in `Text`, so it is never markup."""
+"""Formats runs and their records. Users' text is wrapped in `Text`, so it is never markup."""
 
 import json
 from datetime import datetime
@@ -8,19 +8,9 @@ from rich.text import Text
 
 from steptrain.client import Run
 from steptrain.client.connection import Json
+from steptrain.client.display import text
 from steptrain.client.display.progress import describe
-from steptrain.client.display.text import (
-    Row,
-    describe_trial,
-    duration,
-    facts,
-    number,
-    one_line,
-    printable,
-    status,
-    table,
-    trial_table,
-)
+from steptrain.client.display.text import Row, duration, facts, number, one_line, printable, status, table
 from steptrain.data.names import plural
 from steptrain.spec.materials import is_reference
 
@@ -60,7 +50,7 @@ def summary(run: Run) -> list[Text]:
 
 
 def trials(run: Run, most_rows: int = _SUMMARY_TRIALS) -> list[Text]:
-    return [*trial_table(run.to_json(), most_rows), Text()] if run.trials else []
+    return [*text.trial_table(run.to_json(), most_rows), Text()] if run.trials else []
 
 
 def advice(run: Run, run_args: str) -> list[Text]:
@@ -146,7 +136,7 @@ def _results(run: Run) -> list[Row]:
         if name != "loss" or "accuracy" not in means
     ]
     if winner := next((trial for trial in run.trials or [] if trial["id"] == result["best_trial"]), None):
-        rows.insert(0, ("best trial", f"{winner['id']}: {describe_trial(run.to_json(), winner)}"))
+        rows.insert(0, ("best trial", f"{winner['id']}: {text.describe_trial(run.to_json(), winner)}"))
     else:
         epochs += f", in {plural(len(run.steps), 'step')}"
     rows += [("final loss", number(result["final_loss"])), ("epochs", epochs)]
@@ -158,7 +148,7 @@ def _results(run: Run) -> list[Row]:
 def _flow(value: object) -> str:
     """Format part of a spec on one line, without the keys that are unset."""
     if isinstance(value, dict):
-        pairs = [f"{key}: {text}" for key, item in value.items() if (text := _flow(item))]
+        pairs = [f"{key}: {shown}" for key, item in value.items() if (shown := _flow(item))]
         return f"{{{', '.join(pairs)}}}" if pairs else ""
     return "" if value in (None, []) else value if isinstance(value, str) else json.dumps(value)
 

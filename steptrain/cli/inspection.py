@@ -16,7 +16,7 @@ from steptrain.client.upload.weights import preprocessing_of
 from steptrain.data.builtin.catalog import Dataset
 from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.options import OnProgress, PackOptions
-from steptrain.data.packing.pack import Gathered, gather
+from steptrain.data.packing.pack import CheckedData, read_and_check
 from steptrain.data.packing.previews import MAX_ROWS, check_free, write_maps, write_sheet
 from steptrain.data.source import RawSample, Source
 from steptrain.errors import DataError, InputError
@@ -31,7 +31,7 @@ def report(path: str, spec: Spec, sheet: Path | None, maps: Path | None) -> None
             check_free(maps)
         with contextlib.ExitStack() as stack:
             with TaskLine() as line:
-                reading = _gathered(spec, path, lambda phase, done, total: line.show(f"{phase} {done:,}", done, total))
+                reading = _read(spec, path, lambda phase, done, total: line.show(f"{phase} {done:,}", done, total))
                 data = stack.enter_context(reading)
             output.warn(*data.warnings)
             if sheet:
@@ -65,21 +65,21 @@ class _Builtin(Source):
 
 
 @contextlib.contextmanager
-def _gathered(spec: Spec, path: str, on_progress: OnProgress) -> Iterator[Gathered]:
+def _read(spec: Spec, path: str, on_progress: OnProgress) -> Iterator[CheckedData]:
     if not spec.data.is_builtin:
         options = pack_options(spec, Path(), preprocessing_of(spec, Path()))
-        with gather(Path(path).expanduser(), options, on_progress) as data:
+        with read_and_check(Path(path).expanduser(), options, on_progress) as data:
             yield data
         return
     if spec.data.validation or spec.data.size:
         output.warn(f"{path} is shown as published. A run holds out validation data and resizes when it starts.")
     folder = Path(os.environ.get("STEPTRAIN_DATA_DIR") or "data").expanduser()
     dataset = load_builtin(path, folder, mirror=os.environ.get("STEPTRAIN_DATA_MIRROR"))
-    with gather(_Builtin(dataset), PackOptions(), on_progress) as data:
+    with read_and_check(_Builtin(dataset), PackOptions(), on_progress) as data:
         yield replace(data, form=builtin_form(path))
 
 
-def _as_json(data: Gathered) -> dict[str, object]:
+def _as_json(data: CheckedData) -> dict[str, object]:
     names = [*map(str, data.form.classes)]
     return {
         "classes": data.form.classes,
@@ -93,7 +93,7 @@ def _as_json(data: Gathered) -> dict[str, object]:
     }
 
 
-def _as_text(data: Gathered) -> list[Text]:
+def _as_text(data: CheckedData) -> list[Text]:
     form = data.form
     shape = "x".join(map(str, form.shape))
     samples = f"images of {shape} (channels x height x width)" if form.kind == "image" else f"rows of {shape} features"

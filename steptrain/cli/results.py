@@ -29,9 +29,10 @@ from steptrain.runs.catalog import check_run_id
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 
 _KEYS = ("input", "label", "confidence")
+_FORMAT_HELP = "For the model safetensors, pt or onnx; for the metrics csv or tensorboard. Default: by the suffix."
 _FORMULA_MARKS = ("=", "+", "-", "@")
 
-Row = tuple[str, int | str, float]
+Prediction = tuple[str, int | str, float]
 Checkpoint = Annotated[str, typer.Option(metavar="latest|best|ID", help="The checkpoint whose weights are used.")]
 
 
@@ -41,13 +42,7 @@ def export(
         Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write. For tensorboard, a folder.")
     ],
     checkpoint: Checkpoint = "latest",
-    format: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="For the model safetensors, pt or onnx; for the metrics csv or tensorboard. Default: by the suffix.",
-        ),
-    ] = None,
+    format: Annotated[str | None, typer.Option(metavar="NAME", help=_FORMAT_HELP)] = None,
     host: Host = None,
     key: Key = None,
     as_json: AsJson = False,
@@ -135,7 +130,7 @@ class Predictions:
     def __exit__(self, *_exception: object) -> None:
         self._spool.close()
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Prediction) -> None:
         self.count += 1
         self._widths = [max(width, cell_len(one_line(cell))) for width, cell in zip(self._widths, row, strict=False)]
         self._spool.write(json.dumps(row) + "\n")
@@ -147,7 +142,7 @@ class Predictions:
         yield "\n]\n"
 
     def as_table(self) -> Iterator[str]:
-        """Row by row, because a rich Table would hold every row in memory."""
+        """Prediction by row, because a rich Table would hold every row in memory."""
         rows = ((one_line(name), one_line(label), f"{confidence:.1%}") for name, label, confidence in self._rows())
         for *cells, last in itertools.chain([tuple(map(str.upper, _KEYS))], rows):
             yield "  ".join([*map(set_cell_size, cells, self._widths), last]) + "\n"
@@ -170,7 +165,7 @@ class Predictions:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[Prediction]:
         self._spool.seek(0)
         return map(json.loads, self._spool)
 

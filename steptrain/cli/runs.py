@@ -100,31 +100,31 @@ def gc(
     if not 0 <= older_than <= 1e6:
         raise InputError(f"--older-than: must be 0 or more days, not {older_than:g}", field="older_than")
     connection = connect(host, key)
-    tally, cursor = Collected(), None
+    collected, cursor = Collected(), None
     with contextlib.suppress(NoHomeError):
         while True:
             body = {"older_than_days": older_than, "dry_run": dry_run, "cursor": cursor}
             page = connection.send(ApiCall("POST", "gc", ("runs", "next"), body=body, timeout_seconds=_GC_SECONDS))
-            tally += Collected.model_validate(page)
+            collected += Collected.model_validate(page)
             if (cursor := page["next"]) is None:
                 break
-    output.warn(*tally.warnings)
-    output.result({"dry_run": dry_run} | tally.model_dump(), *_gc_summary(tally, dry_run=dry_run))
+    output.warn(*collected.warnings)
+    output.result({"dry_run": dry_run} | collected.model_dump(), *_gc_summary(collected, dry_run=dry_run))
 
 
-def _gc_summary(tally: Collected, *, dry_run: bool) -> list[str]:
+def _gc_summary(collected: Collected, *, dry_run: bool) -> list[str]:
     counts = {
-        "run": len(tally.runs),
-        "uploaded chunk": tally.chunks,
-        "old state": tally.states,
-        "leftover file": tally.leftovers,
+        "run": len(collected.runs),
+        "uploaded chunk": collected.chunks,
+        "old state": collected.states,
+        "leftover file": collected.leftovers,
     }
     things = ", ".join(plural(count, noun) for noun, count in counts.items() if count)
     verb = "Would remove" if dry_run else "Removed"
-    lines = [f"{verb} {things}: {decimal(tally.freed_bytes)}." if things else "There is nothing to remove."]
-    lines += (f"  run {run_id}" for run_id in tally.runs)
-    if tally.recent_chunks:
+    lines = [f"{verb} {things}: {decimal(collected.freed_bytes)}." if things else "There is nothing to remove."]
+    lines += (f"  run {run_id}" for run_id in collected.runs)
+    if collected.recent_chunks:
         lines.append(
-            f"Uploads that no run needs are kept for a day after their last use ({tally.recent_chunks:,} chunks)."
+            f"Uploads that no run needs are kept for a day after their last use ({collected.recent_chunks:,} chunks)."
         )
     return lines

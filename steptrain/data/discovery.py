@@ -202,11 +202,8 @@ def _labels_beside(inputs: File) -> list[File]:
 
     with reporting_damage(str(inputs.path.parent)):
         siblings = _files_in(inputs.path.parent, inputs.path.parent, depth=0)
-    return [
-        file
-        for file in siblings
-        if file.format == inputs.format and file != inputs and other_words(file.name) == other_words(inputs.name)
-    ]
+    alike = (file for file in siblings if file.format == inputs.format and file != inputs)
+    return [file for file in alike if other_words(file.name) == other_words(inputs.name)]
 
 
 def _tables_by_split(files: list[File], warnings: list[str]) -> dict[str, tuple[Path, str]]:

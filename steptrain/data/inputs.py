@@ -16,8 +16,15 @@ from steptrain.data.images.decoding import Frame, is_image, quiet_pillow
 from steptrain.data.images.photos import Photo, Photos, holds_images, walk
 from steptrain.data.names import encodable
 from steptrain.data.packed import Form
-from steptrain.data.pixels import NOT_FINITE, ValueLayout, flat_layout, image_layout, square_shape
-from steptrain.data.source import DataProblem, Problems
+from steptrain.data.source import (
+    NOT_FINITE,
+    DataProblem,
+    Problems,
+    ValueLayout,
+    flat_layout,
+    image_layout,
+    square_shape,
+)
 from steptrain.data.tables.cells import PLAIN_NAMES, is_label_name, name_key, whole_number
 from steptrain.data.tables.columns import data_columns, label_by_values, match_names
 from steptrain.data.tables.table import Table, spreadsheet_error

@@ -8,12 +8,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from steptrain.data import pixels
+from steptrain.data import source
 from steptrain.data.arrays.stored import StoredArray
 from steptrain.data.names import is_missing, normal, split_of, words_of
 from steptrain.data.packed import SPLITS
-from steptrain.data.pixels import ValueLayout
-from steptrain.data.source import DataProblem, RawSample, Source, not_classes
+from steptrain.data.source import DataProblem, RawSample, Source, ValueLayout, not_classes
 from steptrain.errors import DataError
 
 _InputsAndLabels = tuple[StoredArray, StoredArray]
@@ -54,7 +53,7 @@ class ArraySource(Source):
             if isinstance(label, DataProblem):
                 yield label
             elif (values := finite_sample(stored, self._layout)) is None:
-                yield DataProblem(f"{origin} has {pixels.NOT_FINITE}")
+                yield DataProblem(f"{origin} has {source.NOT_FINITE}")
             else:
                 yield RawSample(values, label, origin, split)
 
@@ -79,7 +78,7 @@ def stored_dtype(array: StoredArray) -> Literal["uint8", "float32"]:
     largest = 0.0
     for block in input_blocks(array):
         finite = block[np.isfinite(block)].astype(np.float64)
-        if not pixels.are_bytes(finite).all():
+        if not source.are_bytes(finite).all():
             return "float32"
         largest = max(largest, finite.max(initial=0))
     return "uint8" if largest > 1 else "float32"
@@ -88,11 +87,11 @@ def stored_dtype(array: StoredArray) -> Literal["uint8", "float32"]:
 def _find_layout(array: StoredArray, warnings: list[str]) -> ValueLayout:
     first = next(input_blocks(array))
     if len(array.shape) > 2:
-        return pixels.image_layout(array.shape[1:], stored_dtype(array), array.name)
+        return source.image_layout(array.shape[1:], stored_dtype(array), array.name)
     count = first[0].size
-    shape = pixels.square_shape(count)
-    if shape and count >= pixels.MIN_GUESSED_PIXELS and first.max() > 1 and stored_dtype(array) == "uint8":
-        layout = pixels.flat_layout(first, shape, "uint8")
+    shape = source.square_shape(count)
+    if shape and count >= source.MIN_GUESSED_PIXELS and first.max() > 1 and stored_dtype(array) == "uint8":
+        layout = source.flat_layout(first, shape, "uint8")
         warnings.append(f"{array.name}: rows of {count:,} values from 0 to 255 were read as {layout.describe()}.")
         return layout
     return ValueLayout((count,), "float32")

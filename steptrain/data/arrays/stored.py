@@ -121,11 +121,8 @@ def _cut_short(array: StoredArray) -> DataError:
 
 def _npz_arrays(path: Path, name: str) -> list[StoredArray]:
     with unpacking.reporting_damage(name), zipfile.ZipFile(path) as archive:
-        members = [
-            member
-            for member in archive.namelist()
-            if member.endswith(".npy") and not any(map(is_hidden, member.split("/")))
-        ]
+        visible = (member for member in archive.namelist() if not any(map(is_hidden, member.split("/"))))
+        members = [member for member in visible if member.endswith(".npy")]
     arrays = [_npy_array(partial(_open_member, path, member), name, member.removesuffix(".npy")) for member in members]
     if not arrays:
         raise DataError(f"{name} holds no NumPy arrays")

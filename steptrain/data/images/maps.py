@@ -176,7 +176,8 @@ def _decoded_lines(file: Path, stated: str | None, warnings: list[str]) -> list[
     # Even valid UTF-8 is no proof: the two bytes of 猫 in GBK are also è.
     if not all(map(str.isascii, lines)):
         most = hits(lines)
-        for encoding, _ in others:
+        # cp950 is Windows' form of Big5. The warning names it, and is hashed into the upload's reference.
+        for encoding in (encoding for encoding, _ in others if encoding != "big5"):
             with suppress(DataError):  # a candidate may fit only the part of the file that was sampled
                 if (count := hits(other := decoded(encoding))) > most:
                     lines, most = other, count

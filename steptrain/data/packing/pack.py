@@ -29,7 +29,7 @@ DEFAULT_VALIDATION = 0.1
 
 
 @dataclass(frozen=True)
-class Gathered:
+class CheckedData:
     """Checked, ordered and split samples: what packing and `data inspect` both start from."""
 
     form: Form
@@ -51,7 +51,7 @@ def pack(path: Path, options: PackOptions, put: Put, on_progress: OnProgress = l
 
     The same content and options give the same shards, wherever the files are and whatever they are called.
     """
-    with gather(path, options, on_progress) as data:
+    with read_and_check(path, options, on_progress) as data:
         moments = _Moments(data.form.shape[0])
         sample_bytes = math.prod(data.form.shape) * np.dtype(data.form.dtype).itemsize + _LABEL_BYTES
         per_shard = max(1, CHUNK_BYTES // sample_bytes)
@@ -109,7 +109,7 @@ class _Moments:
 
 
 @contextlib.contextmanager
-def gather(data: Path | Source, options: PackOptions, on_progress: OnProgress) -> Iterator[Gathered]:
+def read_and_check(data: Path | Source, options: PackOptions, on_progress: OnProgress) -> Iterator[CheckedData]:
     """Read everything, or raise a DataError that lists all that is wrong."""
     subject = str(data) if isinstance(data, Path) else "The data"
     with contextlib.closing(Spool()) as spool:
@@ -132,7 +132,7 @@ def gather(data: Path | Source, options: PackOptions, on_progress: OnProgress) -
         if form.kind == "image":
             warnings += describe_duplicates(rows, spool)
         splits = {split: part for index, split in enumerate(SPLITS) if len(part := rows[rows["split"] == index])}
-        yield Gathered(form, splits, _fingerprint(form, splits), [*map(encodable, warnings)], spool)
+        yield CheckedData(form, splits, _fingerprint(form, splits), [*map(encodable, warnings)], spool)
 
 
 def _read(data: Path | Source, options: PackOptions, intake: Intake, subject: str) -> None:

@@ -1,4 +1,4 @@
-"""What `data inspect` can write: a sheet of training images, and each split as a map file."""
+"""Writes the previews of `data inspect`: a sheet of training images, and each split as a map file."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from steptrain.data.images.maps import find_maps
-from steptrain.data.packing.pack import Gathered
+from steptrain.data.packing.pack import CheckedData
 from steptrain.data.packing.spool import Rows
 from steptrain.errors import DataError
 
@@ -21,7 +21,7 @@ _GAP = 4
 _MAP_NAMES = {"train": "trainmap.txt", "validation": "valmap.txt", "test": "testmap.txt"}
 
 
-def write_sheet(data: Gathered, file: Path) -> None:
+def write_sheet(data: CheckedData, file: Path) -> None:
     """Draw training images as a model gets them, one row for each class."""
     if data.form.kind != "image":
         raise DataError("--sheet needs images, and these samples are features", field="sheet")
@@ -43,7 +43,7 @@ def write_sheet(data: Gathered, file: Path) -> None:
     sheet.save(file, "PNG")
 
 
-def _pictures(data: Gathered, rows: Rows) -> list[Image.Image]:
+def _pictures(data: CheckedData, rows: Rows) -> list[Image.Image]:
     values = data.values(rows)
     if values.dtype != np.uint8:
         values = ((values - values.min()) * (255 / (float(np.ptp(values)) or 1))).astype(np.uint8)
@@ -58,7 +58,7 @@ def check_free(folder: Path) -> None:
         raise DataError(f"--write-maps: {maps[0]} exists, and is not replaced. Give another folder", field="write-maps")
 
 
-def write_maps(data: Gathered, folder: Path) -> list[Path]:
+def write_maps(data: CheckedData, folder: Path) -> list[Path]:
     """Write map files that read back to the same samples, labels and splits."""
     check_free(folder)
     texts = {folder / _MAP_NAMES[split]: _map_text(data, split, folder.resolve()) for split in data.splits}
@@ -69,7 +69,7 @@ def write_maps(data: Gathered, folder: Path) -> list[Path]:
     return list(texts)
 
 
-def _map_text(data: Gathered, split: str, folder: Path) -> str:
+def _map_text(data: CheckedData, split: str, folder: Path) -> str:
     lines = []
     for row in data.splits[split]:
         origin, file = data.spool.names(row)

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from steptrain.data.names import words_of
-from steptrain.data.pixels import MIN_GUESSED_PIXELS, square_shape
+from steptrain.data.source import MIN_GUESSED_PIXELS, square_shape
 from steptrain.data.tables.cells import LIKELY_NAMES, PLAIN_NAMES, is_label_name, is_number, name_key, whole_number
 from steptrain.data.tables.table import Table, quoted
 from steptrain.errors import DataError

@@ -12,8 +12,17 @@ from numpy.typing import NDArray
 
 from steptrain.data.names import is_missing, normal
 from steptrain.data.options import PackOptions
-from steptrain.data.pixels import MIN_GUESSED_PIXELS, ValueLayout, are_bytes, flat_layout, square_shape
-from steptrain.data.source import DataProblem, RawSample, Source, not_classes
+from steptrain.data.source import (
+    MIN_GUESSED_PIXELS,
+    DataProblem,
+    RawSample,
+    Source,
+    ValueLayout,
+    are_bytes,
+    flat_layout,
+    not_classes,
+    square_shape,
+)
 from steptrain.data.tables import cells
 from steptrain.data.tables.columns import Columns, choose_columns, data_columns, match_names
 from steptrain.data.tables.table import Row, Table, quoted
@@ -34,13 +43,13 @@ class TableSource(Source):
         columns = _in_pixel_order(train, choose_columns(train, label_column, list(others.values())))
         assert columns.label is not None
         self._layout = _find_layout(train, columns.features)
-        self._parts = [("train", train, columns.features, LabelReader(train, columns.label))]
+        self._parts = [("train", train, columns.features, _LabelReader(train, columns.label))]
         for split, table in others.items():
             matched = _match(table, train, columns)
             if matched.label is None or matched.label in table.empty:
                 table.warnings = [f"{table.name} has no labels, so it is not used for scoring. `predict` can label it."]
             else:
-                self._parts.append((split, table, matched.features, LabelReader(table, matched.label)))
+                self._parts.append((split, table, matched.features, _LabelReader(table, matched.label)))
         super().__init__(
             self._layout.kind,
             columns=train.names_of(columns.features) or None,
@@ -184,7 +193,7 @@ class ValueReader:
         return _problem(self._table, row, column, reason + (f" ({more:,} more in that row)" if more else ""))
 
 
-class LabelReader:
+class _LabelReader:
     def __init__(self, table: Table, column: int) -> None:
         self._table, self._column, self._mark = table, column, table.marks[column]
         self._counts = Counter(table.values(column))

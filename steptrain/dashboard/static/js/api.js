@@ -24,7 +24,7 @@ export async function get(path, query) {
   return (await request("GET", path, { query })).json();
 }
 
-/** Null where there is no such thing. */
+/** Resolves to null if it does not exist. */
 export async function getIfAny(path, query) {
   try {
     return await get(path, query);
@@ -47,7 +47,7 @@ export async function request(method, path, options = {}) {
     if (response.ok) return response;
     if (response.status !== 401) throw await errorOf(response);
     if (savedKey() !== key) continue;
-    // Calls that are refused together share one question.
+    // Calls that are refused at the same time share one prompt for the key.
     keyQuestion ??= askForKey(key !== null).finally(() => (keyQuestion = null));
     if (!(await keyQuestion)) throw new ApiError(401, "This host needs a key.");
   }

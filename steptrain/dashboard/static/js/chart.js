@@ -30,7 +30,7 @@ export function swatch({ colour, dash }) {
   return h("span.swatch", { class: dash?.length > 0 && "dashed", style: { color: `var(${colour})` } });
 }
 
-/** A canvas knows neither variables nor light-dark(), so an element works the colour out. */
+/** Resolve a CSS colour through an element, because a canvas supports neither variables nor light-dark(). */
 export function resolvedColour(variable) {
   const probe = document.body.appendChild(h("span", { style: { color: `var(${variable})` } }));
   const { color } = getComputedStyle(probe);
@@ -84,7 +84,7 @@ export class LineChart {
       legend.map((each) => h("span", swatch(each), each.label)),
     );
     this.#area.ariaLabel = this.#description();
-    // The colour tells of a theme that changed while the chart was in a closed tab.
+    // A new colour means that the theme changed while the chart was in a closed tab.
     const shape = JSON.stringify([
       options.log,
       resolvedColour("--grid"),

@@ -40,7 +40,7 @@ export function comparePage() {
     document.title = "Compare · steptrain";
     const all = listParam("runs");
     const ids = all.slice(0, MOST_COMPARED);
-    // When nothing is live there is no polling, so this is a reader who has come back.
+    // When nothing is live there is no polling, so this call means that the user has returned.
     if (asked && ids.every((id) => known.get(id)?.settled)) known.forEach((entry) => (entry.settled = false));
     await Promise.all([ids.length && loadCharts(), ...ids.map(load)]);
     const entries = ids.map((id, index) => ({ id, ...known.get(id), style: seriesStyle(index) }));

@@ -1,4 +1,4 @@
-// The confusion matrix: a table of numbers for few classes, and a picture with a pixel a cell for many.
+// The confusion matrix: a table of numbers for few classes, and a picture with one pixel per cell for many.
 
 import { h, patch } from "./dom.js";
 import { count, percent, plural } from "./format.js";
@@ -23,7 +23,7 @@ function matrixTable(classes, confusions) {
   const rows = classes.map(() => classes.map(() => 0));
   for (const [truth, guess, samples] of confusions) rows[truth][guess] = samples;
   const cell = (samples, truth, guess) => {
-    // The root lets rare mistakes show.
+    // The root makes rare mistakes visible.
     const style = { "--shade": `${samples ? 55 * Math.sqrt(samples / classes[truth].samples) : 0}%` };
     const title = cellWords(classes, truth, guess, samples);
     return h(

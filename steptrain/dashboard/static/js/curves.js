@@ -14,11 +14,11 @@ export class Curves {
   #cursor = 0;
   #standing = null;
 
-  /** Makes no call unless the run has moved. */
+  /** Fetch new points, only if the run has made progress. */
   async update(run) {
     const standing = JSON.stringify([run.status, run.progress.batches_done, run.progress.step, run.steps.length]);
     if (standing === this.#standing) return;
-    // A curve that has grown while it was watched is thinned afresh.
+    // A curve that has grown while it was watched is downsampled again.
     const overgrown = [...this.#committed.values()].some((points) => points.length > 4 * POINTS_A_CURVE);
     const cursor = overgrown ? 0 : this.#cursor;
     const answer = await get(runPath(run.id, "curves"), { cursor, points: POINTS_A_CURVE });

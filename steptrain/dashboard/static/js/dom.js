@@ -30,7 +30,7 @@ function asNodes(children) {
     .map((child) => (child instanceof Node ? child : document.createTextNode(String(child))));
 }
 
-/** Make `parent` hold the like of `children`, keeping its nodes, so that focus, scroll and selection survive. */
+/** Update `parent` to match `children`, keeping its nodes, so that focus, scroll and selection survive. */
 export function patch(parent, ...children) {
   const focused = document.activeElement;
   patchChildren(parent, asNodes(children));
@@ -78,7 +78,7 @@ function patchNode(old, next) {
   return old;
 }
 
-/** Change a scrolling box, and stay at its end if the reader was there. */
+/** Change a scrolling box, and stay at its end if it was scrolled there. */
 export function followingEnd(box, change) {
   const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 24;
   change();

@@ -11,10 +11,10 @@ export class FieldError extends Error {
 }
 
 /**
- * Ask, and call `submit` with the fields' values until it succeeds. Resolves to whether it did.
+ * Show a form, and call `submit` with the fields' values until it succeeds. Resolves to whether it did.
  *
  * A field is {name, label} with any of value, placeholder, hint, type, choices, suggestions, rows and wide. `fieldFor`
- * gives the name of the field that answers for a key which the server complains about.
+ * maps the key in a server error to the field that shows it.
  */
 export function ask({ title, text, fields = [], action, danger, dismiss = "Cancel", submit, fieldFor = (key) => key }) {
   const rows = new Map(fields.map((field) => [field.name, fieldRow(field)]));

@@ -6,7 +6,7 @@ import { clockTime, fullTime } from "./format.js";
 import { param } from "./place.js";
 import { nothing, paramSelect, working } from "./widgets.js";
 
-// Further behind than this, the log starts again from its end.
+// If the page falls further behind than this, it reloads the end of the log.
 const MOST_CATCH_UP_CALLS = 5;
 const MOST_LINES = 10_000;
 const LEVELS = [

@@ -1,4 +1,4 @@
-// Where the reader is. All of it is in the URL's fragment, which can be shared and never reaches the server.
+// The current page and its parameters. They are in the URL's fragment, which can be shared and never reaches the server.
 
 export function here() {
   const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);

@@ -1,4 +1,4 @@
-// Asks again while something is live: ever less often, and never in a hidden tab. On Azure each call is billed.
+// Polls while something is live, with backoff, and never in a hidden tab. On Azure each call is billed.
 
 const FIRST_WAIT_MS = 1000;
 const LONGEST_WAIT_MS = { changing: 5000, unchanged: 30_000 };
@@ -18,14 +18,14 @@ export class Poller {
     this.#refresh = refresh;
   }
 
-  /** Refresh at once, as after something that the reader did. */
+  /** Refresh at once, such as after an action by the user. */
   now() {
     this.#waitMs = FIRST_WAIT_MS;
     if (this.#busy) this.#again = true;
     else this.#poll();
   }
 
-  /** Refresh for a reader who has come back: a run at rest may have been resumed from elsewhere. */
+  /** Refresh when the user returns, since a stopped run may have been resumed from elsewhere. */
   wake() {
     if (!this.#busy && this.#timer === null) this.now();
   }
@@ -57,7 +57,7 @@ export class Poller {
   }
 }
 
-/** A function that says whether its argument differs from the one before. */
+/** Return a function that says whether its argument differs from the one before. */
 export function changeDetector() {
   let last;
   return (value) => {

@@ -14,7 +14,7 @@ export function resultsTab() {
 
   async function load({ id, result }) {
     if (weights === result?.weights_sha256) return;
-    // The result cannot tell a classifier: one of many classes leaves them out, and any recipe may have an accuracy.
+    // The result does not identify a classifier: it omits a long list of classes, and any recipe may have an accuracy.
     const samples = result && (await get(runPath(id, "samples")));
     const found = samples?.split && (await get(runPath(id, "evaluation")));
     [weights, evaluation] = [result?.weights_sha256, found];

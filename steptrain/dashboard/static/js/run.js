@@ -1,7 +1,7 @@
-// One run or search: its head, and tabs of which only the open one makes calls.
+// One run or search: its header, and tabs of which only the open one makes calls.
 //
 // A tab is {element, load, draw}. `load(run)` fetches what is new, and `draw(run)` shows it for the present URL.
-// It may have `unsettled()`, which asks for polling to go on.
+// It may have `unsettled()`, which keeps polling on.
 
 import { getIfAny, runPath } from "./api.js";
 import { loadCharts } from "./chart.js";
@@ -71,7 +71,7 @@ export function runPage(id, refreshNow) {
     }
     loaded = tab;
     if (element.isConnected) tab.draw(run);
-    // A run is at rest a moment before its step has committed, so it is watched until nothing moves any more.
+    // A run stops a moment before its step commits, so polling continues until nothing changes.
     const changed = runChanged([run.status, run.progress.batches_done]) && before !== undefined;
     return { live: isLive(run.status) || changed || Boolean(tab.unsettled?.()), changed };
   }
@@ -130,7 +130,7 @@ function notices({ error, warnings, spec }) {
 
 const bestTitle = (metric) => (metric === "train_loss" ? "Best training loss" : `Best validation ${metric}`);
 
-/** The host has an estimate only while a step trains. Between steps the last pace stands in, or else the mean one. */
+/** The host has an estimate only while a step trains. Between steps, use the last pace, or else the mean. */
 function timeEstimator() {
   let secondsABatch = null;
   return ({ progress, parent }) => {

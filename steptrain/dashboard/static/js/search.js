@@ -40,7 +40,7 @@ export function trialsTab() {
   const plotsChanged = changeDetector();
   let metric, mode, chart, drawn;
 
-  /** Asks only for the trials that have moved. */
+  /** Fetch only the trials that have made progress. */
   async function fetchCurves(run, trials) {
     const standing = ({ status, batches }) => `${status} ${batches}`;
     const stale = trials.filter((trial) => trial.batches > 0 && curves.get(trial.number)?.standing !== standing(trial));
@@ -121,7 +121,7 @@ export function trialsTab() {
   };
 }
 
-/** A score after a short rung says less than one at the full length, so stopped trials rank below the rest. */
+/** A score after a short rung is less reliable than one at the full length, so stopped trials rank below the rest. */
 function leaderboardOrder({ trials, result }, mode) {
   const tier = ({ id, status, metric }) => {
     if (id === result?.best_trial) return 0;

@@ -27,7 +27,7 @@ const SPEC_FIELDS = [
   { name: "data.validation", label: "Validation share", placeholder: "such as 0.1", numeric: true },
 ];
 
-/** Anything but a number stays text, for the server to refuse in its own words. */
+/** Anything but a number stays text, so that the server reports the error. */
 export const numberOrText = (text) => (text !== "" && Number.isFinite(Number(text)) ? Number(text) : text);
 
 export function parsedJson(text) {

@@ -1,4 +1,4 @@
-// What happened to a run: each attempt at a step as a bar over the batches that it trained, and the moments between.
+// What happened to a run: each attempt at a step as a bar over the batches that it trained, and the events between.
 
 import { get, runPath } from "./api.js";
 import { followingEnd, h, patch } from "./dom.js";
@@ -34,7 +34,7 @@ export class Timeline {
     const answer = await get(runPath(run.id, "timeline"), { cursor: this.#latest?.cursor });
     if (!this.#latest) this.#earlier = answer.earlier;
     this.#latest = answer;
-    // Every answer has the attempt at work. One that found nothing to train ends without a record.
+    // Every response includes the running attempt. One that found nothing to train ends without a record.
     for (const { id, outcome } of this.#events.values()) if (outcome === "running") this.#events.delete(id);
     this.#merge(answer.events);
   }

@@ -16,7 +16,7 @@ const CHANGES_FIELD = {
   placeholder: '{"optimizer": {"lr": 0.0003}}',
 };
 
-/** The verbs that fit the run's status. `changed` is called after each. */
+/** The buttons that apply to the run's status. `changed` is called after each. */
 export function verbButtons(run, changed) {
   const [isSearch, isTrial] = [Boolean(run.spec.search), run.search !== null];
   const button = (key, words, work, style) =>
@@ -24,7 +24,7 @@ export function verbButtons(run, changed) {
   const canFork = isSearch ? run.status === "completed" : run.progress.batches_done > 0;
   const fork = canFork && button("fork", "Fork", askToFork);
   if (isTrial) return fork;
-  // A run that failed or ran into its limit mostly needs a change before it can go on.
+  // A run that failed or reached its limit usually needs a change before it can continue.
   const hours = run.spec.limits.compute_hours;
   const needsChange = run.status === "failed" || (hours != null && run.progress.compute_seconds >= 3600 * hours);
   const resume = needsChange ? askToResume : () => post(runPath(run.id, "resume"));

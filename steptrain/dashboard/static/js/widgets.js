@@ -28,7 +28,7 @@ export function facts(pairs) {
   );
 }
 
-/** A drop-down list that stands for a parameter of the URL. */
+/** A drop-down list bound to a parameter of the URL. */
 export function paramSelect(name, label, choices, alsoChange = {}) {
   const value = param(name);
   const all = choices.some(([choice]) => choice === value) ? choices : [...choices, [value, value]];
@@ -39,7 +39,7 @@ export function paramSelect(name, label, choices, alsoChange = {}) {
   );
 }
 
-/** A checkbox that stands for a parameter of the URL, which is `on` or `off`. */
+/** A checkbox bound to a parameter of the URL, which is `on` or `off`. */
 export function paramTick(name, label, on, off = "") {
   const onchange = (event) => adjust({ [name]: event.target.checked ? on : off });
   return h("label.tick", { key: name }, h("input", { type: "checkbox", checked: param(name) === on, onchange }), label);
