@@ -17,7 +17,8 @@ from steptrain.runs.catalog import RunRecord, check_run_id
 from steptrain.runs.records import in_parallel
 from steptrain.search import trial_runs
 from steptrain.search.trial_runs import TrialRun
-from steptrain.spec.validation import Count, Strict
+from steptrain.spec.fields import Count
+from steptrain.spec.validation import Strict
 from triggers.reconcile import check_id_is_free, look_up, reconcile, reconciled_view, terminate_run, wait_until_stopped
 from triggers.web import AnyRun, ApiRequest, Deleted, NewId, route
 

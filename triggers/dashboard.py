@@ -31,12 +31,12 @@ def serve(request: func.HttpRequest) -> func.HttpResponse:
     headers = asset.headers
     if headers["ETag"] in request.headers.get("if-none-match", ""):
         return func.HttpResponse(status_code=304, headers=headers)
-    if _takes_gzip(request.headers.get("accept-encoding", "")):
+    if _accepts_gzip(request.headers.get("accept-encoding", "")):
         return func.HttpResponse(asset.gzipped, headers=headers | {"Content-Encoding": "gzip"})
     return func.HttpResponse(asset.plain, headers=headers)
 
 
-def _takes_gzip(accepted: str) -> bool:
+def _accepts_gzip(accepted: str) -> bool:
     offers = (offer.partition(";q=") for offer in accepted.lower().replace(" ", "").split(","))
     return any(name == "gzip" and (not weighted or weight.strip("0.")) for name, weighted, weight in offers)
 

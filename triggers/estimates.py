@@ -32,9 +32,8 @@ class DryRun(Record):
 @route(blueprint, "POST", "estimates", status=202)
 async def start_estimate(request: ApiRequest, query: NewId, body: Spec) -> DryRun:
     """Start a dry run, which estimates a spec's time and memory"""
-    spec, estimate_id = body, query.id
-    await asyncio.to_thread(admission.admit, spec, request.settings)
-    document, instance = spec.model_dump_json().encode(), _instance(estimate_id)
+    await asyncio.to_thread(admission.admit, body, request.settings)
+    document, instance = body.model_dump_json().encode(), _instance(query.id)
     # As a chunk, the spec stays out of history, and garbage collection removes it in time.
     await asyncio.to_thread(receive_chunk, request.store, sha256(document), document)
     try:
@@ -42,7 +41,7 @@ async def start_estimate(request: ApiRequest, query: NewId, body: Spec) -> DryRu
     except Exception:  # the SDK has no type for "it exists already", which is what a repeated request meets
         if (await look_up(request.durable, instance)).state is None:
             raise UnavailableError("the dry run could not be started. Try again") from None
-    return _view(estimate_id, Orchestration("Pending"))
+    return _view(query.id, Orchestration("Pending"))
 
 
 @route(blueprint, "GET", "estimates/{id}")

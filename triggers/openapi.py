@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any
 
@@ -12,7 +11,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import JsonSchemaMode
 
 import steptrain
-from steptrain.spec.json_schema import WithShortForms
+from steptrain.spec.json_schema import SchemaGenerator
 from steptrain.uploads.chunks import Hash
 from triggers.web import JSON, OPERATIONS, ApiRequest, NewId, Operation, Refusal, RunId, json_response, route
 
@@ -48,38 +47,19 @@ _ERRORS = {
 @route(blueprint, "GET", "openapi.json", gives=Json)
 async def get_openapi(request: ApiRequest) -> func.HttpResponse:
     """Get this description"""
-    return json_response(_description())
+    return json_response(describe())
 
 
 @functools.cache
-def _description() -> Json:
-    return describe(OPERATIONS.values())
-
-
-class _Generator(WithShortForms):
-    def field_is_required(self, field: Any, total: bool) -> bool:
-        """An answer has every key, also those with defaults."""
-        return self.mode == "serialization" or super().field_is_required(field, total)
-
-    def tuple_schema(self, schema: Any) -> Json:
-        """Describe a tuple as a list of fixed length, since many tools cannot read prefixItems."""
-        described = super().tuple_schema(schema)
-        if members := described.pop("prefixItems", None):
-            described["items"] = self.get_flattened_anyof(members)
-        return described
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
-def describe(operations: Collection[Operation]) -> Json:
+def describe() -> Json:
+    operations = OPERATIONS.values()
     kinds: list[tuple[Any, JsonSchemaMode]] = [(Refusal, "serialization")]
     kinds += [(each.body, "validation") for each in operations]
     kinds += [(each.answer, "serialization") for each in operations]
     schemas, definitions = TypeAdapter.json_schemas(
         [(kind, mode, TypeAdapter(kind)) for kind, mode in kinds if kind and not isinstance(kind, str)],
         ref_template="#/components/schemas/{model}",
-        schema_generator=_Generator,
+        schema_generator=SchemaGenerator,
     )
 
     def content(kind: Any, mode: JsonSchemaMode = "serialization") -> Json:
@@ -124,7 +104,7 @@ def _parameters(operation: Operation) -> list[Json]:
         kind, meaning = _PATH_PARAMETERS.get(name, (str, ""))
         schema = TypeAdapter(kind).json_schema()
         found.append({"name": name, "in": "path", "required": True, "description": meaning, "schema": schema})
-    query = operation.query.model_json_schema(schema_generator=_Generator) if operation.query else {}
+    query = operation.query.model_json_schema(schema_generator=SchemaGenerator) if operation.query else {}
     for name, schema in query.get("properties", {}).items():
         meaning, required = schema.pop("description", ""), name in query.get("required", ())
         found.append(

@@ -76,7 +76,7 @@ def get_metrics_csv(request: ApiRequest, record: RunRecord) -> func.HttpResponse
 
 @route(blueprint, "POST", "runs/{id}/track")
 async def track_run(request: ApiRequest, record: RunRecord) -> Link:
-    """Send the host's MLflow server whatever it lacks of a run
+    """Send the host's MLflow server whatever it has not received of a run
 
     The answer is 409 if the host names no server, and 503 if the server fails.
     """

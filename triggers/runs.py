@@ -47,6 +47,11 @@ class RunList(Record):
     next: str | None
 
 
+class TimelineQuery(Strict):
+    cursor: str | None = Field(default=None, description="`cursor` from an earlier answer, for newer events only.")
+    before: str | None = Field(default=None, description="`earlier` from an earlier answer, for older events.")
+
+
 class LogsQuery(Strict):
     cursor: str = Field(default="", description="`cursor` from an earlier answer, for newer lines only.")
     before: str = Field(default="", description="`end` for the newest lines, or an answer's `earlier` for older ones.")
@@ -94,11 +99,6 @@ async def get_run(request: ApiRequest, record: RunRecord) -> AnyRun:
 def get_logs(request: ApiRequest, record: RunRecord, query: LogsQuery) -> logs.LogPage:
     """Read a run's log"""
     return logs.read(RunFolder(request.store, record.nonce), query.cursor, query.before)
-
-
-class TimelineQuery(Strict):
-    cursor: str | None = Field(default=None, description="`cursor` from an earlier answer, for newer events only.")
-    before: str | None = Field(default=None, description="`earlier` from an earlier answer, for older events.")
 
 
 @route(blueprint, "GET", "summaries")

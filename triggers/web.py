@@ -19,8 +19,7 @@ from steptrain.runs.catalog import RUN_ID, check_run_id, new_run_id
 from steptrain.runs.records import Record
 from steptrain.settings import current_settings
 from steptrain.spec import Spec, parse_spec
-from steptrain.spec.document import MAX_BYTES, parse_json
-from steptrain.spec.validation import Strict, parse
+from steptrain.spec.validation import MAX_BYTES, Strict, parse, parse_json
 from steptrain.views.runs import RunView, SearchView
 
 RunId = Annotated[str, AfterValidator(check_run_id), WithJsonSchema({"type": "string", "pattern": f"^{RUN_ID}$"})]

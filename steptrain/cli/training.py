@@ -24,7 +24,7 @@ from steptrain.embedded.launcher import Launcher, Need
 from steptrain.embedded.serving import Terminated
 from steptrain.errors import ConflictError, InputError, NotFoundError, SteptrainError
 from steptrain.runs.catalog import check_run_id, new_run_id
-from steptrain.search.searchers import doubts, forecast
+from steptrain.search.searchers import forecast, search_warnings
 from steptrain.spec import parse_spec
 
 _MAX_ENDINGS = 30
@@ -217,7 +217,7 @@ def _dry_run(source: SpecSource, host: str | None, key: str | None) -> int:
     plan = {"plan": forecast(spec).model_dump()} if spec.search else {}
     output.warn(*spec.notes)
     if spec.search:
-        output.warn(*doubts(spec))
+        output.warn(*search_warnings(spec))
         output.print(*_describe_plan(plan["plan"]))
     with _connection(host, key, foreground=True, stop_all_on=(Terminated,)) as connection:
         answer = _request_estimate(connection, source)

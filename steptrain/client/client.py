@@ -16,7 +16,7 @@ from steptrain.client.remote import Remote
 from steptrain.client.source import GivenSpec, SpecSource
 from steptrain.embedded.launcher import Need, NoHomeError
 from steptrain.runs.catalog import check_run_id, new_run_id
-from steptrain.spec.document import check_document, field_error
+from steptrain.spec.validation import check_document, field_error
 
 _PAGE_SIZE = 200  # the most that the API gives
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from typing import Any, Literal, NamedTuple
 
 from steptrain.client.connection import Json
 from steptrain.spec import Spec, merge
-from steptrain.spec.document import field_error
 from steptrain.spec.files import apply_assignments
 from steptrain.spec.monitor import MonitorSpec, stem
 from steptrain.spec.schema import ResourcesSpec
 from steptrain.spec.space import MAX_CONCURRENT_TRIALS, MAX_TRIALS, Space
+from steptrain.spec.validation import field_error
 
 _DEFAULT_EPOCHS = 5
 _UNITS = ("batches", "records", "epochs")
@@ -90,7 +90,7 @@ def translate(document: Json, folder: Path, assignments: list[str]) -> tuple[Jso
     varying = {path[0] for path, dimension in space.dimensions.items() if dimension.type != "const"}
     constants = {name: value for name, value in values.items() if name not in varying}
     if search is None and (drawn := [f"{name}: {values[name]}" for name in values if name not in constants]):
-        config.notes += [f"A single trial draws its values at random: {', '.join(drawn)[:800]}.", *space.doubts()]
+        config.notes += [f"A single trial draws its values at random: {', '.join(drawn)[:800]}.", *space.warnings()]
     batch_size = _batch_size(config, values)
     length, (metric, monitor) = _training_length(config, constants, batch_size), _read_ranking(config)
     spec: Json = {

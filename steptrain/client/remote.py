@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from steptrain.embedded.home import Home
 from steptrain.errors import InputError, SettingError
-from steptrain.spec.document import field_error
+from steptrain.spec.validation import field_error
 from steptrain.system.files import write_private
 
 EMBEDDED = "embedded"

@@ -15,7 +15,7 @@ from steptrain.client.connection import ApiCall, Connection, Json, Transfer
 from steptrain.client.display.progress import TaskLine
 from steptrain.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from steptrain.runs.checkpoints import Digest
-from steptrain.spec.document import field_error
+from steptrain.spec.validation import field_error
 from steptrain.system.files import make_folders, replace_file
 from steptrain.tracking.curves import check_tensorboard, event_file, points, with_result
 

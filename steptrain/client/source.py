@@ -14,8 +14,8 @@ from steptrain.client.connection import Connection, Json
 from steptrain.client.determined import is_config, translate
 from steptrain.client.upload.paths import anchor
 from steptrain.spec import Spec, merge, parse_spec
-from steptrain.spec.document import check_document, field_error
 from steptrain.spec.files import apply_assignments, read_spec_file
+from steptrain.spec.validation import check_document, field_error
 
 GivenSpec = Mapping[str, Any] | str | os.PathLike[str] | None
 

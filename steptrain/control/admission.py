@@ -7,14 +7,13 @@ from steptrain.executors.remote.backend import open_backend
 from steptrain.runs.records import in_parallel
 from steptrain.settings import Settings
 from steptrain.spec import Spec
-from steptrain.spec.document import field_error
 from steptrain.spec.materials import split_entry
+from steptrain.spec.validation import field_error
 from steptrain.steps import limits
 from steptrain.steps.limits import check_allowed
 from steptrain.store import Store
 from steptrain.uploads.bundles import CODE_LIMITS, FILE_LIMITS, WEIGHTS_FILE, Bundle
-from steptrain.uploads.chunks import Fetch, Manifest, chunk_key, read_manifest, store_fetch
-from steptrain.uploads.holds import hold
+from steptrain.uploads.chunks import Fetch, Manifest, chunk_key, hold, read_manifest, store_fetch
 
 
 def admit(spec: Spec, settings: Settings) -> None:
@@ -31,11 +30,9 @@ def check_uploaded(store: Store, spec: Spec) -> None:
     What passes is safe from garbage collection for a day, which gives the caller time to record the run.
     """
     for field, text in spec.local_paths().items():
-        raise InputError(
-            f"{field}: {text[:200]!r} is not built in and not an upload, and a host opens no paths. Start the run "
-            "with `steptrain run` or Client.start, or post what Client.upload returns",
-            field=field,
-        )
+        remedy = "Start the run with `steptrain run` or Client.start, or post what Client.upload returns"
+        problem = f"{text[:200]!r} is not built in and not an upload, and a host opens no paths"
+        raise field_error(field, f"{problem}. {remedy}")
     uploads = spec.uploads()
     if uploads:
         hold(store, set(uploads.values()))

@@ -11,19 +11,25 @@ from steptrain.errors import DamagedError, NewerFormatError
 from steptrain.runs import catalog, checkpoints, lifecycle
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import RunFolder, in_parallel
+from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import all_trials
 from steptrain.spec.materials import is_reference
 from steptrain.store import KeyInfo, Store
-from steptrain.uploads import holds
-from steptrain.uploads.chunks import Manifest, Part, read_manifest, store_fetch
-from steptrain.uploads.holds import HOLD_SECONDS
+from steptrain.uploads.chunks import (
+    HOLD_SECONDS,
+    Manifest,
+    expired_holds,
+    held_since,
+    read_manifest,
+    store_fetch,
+    sweeping,
+)
 
 _ENDED = ("completed", "failed", "cancelled")
 _BATCH_KEYS = 100
 
 
-class Collected(Part):
+class Collected(Record):
     """What garbage collection has removed, or would."""
 
     runs: list[str] = []
@@ -48,8 +54,10 @@ class Collector:
     """Far inside the time that Azure gives a request, and less than an upload will wait for a sweep."""
 
     def is_expired(self, run: RunFolder) -> bool:
-        ended = _ended_at(run)
-        return ended is not None and max(0, time.time() - ended) >= self.older_than_seconds
+        transition = lifecycle.current(run)
+        if transition is None or transition.state not in _ENDED:
+            return False
+        return max(0, time.time() - datetime.fromisoformat(transition.at).timestamp()) >= self.older_than_seconds
 
     def collect_run(self, record: RunRecord) -> Collected:
         """Count an expired run, which the caller must remove. In any other ended run, remove unfinished commits."""
@@ -58,7 +66,7 @@ class Collector:
             folders = [run, *(trial.folder for trial in all_trials(self.store, record))]
             size_bytes = sum(_size(self.store.entries(folder.prefix)) for folder in folders)
             return Collected(runs=[record.id], freed_bytes=size_bytes)
-        if _ended_at(run) is None:  # its steps clean up for themselves
+        if (transition := lifecycle.current(run)) is None or transition.state not in _ENDED:  # its steps clean up
             return Collected()
         leftovers = checkpoints.sweep(run, time.time() - HOLD_SECONDS, dry_run=self.dry_run)
         return Collected(leftovers=len(leftovers), freed_bytes=_size(leftovers))
@@ -83,9 +91,9 @@ class Collector:
             why = f"No uploads were removed, because what some run needs is unknown: {error.message}"
             return Collected(warnings=[why]), True
         unneeded = [entry for entry in stored if _name(entry) not in needed]
-        with nullcontext() if self.dry_run else holds.sweeping(self.store):
-            held = holds.held_since(self.store, cutoff)
-            held |= self._chunks_of(set(filter(is_reference, held)), known_whole=False)
+        with nullcontext() if self.dry_run else sweeping(self.store):
+            held = held_since(self.store, cutoff)
+            held |= self._chunks_of(set(filter(is_reference, held)), must_exist=False)
             doomed = [entry for entry in unneeded if entry.modified < cutoff and _name(entry) not in held]
             removed = self._remove(doomed)
         self._clear_drafts("uploads/")
@@ -95,7 +103,7 @@ class Collector:
         return collected + Collected(recent_chunks=len(unneeded) - len(doomed)), True
 
     def clear_holds(self) -> bool:
-        expired = holds.expired(self.store)
+        expired = expired_holds(self.store)
         return len(self._remove(expired)) == len(expired)
 
     def _references_of(self, index_key: str) -> Iterator[str]:
@@ -114,13 +122,13 @@ class Collector:
         for spec in [*specs, record.spec] if record else specs:
             yield from spec.uploads().values()
 
-    def _chunks_of(self, references: set[str], *, known_whole: bool = True) -> set[str]:
+    def _chunks_of(self, references: set[str], *, must_exist: bool = True) -> set[str]:
         def chunks(reference: str) -> list[str]:
             own = reference.removeprefix("sha256:")
             try:
                 return [own, *read_manifest(Manifest, reference, store_fetch(self.store)).chunks]
             except (DamagedError, NewerFormatError):
-                if known_whole:
+                if must_exist:
                     raise
                 return [own]  # anyone can ask for a run on an upload that does not exist
 
@@ -143,11 +151,6 @@ class Collector:
 
 def _name(entry: KeyInfo) -> str:
     return entry.key.rpartition("/")[2]
-
-
-def _ended_at(run: RunFolder) -> float | None:
-    transition = lifecycle.current(run)
-    return datetime.fromisoformat(transition.at).timestamp() if transition and transition.state in _ENDED else None
 
 
 def _size(entries: list[KeyInfo]) -> int:

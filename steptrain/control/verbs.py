@@ -6,7 +6,7 @@ from typing import Any
 
 from steptrain.control import admission
 from steptrain.errors import ConflictError, DamagedError, InputError, NotFoundError
-from steptrain.runs import catalog, checkpoints, continuation, heartbeat, lifecycle, logs
+from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle, logs
 from steptrain.runs.catalog import MAX_SEARCH_ID, Parent, RunRecord
 from steptrain.runs.checkpoints import Checkpoint
 from steptrain.runs.lifecycle import Transition
@@ -14,8 +14,8 @@ from steptrain.runs.records import RunFolder, timestamp
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.spec.changes import trains_alike
-from steptrain.spec.document import field_error
-from steptrain.steps import limits
+from steptrain.spec.validation import field_error
+from steptrain.steps import generations, limits
 
 
 def create(
@@ -89,26 +89,21 @@ def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epoch
             raise ConflictError(f"run {record.id} is cancelled. Fork it to go on from one of its checkpoints")
         if transition.state == "completed" and epochs is None:
             raise ConflictError(f"run {record.id} is completed. Extend it to train more epochs")
-        spec = continuation.changed_spec(transition.spec, changes | ({"epochs": epochs} if epochs else {}))
+        spec = generations.changed_spec(transition.spec, changes | ({"epochs": epochs} if epochs else {}))
         if transition.state == "running" and spec == transition.spec:
             return
-        present = (
-            transition.result.total_epochs
-            if transition.result
-            else 0
-            if transition.spec.batches
-            else transition.spec.epochs
-        )
+        planned = 0 if transition.spec.batches else transition.spec.epochs
+        present = transition.result.total_epochs if transition.result else planned
         if epochs is not None and epochs <= present:
             raise field_error("epochs", f"give the new total, above the present {present}")
         if transition.cause == "compute_limit":  # until the step has stopped, its last heartbeat is under the limit
             heartbeat.wait_for_step(run)
         newest, beat = checkpoints.newest_manifest(run, transition), heartbeat.read(run)
         if newest is not None:
-            continuation.check(transition.spec, spec, newest.standing)
-            continuation.check_patience(transition, spec, newest.standing)
+            generations.check_continuation(transition.spec, spec, newest.standing)
+            generations.check_patience(transition, spec, newest.standing)
         if beat is not None and beat.alive and beat.standing.position.batch:  # it is about to commit this
-            continuation.check(transition.spec, spec, beat.standing)
+            generations.check_continuation(transition.spec, spec, beat.standing)
         admission.admit(spec, settings)
         if limits.spent_seconds(newest, beat) >= limits.limit_seconds(spec, settings):
             raise ConflictError(limits.exhausted_message(spec, settings), field="limits.compute_hours")
@@ -123,21 +118,16 @@ def begin_generation(run: RunFolder, restarting: Transition) -> None:
     inherited = checkpoints.counted_ids(run, restarting)
     try:
         if newest := checkpoints.newest_manifest(run, restarting):
-            continuation.check(old, new, newest.standing)
+            generations.check_continuation(old, new, newest.standing)
     except InputError as error:  # the step went further before it stopped
         logs.warn(run, f"The run is paused, and its spec is unchanged: {error.message}.")
         lifecycle.append(run, restarting.then("paused", cause="pause"))
         return
-    transition = restarting.then(
-        "running",
-        generation=restarting.generation + 1,
-        spec=new,
-        inherited=inherited,
-        anchor=inherited[0] if inherited and not trains_alike(old, new) else restarting.anchor,
-    )
-    if lifecycle.append(run, transition):
+    anchor = inherited[0] if inherited and not trains_alike(old, new) else restarting.anchor
+    begun = {"generation": restarting.generation + 1, "spec": new, "inherited": inherited, "anchor": anchor}
+    if lifecycle.append(run, restarting.then("running", **begun)):
         if inherited:
-            continuation.warn_of_changes(run, old, new, checkpoints.parse_id(inherited[0])[0].batch)
+            generations.warn_of_changes(run, old, new, checkpoints.parse_id(inherited[0])[0].batch)
         elif old.code != new.code:
             logs.write(run, [logs.line("info", f"The run starts again with new code, {new.code}.")])
 
@@ -147,11 +137,11 @@ def fork(
 ) -> RunRecord:
     """Start a run from a checkpoint. It gets copies of all that it builds on, so it does not need its parent."""
     parent, transition = open_run(settings, source)
-    spec = continuation.changed_spec(transition.spec, changes)
+    spec = generations.changed_spec(transition.spec, changes)
     base = choose_checkpoint(parent, transition, which)
     books, standing = base.manifest.books, base.manifest.standing
-    continuation.check(transition.spec, spec, standing)
-    continuation.check_patience(transition, spec, standing)
+    generations.check_continuation(transition.spec, spec, standing)
+    generations.check_patience(transition, spec, standing)
 
     def seed_checkpoints(run: RunFolder) -> list[str]:
         for segment in {*books.metrics.segments, *books.steps.segments}:
@@ -163,7 +153,7 @@ def fork(
             with contextlib.suppress(DamagedError):
                 if best := checkpoints.load(parent, kept[position]):
                     copies.append(_copy(best, source, run))
-        continuation.warn_of_changes(run, transition.spec, spec, standing.position.batch)
+        generations.warn_of_changes(run, transition.spec, spec, standing.position.batch)
         return copies
 
     lineage = Parent(id=source.id, checkpoint=base.manifest.id)
@@ -192,11 +182,9 @@ def find_checkpoint(run: RunFolder, transition: Transition, which: str) -> check
     elif which == "best":
         best = found[0].standing.best[:1] if found else []
         found = [manifest for manifest in found if best and manifest.standing.position == best[0].position]
-        hint = (
-            f"The best was after epoch {best[0].epoch}, and was not kept: see checkpoint.keep_best"
-            if best
-            else "A run has a best checkpoint once an epoch has been scored: set data.validation or monitor"
-        )
+        hint = "A run has a best checkpoint once an epoch has been scored: set data.validation or monitor"
+        if best:
+            hint = f"The best was after epoch {best[0].epoch}, and was not kept: see checkpoint.keep_best"
     elif which != "latest":
         found = [manifest for manifest in found if manifest.id == which]
     if not found:

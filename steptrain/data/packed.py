@@ -6,14 +6,15 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from steptrain.uploads.chunks import Hash, Manifest, Part
+from steptrain.runs.records import Record
+from steptrain.uploads.chunks import Hash, Manifest
 
 SPLITS = ("train", "validation", "test")
 
 Label = int | str
 
 
-class Form(Part):
+class Form(Record):
     """The shape, type and classes of the samples, and what is needed to convert a new file to match."""
 
     kind: Literal["image", "features"]
@@ -31,12 +32,12 @@ class Form(Part):
     label_column: str | None = None
 
 
-class Shard(Part):
+class Shard(Record):
     chunk: Hash
     samples: int
 
 
-class PackedSplit(Part):
+class PackedSplit(Record):
     shards: list[Shard]
     per_class: list[int]
 

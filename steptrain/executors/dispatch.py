@@ -7,7 +7,7 @@ from typing import Any
 from steptrain.errors import SteptrainError, UnavailableError
 from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.executors.remote import supervision
-from steptrain.runs import checkpoints, events, lifecycle, logs
+from steptrain.runs import checkpoints, lifecycle, logs
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
 from steptrain.settings import current_settings
@@ -94,5 +94,5 @@ def note_retry(request: RetryRequest) -> dict[str, Any]:
     if generations.is_wanted(transition, request.run):
         with contextlib.suppress(UnavailableError):  # a full disk must not hide the progress
             logs.write(run, [logs.line("warning", f"An attempt failed: {request.message}")])
-            events.write(run, events.new("retry", request.message))
+            logs.write_event(run, logs.new_event("retry", request.message))
     return RetryResult(position=list(checkpoints.parse_id(ids[0])[0]) if ids else [0, 0]).model_dump()

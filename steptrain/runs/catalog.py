@@ -7,9 +7,10 @@ from datetime import datetime
 
 from pydantic import Field
 
-from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError
+from steptrain.errors import DamagedError, NewerFormatError, NotFoundError
 from steptrain.runs.records import Record, RunFolder, read_record, seal, sha256, timestamp
 from steptrain.spec import Spec
+from steptrain.spec.validation import field_error
 from steptrain.store import Store
 
 RUN_ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}"
@@ -22,11 +23,8 @@ _LAST_MICROSECOND = 10**17
 
 def check_run_id(text: str) -> str:
     if not re.fullmatch(RUN_ID, text):
-        raise InputError(
-            f"id: {text[:120]!r} is not a run id. Use 1 to 100 letters, digits, '_' or '-', "
-            "starting with a letter or digit",
-            field="id",
-        )
+        rule = "Use 1 to 100 letters, digits, '_' or '-', starting with a letter or digit"
+        raise field_error("id", f"{text[:120]!r} is not a run id. {rule}")
     return text
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from steptrain.errors import DamagedError, UnavailableError
-from steptrain.runs.lifecycle import Transition
+from steptrain.runs.lifecycle import Best, Transition
 from steptrain.runs.records import Record, RunFolder, in_parallel, seal, sha256
 from steptrain.store import KeyInfo
 
@@ -72,10 +72,7 @@ class Position(NamedTuple):
     """Validation batches done since that training batch."""
 
 
-class Score(Record):
-    metric: str
-    value: float
-    epoch: int
+class Score(Best):
     position: Position
 
 
@@ -208,11 +205,8 @@ def load(run: RunFolder, checkpoint_id: str) -> Checkpoint | None:
     model, optimizer = (run.store.read(payload_key(run, checkpoint_id, part)) for part in PARTS)
     if None in (model, optimizer) and run.store.read(run.key(f"checkpoints/{checkpoint_id}")) is None:
         return None
-    return Checkpoint(
-        manifest,
-        manifest.model.verify(model, "its model file"),
-        manifest.optimizer.verify(optimizer, "its optimizer file"),
-    )
+    model = manifest.model.verify(model, "its model file")
+    return Checkpoint(manifest, model, manifest.optimizer.verify(optimizer, "its optimizer file"))
 
 
 def load_newest(run: RunFolder, transition: Transition, warn: Callable[[str], None]) -> Checkpoint | None:

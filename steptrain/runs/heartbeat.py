@@ -6,7 +6,7 @@ from pydantic import Field
 
 from steptrain.runs import lifecycle
 from steptrain.runs.checkpoints import Row, Standing
-from steptrain.runs.events import Event
+from steptrain.runs.logs import Event
 from steptrain.runs.records import Record, RunFolder
 
 INTERVAL_SECONDS = 1.0

@@ -56,7 +56,7 @@ class Leg(Record):
     """Where to stop and report, in the unit of the spec's length. None is the run's end."""
     metric: str
     final: bool = False
-    """The trial has won, so it is to be evaluated where it stands."""
+    """The trial has won, so it is to be evaluated at its last checkpoint."""
     search_generation: int
     compute_seconds: float | None = None
     """The trial's share of the search's limit, with what it has used before."""
@@ -115,7 +115,7 @@ def _in_place_of_damage(run: RunFolder, before: Transition, error: DamagedError)
 
 
 def append(run: RunFolder, transition: Transition) -> bool:
-    """False if another transition took that number first."""
+    """Write a transition. False if another transition took that number first."""
     name = f"transitions/{transition.number:08}"
     if transition.leg is not None:  # a trial is not listed
         return run.create(name, transition)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from steptrain.errors import DamagedError
+from steptrain.errors import DamagedError, NotFoundError
 from steptrain.runs.lifecycle import RungReport
 from steptrain.runs.records import Record, RunFolder
 from steptrain.search.searchers import Bracket, brackets_of, places, propose
@@ -62,22 +62,16 @@ def ranked(spec: Spec, trials: list[Trial]) -> list[Trial]:
 
 def next_board(spec: Spec, board: Board, reports: Mapping[int, RungReport], spent: Mapping[int, float]) -> Board:
     """Decide a wave. `reports` and `spent` seconds cover every running trial, by number."""
-    brackets = brackets_of(spec)
-    trials = [
-        _with_report(trial, reports[trial.number], spent[trial.number]) if trial.number in reports else trial
-        for trial in board.trials
-    ]
+    brackets, trials = brackets_of(spec), list(board.trials)
+    for number, report in reports.items():
+        trials[number - 1] = _with_report(trials[number - 1], report, spent[number])
     for number in reports:
         trial = trials[number - 1]
         state = _verdict(spec, brackets[trial.bracket], trial, trials, reports)
         trials[number - 1] = trial.model_copy(update={"state": state})
     ended = sorted(number for number in reports if trials[number - 1].state != "running")
-    return Board(
-        wave=board.wave + 1,
-        trials=trials + _new_trials(spec, brackets, trials),
-        ended=ended,
-        dropped=_dropped(spec, trials, ended),
-    )
+    new, dropped = _new_trials(spec, brackets, trials), _dropped(spec, trials, ended)
+    return Board(wave=board.wave + 1, trials=trials + new, ended=ended, dropped=dropped)
 
 
 def _loss(spec: Spec, metric: float | None) -> float:
@@ -129,14 +123,10 @@ def _dropped(spec: Spec, trials: list[Trial], ended: list[int]) -> list[int]:
     return [number for number in order[keep:] if number in held]
 
 
-class _GoneError(Exception):
-    """A newer board has replaced the one that was listed."""
-
-
 def newest_board(search: RunFolder) -> Board:
     """Read the newest intact board. After a damaged one, the trials' reports lead to the same decisions again."""
     while True:
-        with contextlib.suppress(_GoneError):
+        with contextlib.suppress(NotFoundError):  # a newer board has replaced the one that was listed
             for name in reversed(search.names("boards")):
                 with contextlib.suppress(DamagedError):
                     return _read_board(search, name)
@@ -156,5 +146,5 @@ def save_board(search: RunFolder, board: Board) -> None:
 @functools.lru_cache(maxsize=8)
 def _read_board(search: RunFolder, name: str) -> Board:
     if (board := search.read(Board, f"boards/{name}")) is None:
-        raise _GoneError
+        raise NotFoundError(f"board {name} is gone")
     return board

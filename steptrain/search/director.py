@@ -15,7 +15,7 @@ from steptrain.runs.lifecycle import Failure, Leg, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.search import trial_runs
 from steptrain.search.board import Board, Trial, newest_board, next_board, ranked, save_board
-from steptrain.search.searchers import brackets_of, doubts
+from steptrain.search.searchers import brackets_of, search_warnings
 from steptrain.search.trial_runs import TrialRun, is_final_failure
 from steptrain.settings import Settings
 from steptrain.steps import generations, limits
@@ -36,12 +36,7 @@ def direct(settings: Settings, request: SearchRequest) -> StepResult:
     folder, ref = RunFolder(settings.store, request.run.nonce), request.run
     try:
         transition, record = lifecycle.current(folder), catalog.find(settings.store, ref.id)
-        if (
-            transition is None
-            or record is None
-            or record.nonce != ref.nonce
-            or not generations.is_wanted(transition, ref)
-        ):
+        if record is None or record.nonce != ref.nonce or not generations.is_wanted(transition, ref):
             return generations.last_result(transition, ref)
         if transition.spec.search is None:
             return StepResult(status="failed", error=Failure(code="invalid_input", message=f"{ref.id} is no search"))
@@ -56,7 +51,7 @@ def direct(settings: Settings, request: SearchRequest) -> StepResult:
             director.end("failed", error=Failure.of(error))
         # Look again: whoever stopped the search meanwhile may have missed the trials that were just begun.
         transition = lifecycle.current(folder)
-        if reply is not None and transition is not None and generations.is_wanted(transition, ref):
+        if reply is not None and generations.is_wanted(transition, ref):
             return reply
         trial_runs.settle_trials(settings.store, record, director.board)
         return generations.last_result(transition, ref)
@@ -67,11 +62,8 @@ def direct(settings: Settings, request: SearchRequest) -> StepResult:
 class _Director:
     def __init__(self, settings: Settings, record: RunRecord, transition: Transition) -> None:
         self._settings, self._record, self._generation = settings, record, transition.generation
-        self._spec, self._search, self._brackets = (
-            transition.spec,
-            transition.spec.searching,
-            brackets_of(transition.spec),
-        )
+        self._spec, self._search = transition.spec, transition.spec.searching
+        self._brackets = brackets_of(transition.spec)
         self._folder = RunFolder(settings.store, record.nonce)
         self.board = Board()
 
@@ -132,7 +124,7 @@ class _Director:
     def _warnings(self, trials: list[Trial]) -> Iterator[str]:
         """Yield the trials' warnings, each once. Most are the same in every trial."""
         if self.board.wave == 0:
-            yield from doubts(self._spec)
+            yield from search_warnings(self._spec)
         room = _MAX_WARNINGS - len(self._folder.names("warnings"))
         found = (warning for trial in trials if room > 0 for warning in logs.warnings(self._run(trial.number).folder))
         yield from list(dict.fromkeys(found))[:room]
@@ -180,18 +172,12 @@ class _Director:
         """Evaluate the winner, and make its result the search's."""
         winner = ranked(self._spec, self.board.trials)[0]
         run = self._run(winner.number)
+        transition = lifecycle.current(run.folder)
         if winner.metric is None:
             cause = winner.error or f"its {self._search.metric} was not finite"
             message = f"no trial gave a result. Trial {run.id}: {cause}"
-            transition = lifecycle.current(run.folder)
-            failure = Failure(
-                code="no_result",
-                message=message,
-                traceback=transition and transition.error and transition.error.traceback,
-            )
-            self.end("failed", error=failure)
-            return None
-        transition = lifecycle.current(run.folder)
+            traceback = transition.error.traceback if transition and transition.error else None
+            raise _TrialError(Failure(code="no_result", message=message, traceback=traceback))
         if transition is not None and transition.state == "failed":
             self._raise_if_fresh(run, transition)
         if transition is None or transition.result is None or transition.leg is None or not transition.leg.final:

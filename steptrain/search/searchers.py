@@ -75,7 +75,7 @@ def rung_lengths(count: int, length: int, divisor: float) -> list[int]:
 
 
 def places(entries: int, divisor: float) -> int:
-    """How many of a rung's entries are good enough to go on."""
+    """How many of a rung's entries are good enough to continue."""
     return max(1, math.floor(entries / divisor))
 
 
@@ -141,10 +141,10 @@ def forecast(spec: Spec) -> Forecast:
     )
 
 
-def doubts(spec: Spec) -> Iterator[str]:
-    """Warnings about a search that may not be what its author meant."""
+def search_warnings(spec: Spec) -> Iterator[str]:
+    """Yield warnings about a search that may not be what its author meant."""
     search = spec.searching
-    yield from Space(search.space).doubts()
+    yield from Space(search.space).warnings()
     if search.searcher == "adaptive_asha" and len(brackets_of(spec)[0].rungs) == 1:
         yield (
             f"ASHA has a single rung with {search.trial_count} trials of {spec.length} {spec.length_unit} and a "

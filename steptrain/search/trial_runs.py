@@ -3,27 +3,19 @@
 from dataclasses import dataclass
 
 from steptrain.errors import ConflictError, InputError
-from steptrain.runs import catalog, checkpoints, continuation, heartbeat, lifecycle
+from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, Leg, State, Transition
 from steptrain.runs.records import RunFolder, sha256
 from steptrain.search.board import Board, Trial, newest_board, ranked
 from steptrain.spec import Spec
-from steptrain.spec.trials import trial_spec
+from steptrain.spec.changes import trial_spec
 from steptrain.steps import generations, limits
 from steptrain.store import Store
 
 # These say nothing of a trial's hyperparameters, and every other trial would meet them too.
-_SHARED_FAULTS = {
-    "unknown_metric",
-    "unsupported",
-    "bad_setting",
-    "bad_data",
-    "forbidden",
-    "damaged",
-    "newer_format",
-    "queue_timeout",
-}
+_HOST_FAULTS = {"bad_setting", "bad_data", "forbidden", "damaged", "newer_format", "queue_timeout"}
+_SHARED_FAULTS = _HOST_FAULTS | {"unknown_metric", "unsupported"}
 # How a record without Transition.shared_fault, such as an earlier release wrote, shows the same.
 _UNMARKED_FAULTS = ("ModuleNotFoundError in set-up", "ImportError in set-up", "SyntaxError in set-up")
 
@@ -80,7 +72,7 @@ class TrialRun:
                 following = transition.then("paused", cause="rung")
             else:
                 inherited, generation = checkpoints.counted_ids(self.folder, transition), transition.generation + 1
-                moved = continuation.moved_like(transition.spec, spec)  # the search may have been resumed elsewhere
+                moved = generations.moved_like(transition.spec, spec)  # the search may have been resumed elsewhere
                 following = transition.then("running", generation=generation, inherited=inherited, leg=leg, spec=moved)
             lifecycle.append(self.folder, following)
 
@@ -93,10 +85,8 @@ class TrialRun:
     def complete(self, rung: int) -> None:
         """Complete the trial at its last checkpoint, with the validation metrics of that rung as its result."""
         while (transition := lifecycle.current(self.folder)) and transition.state in {"running", "paused"}:
-            report, newest = (
-                lifecycle.read_rung(self.folder, rung),
-                checkpoints.newest_manifest(self.folder, transition),
-            )
+            report = lifecycle.read_rung(self.folder, rung)
+            newest = checkpoints.newest_manifest(self.folder, transition)
             if report is None or newest is None or (transition.leg and transition.leg.final):
                 return
             result = generations.result_of(transition.spec, newest, {"validation": report.validation})

@@ -1,8 +1,7 @@
 """The validated description of a run."""
 
-from steptrain.spec.changes import merge
+from steptrain.spec.changes import check_search, merge
 from steptrain.spec.schema import Spec
-from steptrain.spec.trials import check_search
 from steptrain.spec.validation import parse
 
 __all__ = ["Spec", "merge", "parse_spec"]

@@ -19,7 +19,7 @@ from ruamel.yaml.tag import Tag
 
 from steptrain.errors import InputError, TooLargeError
 from steptrain.spec.changes import merge, nested
-from steptrain.spec.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, MalformedJsonError, check_document, parse_json
+from steptrain.spec.validation import MAX_BYTES, MAX_DEPTH, MAX_VALUES, MalformedJsonError, check_document, parse_json
 
 _UNTYPED = "?"  # YAML's tag for a plain scalar whose type is not decided yet
 _CORE = "tag:yaml.org,2002:"

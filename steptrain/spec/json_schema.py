@@ -1,4 +1,4 @@
-"""JSON Schema for specs as people write them. Pydantic alone knows only their full form."""
+"""The JSON Schema in openapi.json. It includes the short forms of a spec, which pydantic alone does not know."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args
@@ -7,9 +7,10 @@ from pydantic import Field, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from steptrain.spec.fields import Location, Positive, Text
 from steptrain.spec.materials import BUILTIN_DATA, MAX_IMAGE_SIDE, NETWORK_ARGS, DataSpec, ModelSpec, NormalizeSpec
 from steptrain.spec.schema import Spec
-from steptrain.spec.validation import Location, Positive, Section, Text
+from steptrain.spec.validation import Section
 
 _Augmentation = Literal["flip", "crop"]
 
@@ -31,7 +32,7 @@ _EXAMPLES = {(Spec, "model"): [*NETWORK_ARGS, "resnet18"], (Spec, "data"): [*BUI
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
-class WithShortForms(GenerateJsonSchema):
+class SchemaGenerator(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         described, model = super().model_schema(schema), schema["cls"]
         if self.mode != "validation":
@@ -43,7 +44,7 @@ class WithShortForms(GenerateJsonSchema):
             if forms:
                 notes = {key: full.pop(key) for key in ("title", "description", "default") if key in full}
                 notes |= {"examples": _EXAMPLES[model, name]} if (model, name) in _EXAMPLES else {}
-                others = [TypeAdapter(form).json_schema(schema_generator=WithShortForms) for form in forms]
+                others = [TypeAdapter(form).json_schema(schema_generator=SchemaGenerator) for form in forms]
                 described["properties"][name] = self.get_flattened_anyof([full, *others]) | notes
         return described
 
@@ -54,6 +55,20 @@ class WithShortForms(GenerateJsonSchema):
             if ours in described:
                 described[standard] = described.pop(ours)
         return described
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        """An answer has every key, also those with defaults."""
+        return self.mode == "serialization" or super().field_is_required(field, total)
+
+    def tuple_schema(self, schema: Any) -> JsonSchemaValue:
+        """Describe a tuple as a list of fixed length, since many tools cannot read prefixItems."""
+        described = super().tuple_schema(schema)
+        if members := described.pop("prefixItems", None):
+            described["items"] = self.get_flattened_anyof(members)
+        return described
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
 
 
 def _short_forms(annotation: object) -> Iterator[Any]:

@@ -5,23 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from steptrain.errors import InputError
-from steptrain.spec.validation import (
-    BelowOne,
-    Count,
-    Index,
-    Location,
-    Positive,
-    Section,
-    Strict,
-    Text,
-    as_list,
-    parse,
-    problem,
-    suggestion,
-    switch,
-    wrap_in_list,
-)
+from steptrain.spec.fields import BelowOne, Count, Index, Location, Positive, Text, as_list, switch, wrap_in_list
+from steptrain.spec.validation import SchemaError, Section, Strict, parse, problem, suggestion
 
 BUILTIN_DATA = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
 MAX_IMAGE_SIDE = 2048
@@ -113,9 +98,8 @@ class ModelSpec(Section):
     def _check_args(self) -> Self:
         try:
             self.network_args()
-        except InputError as error:
-            message = error.message.splitlines()[0].removeprefix(f"{error.field}: ")
-            raise problem(f"args.{error.field}" if error.field else "args", message) from None
+        except SchemaError as error:
+            raise problem(f"args.{error.field}" if error.field else "args", error.reason) from None
         return self
 
     def network_args(self) -> dict[str, Any]:

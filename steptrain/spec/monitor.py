@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints, field_validator
 
-from steptrain.spec.validation import Count, Section, Text
+from steptrain.spec.fields import Count, Text
+from steptrain.spec.validation import Section
 
 TRAIN_LOSS = "train_loss"
 

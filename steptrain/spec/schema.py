@@ -8,25 +8,11 @@ from typing import Annotated, Any, Literal, Self
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
-from steptrain.spec.document import field_error
+from steptrain.spec.fields import BelowOne, Count, Index, Location, NonNegative, Positive, Text, as_list, switch
 from steptrain.spec.materials import DataSpec, ModelSpec, RecipeSpec, is_reference, split_entry
 from steptrain.spec.monitor import TRAIN_LOSS, DeterminedSpec, MonitorSpec, find_loosely
 from steptrain.spec.space import SearchSpec
-from steptrain.spec.validation import (
-    BelowOne,
-    Count,
-    Index,
-    Location,
-    NonNegative,
-    Positive,
-    Section,
-    Strict,
-    Text,
-    as_list,
-    problem,
-    suggestion,
-    switch,
-)
+from steptrain.spec.validation import Section, Strict, field_error, problem, suggestion
 
 MAX_WORKERS = 1024
 
@@ -211,29 +197,23 @@ class Spec(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_data_for_a_recipe(cls, value: object) -> object:
-        if isinstance(value, dict) and value.get("recipe") and isinstance(data := value.get("data") or {}, dict):
-            return value | {"data": {"source": None} | data}
-        return value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _long_steps_in_jobs(cls, value: object) -> object:
-        if not isinstance(value, dict) or not isinstance(resources := value.get("resources"), dict):
+    def _fill_defaults(cls, value: object) -> object:
+        """Apply the defaults that depend on other keys."""
+        if not isinstance(value, dict):
             return value
-        step = {} if value.get("step") is None else value["step"]
-        is_remote = resources.get("executor", "process") != "process"
-        return value | {"step": REMOTE_STEP | step} if is_remote and isinstance(step, dict) else value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _search_follows_the_monitor(cls, value: object) -> object:
-        if not isinstance(value, dict) or not isinstance(search := value.get("search"), dict) or "metric" in search:
-            return value
-        monitor = {"metric": given} if isinstance(given := value.get("monitor"), str) else given
-        if not isinstance(monitor, dict) or monitor.get("metric") == TRAIN_LOSS:
-            return value
-        return value | {"search": {key: monitor[key] for key in ("metric", "mode") if key in monitor} | search}
+        spec, resources, search = dict(value), value.get("resources"), value.get("search")
+        if spec.get("recipe") and isinstance(data := spec.get("data") or {}, dict):
+            spec["data"] = {"source": None} | data  # a recipe builds its own
+        step = {} if spec.get("step") is None else spec["step"]
+        if isinstance(resources, dict) and resources.get("executor", "process") != "process" and isinstance(step, dict):
+            spec["step"] = REMOTE_STEP | step
+        monitor = {"metric": given} if isinstance(given := spec.get("monitor"), str) else given
+        ranking = (
+            {key: monitor[key] for key in ("metric", "mode") if key in monitor} if isinstance(monitor, dict) else {}
+        )
+        if isinstance(search, dict) and "metric" not in search and ranking.get("metric") != TRAIN_LOSS:
+            spec["search"] = ranking | search
+        return spec
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -265,7 +245,7 @@ class Spec(Strict):
 
     @field_validator("requirements")
     @classmethod
-    def _as_for_pip(cls, lines: list[str]) -> list[str]:
+    def _check_requirements(cls, lines: list[str]) -> list[str]:
         for line in lines:
             try:
                 Requirement(line)

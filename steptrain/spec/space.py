@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from steptrain.errors import InputError
-from steptrain.spec.document import field_error
+from steptrain.spec.fields import Count
 from steptrain.spec.monitor import TRAIN_LOSS, Ranking
-from steptrain.spec.validation import Count, Strict, parse, problem
+from steptrain.spec.validation import SchemaError, Strict, field_error, parse, problem
 
 KeyPath = tuple[str, ...]
 
@@ -142,7 +141,7 @@ class Space:
             point.append(dimension.on_grid(place))
         return point[::-1]
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """Warn of `log` bounds that look like values rather than exponents."""
         for path, each in self.dimensions.items():
             if each.type == "log" and 0 < each.minval < 0.1 and each.maxval <= 1:
@@ -159,16 +158,12 @@ class Space:
             if not isinstance(node, dict) or not node:
                 yield path, Dimension(type="const", val=node)
             elif isinstance(node.get("type"), str) or node.keys() & {"minval", "maxval", "vals"}:
-                yield path, self._dimension(node, self.field(path))
+                try:
+                    yield path, parse(Dimension, node, "")
+                except SchemaError as error:
+                    raise field_error(f"{self.field(path)}.{error.field}", error.reason) from None
             else:
                 yield from self._leaves(node, path)
-
-    @staticmethod
-    def _dimension(node: dict[str, Any], field: str) -> Dimension:
-        try:
-            return parse(Dimension, node, "")
-        except InputError as error:
-            raise InputError(f"{field}.{error.message.splitlines()[0]}", field=f"{field}.{error.field}") from None
 
 
 def uniform(*key: object) -> float:

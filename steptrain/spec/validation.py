@@ -2,55 +2,109 @@
 
 import difflib
 import json
+import math
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from steptrain.errors import InputError
-from steptrain.spec.document import check_document
+from steptrain.errors import InputError, TooLargeError
+
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+# The Durable SDK calls the named class when it decodes an object with these keys.
+_RESERVED_KEYS = frozenset({"__class__", "__module__", "__data__"})
 
 _MAX_PROBLEMS = 5
 
 
-def _whole(value: object) -> object:
-    """Accept a float such as 1e3 as an integer."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+class MalformedJsonError(InputError):
+    """The text is not JSON. Valid JSON that breaks a limit raises a plain InputError."""
 
 
-Index = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_whole)]
-Count = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_whole)]
-Positive = Annotated[float, Field(gt=0, le=1e12)]
-NonNegative = Annotated[float, Field(ge=0, le=1e12)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
+def field_error(field: str, problem: str) -> InputError:
+    """Build the error for one key, with the key's dotted path in both the message and `field`."""
+    return InputError(f"{field}: {problem}", field=field)
 
 
-def _as_text(value: object) -> object:
-    """Accept a number or a boolean as text, as in `name: 2024`."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, int | float) else value
+def parse_json(data: bytes) -> object:
+    """Parse JSON in UTF-8, -16 or -32, with or without a byte order mark."""
+    if len(data) > MAX_BYTES:
+        raise TooLargeError(f"the document has {len(data):,} bytes; the limit is 1 MiB")
+    try:
+        value: object = json.loads(data, object_pairs_hook=_without_duplicates)
+    except json.JSONDecodeError as error:
+        raise MalformedJsonError(f"malformed JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        raise MalformedJsonError(f"malformed JSON: byte {error.start} is not valid {error.encoding}") from None
+    except ValueError:
+        raise MalformedJsonError("malformed JSON: a number has too many digits") from None
+    except RecursionError:
+        raise InputError(f"the document is nested deeper than {MAX_DEPTH} levels") from None
+    check_document(value)
+    return value
 
 
-Text = Annotated[str, StringConstraints(max_length=1000), BeforeValidator(_as_text)]
-Location = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-"""A local path, or the reference that replaces it once it is uploaded."""
+def check_document(value: object) -> None:
+    """Reject values that JSON cannot represent, or that are too deep or too large. Safe on cyclic values."""
+    pending: list[tuple[object, tuple[str, ...]]] = [(value, ())]
+    seen = 0
+    while pending:
+        node, path = pending.pop()
+        if isinstance(node, dict | list | tuple):
+            if len(path) >= MAX_DEPTH:
+                raise _error_at(path[:1], f"nested deeper than {MAX_DEPTH} levels")
+            seen += len(node)
+            if seen > MAX_VALUES:
+                raise TooLargeError(f"the document holds more than {MAX_VALUES:,} values")
+            if isinstance(node, dict):
+                for key in node:
+                    _check_key(key, path)
+            children = node.items() if isinstance(node, dict) else enumerate(node)
+            pending.extend((child, (*path, str(key))) for key, child in children)
+        elif isinstance(node, str):
+            _check_text(node, path)
+        elif isinstance(node, float):
+            if not math.isfinite(node):
+                raise _error_at(path, f"must be a finite number, not {json.dumps(node)}")
+        elif isinstance(node, int):
+            if node.bit_length() > 64:
+                raise _error_at(path, "the number is too large")
+        elif node is not None:
+            raise _error_at(path, f"a {type(node).__name__} cannot be written as JSON")
 
 
-def as_list(value: object) -> object:
-    """Accept a single string, or null, for a list."""
-    return [] if value is None else [value] if isinstance(value, str) else value
+def _check_key(key: object, path: tuple[str, ...]) -> None:
+    if not isinstance(key, str):
+        raise _error_at(path, f"the key {key!r} must be text")
+    _check_text(key, path)
+    if key in _RESERVED_KEYS:
+        raise _error_at((*path, key), "this key is reserved")
 
 
-def wrap_in_list(value: object) -> object:
-    """Accept a single number for a list of numbers."""
-    return value if isinstance(value, list) else [value]
+def _check_text(text: str, path: tuple[str, ...]) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise _error_at(path, "the text is not valid Unicode") from None
 
 
-def switch(on: object) -> BeforeValidator:
-    """Accept true for the value `on`, and false for null."""
-    return BeforeValidator(lambda value: (on if value else None) if isinstance(value, bool) else value)
+def _error_at(path: tuple[str, ...], problem: str) -> InputError:
+    field = ".".join(path)[:200]
+    return InputError(f"{field or 'the document'}: {problem}", field=field or None)
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            _check_text(key, ())
+            raise _error_at((key,), "the key is given twice")
+        result[key] = value
+    return result
 
 
 class Strict(BaseModel):
@@ -84,11 +138,18 @@ def problem(key: str, message: str) -> PydanticCustomError:
     return PydanticCustomError("problem", "{message}", {"key": key, "message": message})
 
 
+class SchemaError(InputError):
+    """A value does not fit its model."""
+
+    reason = ""
+    """What is wrong with `field`, for a caller that names the field in its own way."""
+
+
 Model = TypeVar("Model", bound=Strict)
 
 
 def parse(model: type[Model], value: object, what: str) -> Model:
-    """Validate `value`, or raise an InputError that lists its problems and names the first one's field."""
+    """Validate `value`, or raise a SchemaError that lists its problems and names the first one's field."""
     check_document(value)
     try:
         # Through JSON, so that tuples from Python callers count as lists.
@@ -98,7 +159,9 @@ def parse(model: type[Model], value: object, what: str) -> Model:
         lines = [f"{field or what}: {message}" for field, message in problems]
         if error.error_count() > len(problems):
             lines.append(f"({error.error_count() - len(problems)} more problems)")
-        raise InputError("\n".join(lines), field=problems[0][0] or None) from None
+        invalid = SchemaError("\n".join(lines), field=problems[0][0] or None)
+        invalid.reason = problems[0][1]
+        raise invalid from None
 
 
 def suggestion(word: str, choices: list[str], otherwise: str | None = None) -> str:

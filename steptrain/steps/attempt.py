@@ -1,24 +1,65 @@
-"""One attempt at a step: it writes the heartbeat, log and timeline, and watches for a pause or a cancel."""
+"""One attempt at a step: its context, its heartbeat, log and timeline event, and watching for a pause or a cancel."""
 
 import contextlib
+import math
 import platform
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import steptrain
 from steptrain.errors import SteptrainError
-from steptrain.runs import catalog, checkpoints, events, heartbeat, lifecycle, logs
+from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle, logs
 from steptrain.runs.checkpoints import Books, Checkpoint, Row, Standing
-from steptrain.runs.events import AttemptKind, Event
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Transition
+from steptrain.runs.logs import AttemptKind, Event
 from steptrain.runs.records import RunFolder, timestamp
+from steptrain.settings import Settings
 from steptrain.steps import limits
-from steptrain.steps.context import StepContext
+
+# The share of functionTimeout that is kept for the last batch, the commit and the reply.
+_TIMEOUT_RESERVE = 0.2
 
 _MAX_LIVE_ROWS = 200
+
+
+@dataclass
+class StepContext:
+    settings: Settings
+    clock: Callable[[], float] = time.monotonic
+    waited_seconds: float = 0.0
+    """How long the activity had been running when the work began."""
+    project: str | None = None
+    """The users' code that this process is meant for."""
+    printed: Callable[[], str] = str
+    """Returns what that code has printed since the last call."""
+    interruption: str | None = None
+    """Set from a signal handler or another thread: why the process must stop at the next batch boundary."""
+    spoilt: bool = False
+    """The process has lost the other workers, and cannot be reused."""
+    ticks: int = 0
+    started: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.started = self.clock()
+
+    def tick(self) -> None:
+        """Report progress. Without a tick for limits.stall_seconds, the process is killed."""
+        self.ticks += 1
+
+    @property
+    def elapsed_seconds(self) -> float:
+        return self.clock() - self.started
+
+    @property
+    def seconds_left(self) -> float:
+        """The time left until the work must stop, to end safely within functionTimeout."""
+        timeout = self.settings.function_timeout_seconds or math.inf
+        return timeout * (1 - _TIMEOUT_RESERVE) - self.waited_seconds - self.elapsed_seconds
 
 
 class Trace:
@@ -26,8 +67,8 @@ class Trace:
 
     def __init__(self, kind: AttemptKind, earlier: Heartbeat | None) -> None:
         # First, so that it is dated before the attempt.
-        self.redelivery = events.new("retry", "The host delivered the step again.")
-        self._event = events.new(kind)
+        self.redelivery = logs.new_event("retry", "The host delivered the step again.")
+        self._event = logs.new_event(kind)
         self.lost_before = earlier.attempt.lost(earlier.at) if earlier and earlier.working and earlier.attempt else None
         self._furthest, self._repeated = (earlier.furthest_batch, earlier.repeated_batches) if earlier else (0, 0)
         self._environment = earlier.environment if earlier else {}
@@ -52,7 +93,7 @@ class Trace:
 
     def ended(self, standing: Standing, *, stopped: bool) -> Event | None:
         """Return the final event, or None for a step that found nothing to train."""
-        event, failure = self._at(standing), self.failure and events.brief(self.failure)
+        event, failure = self._at(standing), self.failure and logs.brief(self.failure)
         if event.kind == "step" and event.from_batch is None and failure is None:
             return None
         outcome = "failed" if failure is not None else "stopped" if stopped else "finished"
@@ -103,10 +144,10 @@ class Attempt:
         if self.look() is not None and self.trace.lost_before is not None:
             with contextlib.suppress(SteptrainError):
                 # A host that dies with its step delivers it again, and the orchestrator sees no failure to note.
-                unnoted = self._follows_on and not events.retried_since(self.run, self.trace.lost_before)
-                events.write(self.run, self.trace.lost_before)
+                unnoted = self._follows_on and not logs.retried_since(self.run, self.trace.lost_before)
+                logs.write_event(self.run, self.trace.lost_before)
                 if unnoted:
-                    events.write(self.run, self.trace.redelivery)
+                    logs.write_event(self.run, self.trace.redelivery)
         self._watcher.start()
         return self
 
@@ -120,7 +161,7 @@ class Attempt:
                 stopped = self.context.interruption is not None or not arrived
                 if event := self.trace.ended(self._standing(), stopped=stopped):
                     with contextlib.suppress(SteptrainError):
-                        events.write(self.run, event)
+                        logs.write_event(self.run, event)
                 self._beat(working=False)
             # Remove what was written after a delete. Check three times: a disk that is being remounted looks empty too.
             if self.look() is None and not catalog.owns_id(self.run, self._run_id) and self.look() is None:

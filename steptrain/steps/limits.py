@@ -5,7 +5,7 @@ from steptrain.runs.checkpoints import Manifest
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, SECRETS, Settings
 from steptrain.spec import Spec
-from steptrain.spec.document import field_error
+from steptrain.spec.validation import field_error
 
 
 def check_allowed(spec: Spec, settings: Settings) -> None:

@@ -16,9 +16,9 @@ from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import Record
 from steptrain.runs.scores import ClassScore
 from steptrain.spec import Spec, parse_spec
-from steptrain.spec.document import parse_json
-from steptrain.spec.trials import first_trial_spec
-from steptrain.spec.validation import Count, Index, Strict, problem
+from steptrain.spec.changes import first_trial_spec
+from steptrain.spec.fields import Count, Index
+from steptrain.spec.validation import Strict, parse_json, problem
 from steptrain.store import Store
 from steptrain.uploads.chunks import Hash, store_fetch
 
@@ -80,10 +80,10 @@ class Target(Strict):
 
 
 class StepProgress(Record):
-    epoch: int
-    batches_done: int
-    batches_total: int | None
-    loss: float | None
+    epoch: int = 0
+    batches_done: int = 0
+    batches_total: int | None = None
+    loss: float | None = None
 
     @classmethod
     def of(cls, standing: Standing) -> Self:
@@ -172,7 +172,7 @@ class SearchResult(StepResult):
 
 class RetryResult(Record):
     position: list[int] | None
-    """Where the run's newest checkpoint stands. None if the run is deleted."""
+    """The position of the run's newest checkpoint. None if the run is deleted."""
 
 
 _RESULT_FIELDS = {

@@ -46,7 +46,7 @@ class Plan(_Input):
     job: int = 0
 
     def advance(self, reply: Json) -> None:
-        """Take in a successful activity's result. Progress resets the count of failures."""
+        """Apply a successful activity's result. Progress resets the count of failures."""
         # After a failed evaluation, a step that finds nothing to train repeats its earlier result.
         repeated = not self.trained and reply["status"] == "done" and reply["progress"] == self.progress
         if self.trained:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from steptrain.errors import InputError
 from steptrain.spec import Spec
 from steptrain.steps import limits
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.training import conditions
 from steptrain.training.adapters import adapter_for
 from steptrain.training.cursor import Cursor

@@ -18,7 +18,7 @@ import torch
 from torch import distributed
 
 from steptrain.errors import UnavailableError
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import StepResult
 from steptrain.training import workers
 from steptrain.training.failures import FailedElsewhere

@@ -12,8 +12,9 @@ from typing import Annotated, BinaryIO, Literal
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
 from steptrain.errors import DamagedError, DataError, InputError, TooLargeError
+from steptrain.runs.records import Record
 from steptrain.spec.materials import MAX_IMAGE_SIDE
-from steptrain.uploads.chunks import CHUNK_BYTES, Fetch, Manifest, Part, Put, read_manifest
+from steptrain.uploads.chunks import CHUNK_BYTES, Fetch, Manifest, Put, read_manifest
 
 _Side = Annotated[int, Field(gt=0, le=MAX_IMAGE_SIDE)]
 
@@ -29,7 +30,7 @@ _UNSAFE_ON_WINDOWS = re.compile(r'[<>:"|?*]|[. ]$|^(?:con|prn|aux|nul|con(?:in|o
 Content = Path | bytes
 
 
-class WeightsPreprocessing(Part):
+class WeightsPreprocessing(Record):
     """How images were prepared for a bundle's weights: the content of its preprocessing.json."""
 
     mean: Annotated[list[FiniteFloat], Field(min_length=1)]
@@ -55,7 +56,7 @@ CODE_LIMITS = Limits(files=10_000, size_bytes=100 * 2**20)
 FILE_LIMITS = Limits(files=200_000, size_bytes=100 * 2**30)
 
 
-class Member(Part):
+class Member(Record):
     path: str
     size: NonNegativeInt
 
@@ -66,9 +67,9 @@ class Bundle(Manifest):
     kind: Literal["files"] = "files"
     files: list[Member]
     single: bool = False
-    """Whether it stands for its one file, and not for a folder that holds it."""
+    """True if the upload is its one file, and not a folder that holds it."""
     left_out: list[str] = []
-    """Of a code snapshot: the paths in the project that travel as data, files or weights."""
+    """Of a code snapshot: the paths in the project that are uploaded as data, files or weights."""
 
     @property
     def size_bytes(self) -> int:

@@ -1,16 +1,23 @@
-"""Storing, checking and fetching uploads: a manifest and the chunks that it lists, each under its own SHA-256."""
+"""Storing and fetching uploads: a manifest and the chunks that it lists, each under its own SHA-256.
+
+A hold keeps garbage collection away from chunks that no run refers to yet. Whoever will rely on a chunk holds it
+first, then waits for the sweeps in progress. A sweep announces itself first, then reads the holds. So either the
+sweep sees the hold, or the holder sees what the sweep has left.
+"""
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from steptrain.errors import DamagedError, InputError, NewerFormatError, TooLargeError
-from steptrain.runs.records import in_parallel, sha256
-from steptrain.store import Store
-from steptrain.uploads.holds import hold
+from steptrain.errors import DamagedError, InputError, NewerFormatError, TooLargeError, UnavailableError
+from steptrain.runs.records import Record, in_parallel, sha256
+from steptrain.store import KeyInfo, Store
 
 FORMAT = 1
 CHUNK_BYTES = 8 * 2**20
@@ -28,12 +35,16 @@ MAX_ASKED = 64
 # Each holds a whole chunk in memory.
 _READERS = 4
 
+HOLD_SECONDS = 24 * 3600
 
-class Part(BaseModel):
-    model_config = ConfigDict(frozen=True)
+_HOLDS = "holds/"
+_SWEEPS = "sweeps/"
+# Longer than an HTTP function may take, so a sweep that was announced this long ago has died.
+_DEAD_SWEEP_SECONDS = 300
+_MAX_WAIT_SECONDS = 20
 
 
-class Manifest(Part):
+class Manifest(Record):
     format: int = FORMAT
     kind: Literal["files", "data"]
     chunks: list[Hash]
@@ -97,3 +108,43 @@ def receive_chunk(store: Store, digest: str, data: bytes) -> None:
         raise InputError(f"the body's SHA-256 is {found}, and not the one in the address", field="hash")
     hold(store, [digest])
     store.write(chunk_key(digest), data)
+
+
+def hold(store: Store, names: Iterable[str]) -> None:
+    """Keep these for a day. A hash holds one chunk; a reference holds a manifest and all that it lists."""
+    # Each day has a folder of its own, so an expired hold that is being removed is never one that is being renewed.
+    keys = [f"{_HOLDS}{time.time() // HOLD_SECONDS:.0f}/{name.replace(':', '.')}" for name in names]
+    in_parallel(lambda key: store.write(key, b""), keys)
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
+    earlier = _live_sweeps(store)
+    while earlier:
+        if time.monotonic() > deadline:
+            raise UnavailableError("`steptrain gc` is removing uploads just now. Try again in a few minutes")
+        time.sleep(0.1)
+        earlier &= _live_sweeps(store)
+
+
+def held_since(store: Store, since: float) -> set[str]:
+    entries = store.entries(_HOLDS)
+    return {entry.key.rpartition("/")[2].replace(".", ":") for entry in entries if entry.modified >= since}
+
+
+def expired_holds(store: Store) -> list[KeyInfo]:
+    """List the expired holds, and the announcements of sweeps that died."""
+    cutoff = time.time() - HOLD_SECONDS
+    return [entry for prefix in (_HOLDS, _SWEEPS) for entry in store.entries(prefix) if entry.modified < cutoff]
+
+
+@contextmanager
+def sweeping(store: Store) -> Iterator[None]:
+    """Read the holds and remove chunks only inside this block."""
+    key = _SWEEPS + secrets.token_hex(8)
+    store.write(key, b"")
+    try:
+        yield
+    finally:
+        store.delete(key)
+
+
+def _live_sweeps(store: Store) -> set[str]:
+    return {entry.key for entry in store.entries(_SWEEPS) if entry.modified > time.time() - _DEAD_SWEEP_SECONDS}

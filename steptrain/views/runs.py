@@ -26,12 +26,8 @@ Status = Literal["pending", "running", "paused", "completed", "failed", "cancell
 PIECE_BYTES = 4 * 2**20
 
 
-class Progress(Record):
-    epoch: int = 0
-    batches_done: int = 0
-    batches_total: int | None = None
+class Progress(StepProgress):
     step: int = 0
-    loss: float | None = None
     seconds_left: float | None = None
     compute_seconds: float = 0.0
 

@@ -10,8 +10,8 @@ from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError, UnavailableError
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
-from steptrain.runs.events import brief
 from steptrain.runs.lifecycle import Transition
+from steptrain.runs.logs import brief
 from steptrain.runs.records import Record, RunFolder, in_parallel, read_record, seal
 from steptrain.settings import Settings
 from steptrain.spec.monitor import TRAIN_LOSS, Ranking

@@ -5,8 +5,8 @@ from typing import Any
 
 from steptrain.errors import InputError
 from steptrain.runs import heartbeat
-from steptrain.runs.events import Event, brief
 from steptrain.runs.lifecycle import Transition
+from steptrain.runs.logs import Event, brief
 from steptrain.runs.records import Record, RunFolder, in_parallel
 
 EVENTS_PER_PAGE = 200

@@ -10,7 +10,7 @@ from steptrain.errors import ConflictError, DataError, InputError, NotFoundError
 from steptrain.runs import catalog
 from steptrain.search import trial_runs
 from steptrain.search.board import _read_board
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from tests.support.rig import HookedStore, Killed, Rig, Tiny, raising, troubled
 from tests.support.search_rig import SearchRig
 

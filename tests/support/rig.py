@@ -21,7 +21,7 @@ from steptrain.runs.catalog import new_run_id
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
 from steptrain.spec.validation import parse
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import EvaluateRequest, RetryRequest, RunRef, TrainRequest
 from steptrain.steps.plan import Plan

@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.store import FolderStore
 from steptrain.training.samples.base import TensorSamples
 from steptrain.training.work.committer import Committer

@@ -13,7 +13,7 @@ from models import cnn, lenet5, mlp
 from steptrain.data.builtin.loading import load_builtin
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.training import codec, seeds
 from steptrain.training.loop import Loop
 from steptrain.training.recipes.recipe import Recipe

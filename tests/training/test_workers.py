@@ -16,7 +16,7 @@ from steptrain.settings import Settings
 from steptrain.spec import parse_spec
 from steptrain.spec.schema import ResourcesSpec
 from steptrain.steps import limits
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import EstimateRequest, TrainRequest
 from steptrain.store import FolderStore
 from steptrain.training import codec, conditions, workers

@@ -28,7 +28,7 @@ print(json.dumps([json.loads(binding) for function in app.get_functions() for bi
 
 @pytest.fixture(scope="module")
 def document():
-    return describe(OPERATIONS.values())
+    return describe()
 
 
 @pytest.fixture(scope="module")

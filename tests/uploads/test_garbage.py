@@ -8,8 +8,7 @@ from steptrain.runs import catalog, lifecycle
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder, sha256, timestamp
 from steptrain.spec import parse_spec
-from steptrain.uploads import holds
-from steptrain.uploads.chunks import chunk_key, missing_chunks
+from steptrain.uploads.chunks import chunk_key, held_since, missing_chunks, sweeping
 from tests.support.desk import until
 from tests.support.shelf import backdate, read_tree
 
@@ -67,9 +66,9 @@ def test_what_was_uploaded_asked_about_or_checked_lately_stays(shelf):
 def test_a_question_during_a_sweep_is_answered_after_it(shelf):
     digest = shelf.put(b"doomed")
     with ThreadPoolExecutor(1) as pool:
-        with holds.sweeping(shelf.store):
+        with sweeping(shelf.store):
             answer = pool.submit(missing_chunks, shelf.store, [digest])
-            until(lambda: holds.held_since(shelf.store, 0))
+            until(lambda: held_since(shelf.store, 0))
             with pytest.raises(TimeoutError):
                 answer.result(0.3)
             shelf.store.delete(chunk_key(digest))

@@ -14,7 +14,7 @@ def main() -> None:
     gc.disable()
     from steptrain.settings import Settings
     from steptrain.spec import parse_spec
-    from steptrain.steps.context import StepContext
+    from steptrain.steps.attempt import StepContext
     from steptrain.store import FolderStore
     from steptrain.training import codec
     from steptrain.training.cursor import Scoring

@@ -14,8 +14,7 @@ from benchmarks.speed.race import spread
 from steptrain.control import verbs
 from steptrain.settings import Settings
 from steptrain.spec import parse_spec
-from steptrain.steps.attempt import Attempt
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import Attempt, StepContext
 from steptrain.store import FolderStore
 from steptrain.training.loop import Loop
 from steptrain.training.runtime import Runtime

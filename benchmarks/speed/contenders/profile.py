@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from benchmarks.speed.contenders.plain import mnist
 from steptrain.settings import Settings
 from steptrain.spec import parse_spec
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.store import FolderStore
 from steptrain.training.loop import Loop
 from steptrain.training.runtime import Runtime

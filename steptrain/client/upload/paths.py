@@ -10,8 +10,8 @@ from typing import Any
 
 from steptrain.client.connection import Json
 from steptrain.spec import merge
-from steptrain.spec.document import field_error
 from steptrain.spec.materials import BUILTIN_DATA, is_reference, split_entry
+from steptrain.spec.validation import field_error
 
 PRETRAINED = "pretrained"
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")

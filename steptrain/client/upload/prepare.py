@@ -18,8 +18,8 @@ from steptrain.embedded.home import Home
 from steptrain.errors import DataError, InputError
 from steptrain.spec import Spec, merge
 from steptrain.spec.changes import nested
-from steptrain.spec.document import field_error
 from steptrain.spec.materials import BUILTIN_DATA
+from steptrain.spec.validation import field_error
 from steptrain.uploads import bundles
 from steptrain.uploads.bundles import FILE_LIMITS, Bundle, Content, WeightsPreprocessing
 from steptrain.uploads.chunks import read_manifest

@@ -22,8 +22,8 @@ from steptrain.data.names import Shortlist
 from steptrain.embedded.home import Home
 from steptrain.errors import InputError, TooLargeError
 from steptrain.spec import Spec
-from steptrain.spec.document import field_error
 from steptrain.spec.materials import split_entry
+from steptrain.spec.validation import field_error
 from steptrain.system.files import file_start
 from steptrain.uploads.bundles import CODE_LIMITS, Content, is_safe_path
 

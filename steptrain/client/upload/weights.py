@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from steptrain.client.upload.paths import PICKLE_SUFFIXES, PRETRAINED, absolute, existing, hub_id, reading, shown
 from steptrain.errors import UnavailableError
 from steptrain.spec import Spec
-from steptrain.spec.document import field_error
 from steptrain.spec.materials import TORCHVISION
+from steptrain.spec.validation import field_error
 from steptrain.uploads.bundles import PREPROCESSING_FILE, WEIGHTS_FILE, Content, WeightsPreprocessing
 
 FIELD = "model.weights"

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from steptrain.system.scratch import remove_scratch
 
 if TYPE_CHECKING:
-    from steptrain.steps.context import StepContext
+    from steptrain.steps.attempt import StepContext
 
 # Set if the process is one of several workers.
 RENDEZVOUS_FILE = "STEP_WORKERS_MEETING_FILE"
@@ -45,7 +45,7 @@ class Child:
         # Imported only now, so that a parent's death during these seconds is seen at once.
         from steptrain.executors import step_process
         from steptrain.settings import current_settings
-        from steptrain.steps.context import StepContext
+        from steptrain.steps.attempt import StepContext
         from steptrain.steps.payloads import WORK_KINDS, EstimateRequest
         from steptrain.training import workers
         from steptrain.training.work import entry

@@ -18,7 +18,7 @@ from steptrain.runs.records import RunFolder
 from steptrain.settings import Settings, current_settings
 from steptrain.spec import Spec
 from steptrain.steps import tickets
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest, TrainResult
 from steptrain.steps.tickets import Ticket
 

@@ -9,8 +9,7 @@ from steptrain.runs import lifecycle
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
 from steptrain.steps import generations
-from steptrain.steps.attempt import Attempt
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import Attempt, StepContext
 from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RunRef, StepResult, TrainRequest, WorkRequest
 from steptrain.training import failures
 from steptrain.training.recipes.recipe import Recipe

@@ -12,7 +12,7 @@ import torch
 from steptrain.errors import UnavailableError
 from steptrain.spec import Spec
 from steptrain.steps import limits
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import Estimate, EstimateRequest, EstimateResult
 from steptrain.system.machine import peak_memory_bytes, usable_memory_bytes
 from steptrain.training import state

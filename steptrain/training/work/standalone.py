@@ -6,7 +6,7 @@ from steptrain.errors import InputError, UnavailableError
 from steptrain.runs.checkpoints import Digest
 from steptrain.spec import Spec
 from steptrain.spec.changes import check_continuable
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import (
     EvaluateRequest,
     EvaluateResult,
@@ -20,7 +20,7 @@ from steptrain.training.conditions import outside_a_run
 from steptrain.training.loop import Loop
 from steptrain.training.runtime import Runtime
 from steptrain.training.work import evaluation
-from steptrain.uploads.holds import hold
+from steptrain.uploads.chunks import hold
 
 
 def train(runtime: Runtime, request: TrainRequest) -> TrainResult:

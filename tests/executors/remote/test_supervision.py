@@ -9,10 +9,9 @@ from steptrain.control import verbs
 from steptrain.errors import ForbiddenError, InputError, SettingError, UnavailableError
 from steptrain.executors import dispatch
 from steptrain.executors.remote import supervision
-from steptrain.runs import continuation
 from steptrain.search.trial_runs import settle_trials
 from steptrain.spec import parse_spec
-from steptrain.steps import tickets
+from steptrain.steps import generations, tickets
 from steptrain.steps.payloads import StepResult, TrainRequest
 from steptrain.steps.plan import Plan
 from steptrain.store import open_store
@@ -284,4 +283,4 @@ def test_a_search_that_would_move_to_fewer_workers_is_refused_by_that_name(key):
     search = {"searcher": "grid", "space": {"optimizer.lr": {"type": "categorical", "vals": [0.1, 0.01]}}}
     spec = parse_spec({"resources": {"executor": "ray", key: 2}, "search": search})
     with pytest.raises(InputError, match=r"^resources: cannot change in a search"):
-        continuation.changed_spec(spec, {"resources": {"executor": "process", key: None}})
+        generations.changed_spec(spec, {"resources": {"executor": "process", key: None}})

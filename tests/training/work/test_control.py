@@ -7,7 +7,7 @@ import pytest
 from steptrain.control import verbs
 from steptrain.errors import ConflictError, InputError, NotFoundError
 from steptrain.runs import lifecycle
-from steptrain.steps.context import StepContext
+from steptrain.steps.attempt import StepContext
 from tests.support.rig import Killed, Rig, raising, troubled
 
 
