@@ -31,9 +31,12 @@ def test_unicode_is_read_with_no_warning(tmp_path, encoding):
         ("größe\n", "cp1252"),
         ("кошка/1.jpg 0\nсобака/2.jpg 1\n", "cp1251"),  # noqa: RUF001
         ("ねこ/1.jpg 0\n犬/2.jpg 1\n", "cp932"),
+        ("1.5,maçã\n2.5,pão\n" * 10, "cp1252"),
+        ("1.5,苹果\n2.5,香蕉\n" * 10, "gbk"),
+        ("1.5,żółw\n2.5,koń\n" * 10, "cp1250"),
         ("1,2,cat\n" * 10_000 + "1,2,café\n", "cp1252"),
     ],
-    ids=["chinese", "western", "two-accents", "russian", "japanese", "only-at-the-end"],
+    ids=["chinese", "western", "two-accents", "russian", "japanese", "portuguese", "gbk-table", "polish", "at-the-end"],
 )
 def test_a_legacy_encoding_is_guessed_and_named(tmp_path, content, encoding):
     read, warning = read_text(write(tmp_path / "a.txt", content.encode(encoding)))
