@@ -8,7 +8,7 @@ SWITCHES = {
     "gloo_threads": "def lower_priority(): pass",
     "layout": "_TORCH_HAS_INTERNALS = False",
     "spinning": "def govern(threads): pass",
-    "uncompiled": "optimizer_class = STOCK.get",
+    "uncompiled": "def optimizer_class(kind): return kind",
 }
 trick, load = os.environ["WITHOUT"], importlib.machinery.SourceFileLoader.exec_module
 

@@ -14,6 +14,12 @@ from steptrain.training.recipes import networks
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.speed import uncompiled
 
+OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "sgd": torch.optim.SGD,
+}
+
 
 class Recipe:
     """Builds a run's model, optimizer and data, and computes its loss. What is not overridden follows the spec.
@@ -53,7 +59,7 @@ class Recipe:
         self._recipe_context.used_sections.add("optimizer")
         spec = self._recipe_context.spec.optimizer
         options = spec.model_dump(exclude={"name"}, exclude_none=True)
-        return uncompiled.optimizer_class(spec.name)(model.parameters(), **options)
+        return uncompiled.optimizer_class(OPTIMIZERS[spec.name])(model.parameters(), **options)
 
     def build_scheduler(self, optimizer: Any) -> Any:
         """A torch scheduler, or a list or dict of them, stepped once in each `scheduler_interval`.

@@ -5,12 +5,13 @@ from torch.optim import Optimizer
 
 from steptrain.training.speed import uncompiled
 
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _FUSED_DTYPES = (torch.float32, torch.float64)
 
 
 def fuse(optimizer: Optimizer) -> None:
     """Use the fused kernel in each group that has not chosen one. A subclass may rely on another, and is left."""
-    if not uncompiled.is_stock(optimizer) or not all(map(_undecided, optimizer.param_groups)):
+    if uncompiled.original_class(optimizer) not in _FUSABLE or not all(map(_undecided, optimizer.param_groups)):
         return
     for group in optimizer.param_groups:
         group["fused"] = True

@@ -11,21 +11,19 @@ import sys
 import torch
 from torch.optim import Optimizer
 
-STOCK: dict[str, type[Optimizer]] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+
+def optimizer_class(kind: type[Optimizer]) -> type[Optimizer]:
+    return kind if "torch._dynamo" in sys.modules else _subclass(kind)
 
 
-def optimizer_class(name: str) -> type[Optimizer]:
-    """The class for an optimizer that a spec names."""
-    return STOCK[name] if "torch._dynamo" in sys.modules else _subclass(name)
-
-
-def is_stock(optimizer: Optimizer) -> bool:
-    return type(optimizer) in (*STOCK.values(), *map(_subclass, STOCK))
+def original_class(optimizer: Optimizer) -> type:
+    kind = type(optimizer)
+    return kind.__bases__[0] if kind.__module__ == __name__ else kind
 
 
 @functools.cache
-def _subclass(name: str) -> type[Optimizer]:
-    kind, names = STOCK[name], ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
+def _subclass(kind: type[Optimizer]) -> type[Optimizer]:
+    names = ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
     methods = {method: inspect.unwrap(getattr(kind, method)) for method in names}
     methods["step"] = torch.no_grad()(inspect.unwrap(kind.step))
     methods["__reduce__"] = lambda optimizer: (object.__new__, (kind,), optimizer.__getstate__())  # as the stock one

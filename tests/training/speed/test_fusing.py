@@ -81,8 +81,9 @@ def test_a_closure_is_not_fused_since_its_gradients_cannot_be_checked():
 
 
 def test_the_default_optimizer_is_copied_as_torchs_own():
-    optimizer = uncompiled._subclass("adam")([torch.zeros(1, requires_grad=True)], lr=0.5)
+    optimizer = uncompiled._subclass(torch.optim.Adam)([torch.zeros(1, requires_grad=True)], lr=0.5)
     twin = pickle.loads(pickle.dumps(optimizer))
+    assert uncompiled.original_class(optimizer) is torch.optim.Adam
     assert (type(twin), twin.param_groups[0]["lr"]) == (torch.optim.Adam, 0.5)
 
 
