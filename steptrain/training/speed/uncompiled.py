@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 
 def optimizer_class(kind: type[Optimizer]) -> type[Optimizer]:
-    return kind if "torch._dynamo" in sys.modules else _subclass(kind)
+    return kind if "torch._dynamo" in sys.modules else _subclass(kind)  # type: ignore[arg-type]
 
 
-def original_class(optimizer: Optimizer) -> type:
+def original_class(optimizer: Optimizer) -> type[Optimizer]:
     kind = type(optimizer)
     return kind.__bases__[0] if kind.__module__ == __name__ else kind
 
