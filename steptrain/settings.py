@@ -10,8 +10,8 @@ from urllib.parse import quote, quote_plus
 
 from steptrain.errors import SettingError
 from steptrain.store import Store, open_store
-from steptrain.system.app_root import app_root
 from steptrain.system.host_config import read_host_config
+from steptrain.system.installation import app_root
 
 ALLOW_CODE = "STEPTRAIN_ALLOW_CODE"
 MAX_COMPUTE_HOURS = "STEPTRAIN_MAX_COMPUTE_HOURS"

@@ -30,6 +30,7 @@ from steptrain.embedded import launcher
 from steptrain.embedded.home import Home, host_settings
 from steptrain.embedded.serving import Serving, Terminated
 from steptrain.errors import ForbiddenError, InputError, SettingError, SteptrainError
+from steptrain.system.network import is_loopback
 
 _HEALTH_SECONDS = 240
 _COLOURS = {"ok": "green", "warning": "yellow", "broken": "bold red", "skipped": "dim"}
@@ -52,7 +53,7 @@ def serve(
     """Run the embedded host in this terminal, until Ctrl-C or `stop`."""
     key = key or os.environ.get("STEPTRAIN_KEY")
     key = remote.check_key(key) if key else None
-    if key is None and not remote.is_loopback(bind):
+    if key is None and not is_loopback(bind):
         raise InputError(
             f"--bind {bind}: other machines could reach this host, so it needs --key or STEPTRAIN_KEY.",
             field="key",
@@ -69,7 +70,7 @@ def serve(
             f"Serving {home.path} at {url}. Ctrl-C stops it.",
             f"Dashboard: {url}/api/dashboard",
             f"Start a run with: curl -X POST {url}/api/runs"
-            + ("" if remote.is_loopback(bind) else " -H 'x-functions-key: KEY'"),
+            + ("" if is_loopback(bind) else " -H 'x-functions-key: KEY'"),
         )
         with contextlib.suppress(Terminated):  # this is how a service manager stops it, so exit with 0
             serving.run()
@@ -78,7 +79,7 @@ def serve(
 
 
 def _claim(home: Home, bind: str, port: int, key: str | None) -> Serving:
-    settings = host_settings(home, os.environ, Path.cwd(), loopback=remote.is_loopback(bind))
+    settings = host_settings(home, os.environ, Path.cwd(), loopback=is_loopback(bind))
     home.create()
     deadline = time.monotonic() + launcher.PATIENCE_SECONDS
     while not (serving := Serving.claim(home, settings, lasting=True, will_train=True, bind=bind, port=port, key=key)):

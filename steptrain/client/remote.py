@@ -1,6 +1,5 @@
 """Chooses the host and its key, and saves both as a login."""
 
-import ipaddress
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from steptrain.embedded.home import Home
 from steptrain.errors import InputError, SettingError
 from steptrain.spec.validation import field_error
 from steptrain.system.files import write_private
+from steptrain.system.network import is_loopback
 
 EMBEDDED = "embedded"
 
@@ -62,13 +62,6 @@ def environment_key(url: str) -> str | None:
     if paired and paired != EMBEDDED and check_url(paired) != url:
         return None
     return os.environ.get("STEPTRAIN_KEY")
-
-
-def is_loopback(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name.lower() == "localhost"
 
 
 def check_url(text: str) -> str:

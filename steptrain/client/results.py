@@ -17,7 +17,8 @@ from steptrain.errors import DamagedError, InputError, NotFoundError, Unavailabl
 from steptrain.runs.checkpoints import Digest
 from steptrain.spec.validation import field_error
 from steptrain.system.files import make_folders, replace_file
-from steptrain.tracking.curves import check_tensorboard, event_file, points, with_result
+from steptrain.system.installation import require_extra
+from steptrain.tracking.curves import event_file, points, with_result
 
 if TYPE_CHECKING:
     from steptrain.training.inference.trained import Trained
@@ -109,7 +110,7 @@ def _choose_format(file: Path, asked: str | None) -> str:
 
 def _write_events(connection: Connection, run_id: str, folder: Path) -> list[Path]:
     """Write TensorBoard's event files. It treats a folder as a run, so each trial of a search gets its own."""
-    check_tensorboard()
+    require_extra("TensorBoard export", "tensorboard", {"tensorboard": "tensorboard"}, field="format")
 
     def fetch(id: str) -> Json:
         return connection.send(ApiCall("GET", f"runs/{id}", ("id", "spec", "progress")))

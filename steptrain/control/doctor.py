@@ -13,14 +13,15 @@ from functools import partial
 from typing import Literal
 
 from steptrain.control.findings import Finding
+from steptrain.data.names import plural
 from steptrain.errors import InputError, SteptrainError, UnavailableError
 from steptrain.executors.remote.backend import open_backend
 from steptrain.runs.records import in_parallel
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, Settings
 from steptrain.spec.schema import ResourcesSpec
 from steptrain.store import FolderStore
-from steptrain.system.app_root import app_root
 from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
+from steptrain.system.installation import app_root
 from steptrain.system.machine import usable_cores, usable_memory_bytes
 
 # An HTTP function must answer within 230 s.
@@ -73,7 +74,7 @@ def check_torch() -> Finding:
     except UnavailableError as error:
         remedy = f"torch and torchvision must be of one build, and fit in memory. {_REINSTALL}"
         return Finding(check="torch", status="broken", detail=f"It does not load: {error.message}", remedy=remedy)
-    found = f"{gpus} GPU{'s' * (gpus != 1)}" if gpus else "no GPU"
+    found = plural(gpus, "GPU") if gpus else "no GPU"
     detail = f"torch {torch} and torchvision {torchvision} load, with {found}."
     return Finding(check="torch", status="ok", detail=detail)
 
@@ -147,16 +148,16 @@ def _check_limits(settings: Settings) -> Finding:
     cores, slots, timeout = usable_cores(), settings.activity_slots, settings.function_timeout_seconds
     memory, disk = usable_memory_bytes(), shutil.disk_usage(tempfile.gettempdir()).free
     facts = [
-        f"{cores} core{'s' * (cores != 1)}",
-        *([f"{memory / 1e9:,.1f} GB of memory"] if memory else []),
+        plural(cores, "core"),
+        f"{memory / 1e9:,.1f} GB of memory",
         f"{disk / 1e9:,.1f} GB of temporary disk",
-        f"{slots} step{'s' * (slots != 1)} at a time",
+        f"{plural(slots, 'step')} at a time",
         f"functionTimeout {timeout:g} s" if timeout else "no functionTimeout",
         f"{'a' if settings.max_compute_hours else 'no'} ceiling in {MAX_COMPUTE_HOURS}",
         f"uploaded code {'allowed' if settings.allow_code else f'refused without {ALLOW_CODE}'}",
     ]
     remedies = []
-    if slots > cores or (memory and memory < slots * _STEP_PROCESS_BYTES):
+    if slots > cores or memory < slots * _STEP_PROCESS_BYTES:
         remedies.append(
             f"Each step needs a core and about {_STEP_PROCESS_BYTES / 1e6:g} MB. Take a larger machine, or lower "
             f"{OVERRIDE_PREFIX}{ACTIVITY_SLOTS}."

@@ -19,7 +19,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 import steptrain
 from steptrain.errors import SettingError
-from steptrain.system.files import write_private
+from steptrain.system.files import file_start, write_private
 from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
 from steptrain.system.machine import usable_cores
 
@@ -116,10 +116,7 @@ class Home:
 
     def stop_mark(self) -> str:
         """Return a value that changes with every `steptrain stop`, so that a client can tell a stop from a crash."""
-        try:
-            return self._stop_mark.read_bytes().hex()
-        except OSError:
-            return ""
+        return file_start(self._stop_mark, 64).hex()
 
     def mark_stopped(self) -> None:
         with self._translating_errors():

@@ -17,7 +17,7 @@ import requests
 from steptrain.embedded.home import Address, Home, HostSettings, host_settings
 from steptrain.embedded.serving import Serving, wait_until
 from steptrain.errors import NotFoundError, SteptrainError, UnavailableError
-from steptrain.system.app_root import app_root
+from steptrain.system.installation import app_root
 
 # How long a host may take to start or to stop. A stopping host first lets its steps commit a checkpoint.
 PATIENCE_SECONDS = 60

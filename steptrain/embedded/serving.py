@@ -15,7 +15,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from steptrain.embedded.home import Address, Home, HostSettings
-from steptrain.system.app_root import PACKAGE_FOLDER, app_root
+from steptrain.system.installation import PACKAGE_FOLDER, app_root
 
 if TYPE_CHECKING:
     from steptrain.host import Host

@@ -1,6 +1,6 @@
 """Deriving one spec from another: merging changes, what may change in a run, and the specs of a search's trials."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import islice
 from operator import getitem
@@ -44,6 +44,12 @@ def nested(path: Sequence[str], value: Any) -> Any:
     for key in reversed(path):
         value = {key: value}
     return value
+
+
+def leaves(tree: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value under its dotted key. An empty section counts as a value."""
+    for key, value in tree.items():
+        yield from leaves(value, f"{above}{key}.") if isinstance(value, dict) and value else [(above + key, value)]
 
 
 def _long_form(spec: dict[str, Any]) -> dict[str, Any]:

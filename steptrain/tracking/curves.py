@@ -1,13 +1,10 @@
 """A run's metrics as named curves, which MLflow and TensorBoard both get, and TensorBoard's event file."""
 
-import importlib.util
 import io
 import itertools
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from steptrain.errors import SettingError
 from steptrain.runs.checkpoints import Row
 
 _LOSS_NAMES = {"batch": "train/loss", "epoch": "train/epoch_loss"}
@@ -47,14 +44,6 @@ def points(rows: Iterable[Row]) -> Iterator[Point]:
             if value is not None and row["batch"] > last_batches.get(name, -1):
                 last_batches[name] = row["batch"]
                 yield Point(name, row["batch"], float(value), index)
-
-
-def check_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise SettingError(
-            f"TensorBoard export needs the tensorboard extra: run `{sys.executable} -m pip install tensorboard`",
-            field="format",
-        )
 
 
 def event_file(points: Iterable[Point], wall_time: float) -> bytes:

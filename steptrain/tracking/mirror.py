@@ -10,7 +10,7 @@ import functools
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from steptrain.errors import DamagedError, NotFoundError, UnavailableError
 from steptrain.runs import catalog, checkpoints, lifecycle, logs
@@ -21,6 +21,7 @@ from steptrain.runs.records import Record, RunFolder, sha256, timestamp
 from steptrain.search.trial_runs import all_trials
 from steptrain.settings import Settings
 from steptrain.spec import Spec
+from steptrain.spec.changes import leaves
 from steptrain.store import Store
 from steptrain.tracking.curves import points, with_result
 from steptrain.tracking.server import MlflowRun, Server
@@ -236,7 +237,7 @@ def accepted_name(name: str) -> str:
 
 def _parameters(spec: Spec) -> dict[str, str]:
     document = spec.model_dump(mode="json", exclude={"version", "name", "tags", "tracking"})
-    return {accepted_name(key): _text(value) for key, value in _leaves("", document)}
+    return {accepted_name(key): _text(value) for key, value in leaves(document) if value not in (None, [], {})}
 
 
 def _tags(record: RunRecord, transition: Transition) -> dict[str, str]:
@@ -252,14 +253,6 @@ def _tags(record: RunRecord, transition: Transition) -> dict[str, str]:
         "steptrain.best_trial": transition.result and transition.result.best_trial,
     }
     return {accepted_name(key): _text(value) for key, value in (users | ours).items() if value is not None}
-
-
-def _leaves(prefix: str, section: dict[str, object]) -> Iterator[tuple[str, object]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _leaves(f"{prefix}{key}.", value)
-        elif value is not None and value != []:
-            yield prefix + key, value
 
 
 def _text(value: object) -> str:

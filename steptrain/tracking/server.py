@@ -1,10 +1,8 @@
 """The calls to an MLflow server. Only this file imports MLflow, and only once a run is reported."""
 
 import contextlib
-import importlib.util
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +13,7 @@ from steptrain.errors import SettingError, SteptrainError, UnavailableError
 from steptrain.runs.records import sha256
 from steptrain.settings import MLFLOW_DEFAULTS, TRACKING_URI, Settings
 from steptrain.system import network
+from steptrain.system.installation import require_extra
 
 _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_DISABLE_AGENT_HINT": "true"}
 _NONCE_TAG = "steptrain.nonce"
@@ -40,8 +39,7 @@ def check_usable(settings: Settings) -> str:
     if _is_relative(settings.tracking_uri):  # the host works in the app's folder, not in the user's
         example = "such as http://HOST:5000 or sqlite:////ABSOLUTE/PATH.db"
         raise SettingError(f"{TRACKING_URI} must be an address or an absolute path, {example}", field=TRACKING_URI)
-    if importlib.util.find_spec("mlflow") is None:
-        raise SettingError(f"the host needs the mlflow extra: run `{sys.executable} -m pip install mlflow-skinny`")
+    require_extra("the host", "mlflow", {"mlflow": "mlflow-skinny"})
     return settings.tracking_uri
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import steptrain
-from steptrain.system.app_root import app_root
+from steptrain.system.installation import app_root
 from tests.support.programs import scattered_host
 from tests.support.server import SMALL, Server
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from steptrain.system.app_root import app_root
+from steptrain.system.installation import app_root
 from tests.support.server import MANAGEMENT, SMALL, Server
 
 pytestmark = pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from steptrain.client.connection import Json
+from steptrain.spec.changes import leaves
 from steptrain.spec.monitor import Ranking
 
 # Control characters but tab and newline, the marks that reorder text, and halves of surrogate pairs.
@@ -95,7 +96,7 @@ def trial_table(search: Json, most_rows: int | None = None, *, live: bool = Fals
     names = _varying(trials)
 
     def row(trial: Json) -> Row:
-        values = dict(_leaves(trial["hyperparameters"]))
+        values = dict(leaves(trial["hyperparameters"]))
         own = [trial["id"], status(trial["status"]), f"{trial['batches']:,}", number(trial["metric"])]
         return [*own, *(_cell(values.get(name)) for name in names), (trial["error"] or "")[:80]]
 
@@ -107,7 +108,7 @@ def trial_table(search: Json, most_rows: int | None = None, *, live: bool = Fals
 
 def describe_trial(search: Json, trial: Json) -> str:
     """Describe a trial, such as "optimizer.lr 0.003, model.args.hidden 256"."""
-    values = dict(_leaves(trial["hyperparameters"]))
+    values = dict(leaves(trial["hyperparameters"]))
     return one_line(", ".join(f"{name} {_cell(values.get(name))}" for name in _varying(search["trials"])))
 
 
@@ -119,14 +120,9 @@ def ending_line(search: Json, trial: Json) -> str:
 
 def _varying(trials: list[Json]) -> list[str]:
     """The hyperparameters that differ between trials, or all of them if none does."""
-    first, *others = [dict(_leaves(trial["hyperparameters"])) for trial in trials[:100]] or [{}]
+    first, *others = [dict(leaves(trial["hyperparameters"])) for trial in trials[:100]] or [{}]
     names = [name for name in first if any(other.get(name) != first[name] for other in others)]
     return (names or list(first))[:_MAX_COLUMNS]
-
-
-def _leaves(tree: Json, above: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from _leaves(value, f"{above}{key}.") if isinstance(value, dict) and value else [(above + key, value)]
 
 
 def _cell(value: Any) -> str:

@@ -11,7 +11,7 @@ from steptrain.executors.step_process import STEP_ENVIRONMENT
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, SECRETS, Settings
 from steptrain.spec import Spec
 from steptrain.store import FolderStore
-from steptrain.system.app_root import PACKAGE_FOLDER, app_root
+from steptrain.system.installation import PACKAGE_FOLDER, app_root
 
 # The dependencies that a step imports. Keep their bounds in line with pyproject.toml.
 REQUIREMENTS = [

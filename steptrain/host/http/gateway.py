@@ -4,7 +4,6 @@ On loopback any program may call, but no foreign web page. On any other address,
 """
 
 import hmac
-import ipaddress
 import logging
 import os
 import re
@@ -21,6 +20,7 @@ from steptrain.host.http.listener import read_body
 from steptrain.host.http.management import MANAGEMENT_PATH, Management, management_error
 from steptrain.host.idleness import Idleness
 from steptrain.host.limits import MAX_HTTP_SECONDS, MAX_REQUEST_BYTES
+from steptrain.system.network import is_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ def _refuse_foreign_pages(request: web.BaseRequest, *, linkable: bool) -> None:
     """Refuse other web pages. They may link to a `linkable` route, since a link does not let them read the answer."""
     # DNS rebinding shows in the Host header. Any port is accepted, because a tunnel changes it.
     host = request.headers.get("Host", "").lower()
-    if not _names_loopback(host):
+    if not ((named := _HOST_HEADER.fullmatch(host)) and is_loopback(named["name"] or named["v6"])):
         raise ForbiddenError("the Host header must be localhost or a loopback address")
     origins = request.headers.getall("Origin", ())
     # Browsers send no Origin with a plain GET, and count another local port as the same site.
@@ -135,15 +135,6 @@ def _refuse_foreign_pages(request: web.BaseRequest, *, linkable: bool) -> None:
     foreign_site = site not in ("none", "same-origin") and not followed_link
     if foreign_site or any(origin.lower() != f"http://{host}" for origin in origins):
         raise ForbiddenError("requests from other web pages are refused")
-
-
-def _names_loopback(host_header: str) -> bool:
-    if (match := _HOST_HEADER.fullmatch(host_header)) is None:
-        return False
-    try:
-        return match["name"] == "localhost" or ipaddress.ip_address(match["name"] or match["v6"]).is_loopback
-    except ValueError:
-        return False
 
 
 def _segments(request: web.BaseRequest) -> list[str]:

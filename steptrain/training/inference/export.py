@@ -16,6 +16,7 @@ import steptrain
 from steptrain.errors import ConflictError, InputError
 from steptrain.spec.materials import ModelSpec
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
+from steptrain.system.installation import require_extra
 from steptrain.training.adapters import adapter_for
 from steptrain.training.inference import onnx_export
 from steptrain.training.inference.trained import Trained, own_traceback
@@ -27,7 +28,7 @@ from steptrain.training.samples.preprocessing import Preprocessing
 def export(trained: Trained, file: Path, format: str, origin: Mapping[str, Any]) -> list[Path]:
     """Returns the files written: the model, its description, then any others. `file` is absolute."""
     if format == "onnx":
-        onnx_export.check_installed()
+        require_extra("ONNX export", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"}, field="format")
     description = Path(f"{file.name}.json")
     # Everything is made on the same disk first, so that a failure leaves nothing behind and a rename is enough.
     nearest = next(folder for folder in file.parents if folder.exists())

@@ -1,10 +1,8 @@
 """Tracing a model into an ONNX graph that takes batches of any size."""
 
 import contextlib
-import importlib.util
 import io
 import logging
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from steptrain.errors import SettingError, SteptrainError
+from steptrain.errors import SteptrainError
 from steptrain.training.inference.trained import Rebuilt, own_traceback
 from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
@@ -27,13 +25,6 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 class _Called(BaseException):
     """Ends the recipe's code at its call of the model, past any `except Exception` of its own."""
-
-
-def check_installed() -> None:
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise SettingError(
-            f"ONNX export needs the onnx extra: run `{sys.executable} -m pip install onnx onnxscript`", field="format"
-        )
 
 
 def convert(built: Rebuilt, preprocessing: Preprocessing | None) -> torch.onnx.ONNXProgram:

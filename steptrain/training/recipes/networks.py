@@ -9,7 +9,7 @@ from torch import nn
 
 from steptrain.errors import InputError
 from steptrain.spec.materials import NETWORK_ARGS, TORCHVISION
-from steptrain.system.app_root import app_root
+from steptrain.system.installation import app_root
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.training.recipes import project
 from steptrain.training.recipes.context import RecipeContext

@@ -18,7 +18,7 @@ from unittest import mock
 from steptrain.embedded.home import Address, Home
 from steptrain.host import Host
 from steptrain.host.app import load_app
-from steptrain.system.app_root import app_root
+from steptrain.system.installation import app_root
 
 KEY = "a-key-that-guards-nothing"
 
