@@ -11,7 +11,7 @@ import tempfile
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Self
+from typing import IO, Annotated
 
 import typer
 from rich.cells import cell_len, set_cell_size
@@ -77,7 +77,8 @@ def predict(
         raise InputError(f"there is no such file or folder: {', '.join(missing)}", field="input")
     if file is not None:
         _check_csv_target(file, paths)
-    with Predictions() as predictions:
+    with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
+        predictions = Predictions(spool)
         with _prints_on_stderr(), TaskLine() as line:
             _, trained = results.fetch_trained(connect(host, key), check_run_id(id), checkpoint)
             from steptrain.training.inference.predict import predict  # loads torch
@@ -119,16 +120,9 @@ def _prints_on_stderr() -> Iterator[None]:
 class Predictions:
     """Predictions, spooled to disk so that memory stays flat and a failure prints none of them."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, spool: IO[str]) -> None:
+        self.count, self._spool = 0, spool
         self._widths = [len(key) for key in _KEYS[:2]]
-
-    def __enter__(self) -> Self:
-        self._spool = tempfile.TemporaryFile("w+", encoding="ascii")
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self._spool.close()
 
     def add(self, row: Prediction) -> None:
         self.count += 1
@@ -142,7 +136,7 @@ class Predictions:
         yield "\n]\n"
 
     def as_table(self) -> Iterator[str]:
-        """Prediction by row, because a rich Table would hold every row in memory."""
+        """Row by row, because a rich Table would hold every row in memory."""
         rows = ((one_line(name), one_line(label), f"{confidence:.1%}") for name, label, confidence in self._rows())
         for *cells, last in itertools.chain([tuple(map(str.upper, _KEYS))], rows):
             yield "  ".join([*map(set_cell_size, cells, self._widths), last]) + "\n"

@@ -15,15 +15,8 @@ from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import all_trials
 from steptrain.spec.materials import is_reference
 from steptrain.store import KeyInfo, Store
-from steptrain.uploads.chunks import (
-    HOLD_SECONDS,
-    Manifest,
-    expired_holds,
-    held_since,
-    read_manifest,
-    store_fetch,
-    sweeping,
-)
+from steptrain.uploads import chunks
+from steptrain.uploads.chunks import HOLD_SECONDS, Manifest, read_manifest, store_fetch
 
 _ENDED = ("completed", "failed", "cancelled")
 _BATCH_KEYS = 100
@@ -91,8 +84,8 @@ class Collector:
             why = f"No uploads were removed, because what some run needs is unknown: {error.message}"
             return Collected(warnings=[why]), True
         unneeded = [entry for entry in stored if _name(entry) not in needed]
-        with nullcontext() if self.dry_run else sweeping(self.store):
-            held = held_since(self.store, cutoff)
+        with nullcontext() if self.dry_run else chunks.sweeping(self.store):
+            held = chunks.held_since(self.store, cutoff)
             held |= self._chunks_of(set(filter(is_reference, held)), must_exist=False)
             doomed = [entry for entry in unneeded if entry.modified < cutoff and _name(entry) not in held]
             removed = self._remove(doomed)
@@ -103,7 +96,7 @@ class Collector:
         return collected + Collected(recent_chunks=len(unneeded) - len(doomed)), True
 
     def clear_holds(self) -> bool:
-        expired = expired_holds(self.store)
+        expired = chunks.expired_holds(self.store)
         return len(self._remove(expired)) == len(expired)
 
     def _references_of(self, index_key: str) -> Iterator[str]:
@@ -123,7 +116,7 @@ class Collector:
             yield from spec.uploads().values()
 
     def _chunks_of(self, references: set[str], *, must_exist: bool = True) -> set[str]:
-        def chunks(reference: str) -> list[str]:
+        def listed(reference: str) -> list[str]:
             own = reference.removeprefix("sha256:")
             try:
                 return [own, *read_manifest(Manifest, reference, store_fetch(self.store)).chunks]
@@ -132,7 +125,7 @@ class Collector:
                     raise
                 return [own]  # anyone can ask for a run on an upload that does not exist
 
-        return set().union(*in_parallel(chunks, references))
+        return set().union(*in_parallel(listed, references))
 
     def _remove(self, entries: list[KeyInfo]) -> list[KeyInfo]:
         if self.dry_run:

@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from steptrain.data import source
 from steptrain.data.arrays.array_source import finite_sample, input_blocks, role_of, stored_dtype
 from steptrain.data.arrays.stored import StoredArray, stored_arrays
 from steptrain.data.discovery import File, find_files, has_photos
@@ -16,15 +17,7 @@ from steptrain.data.images.decoding import Frame, is_image, quiet_pillow
 from steptrain.data.images.photos import Photo, Photos, holds_images, walk
 from steptrain.data.names import encodable
 from steptrain.data.packed import Form
-from steptrain.data.source import (
-    NOT_FINITE,
-    DataProblem,
-    Problems,
-    ValueLayout,
-    flat_layout,
-    image_layout,
-    square_shape,
-)
+from steptrain.data.source import DataProblem, Problems, ValueLayout
 from steptrain.data.tables.cells import PLAIN_NAMES, is_label_name, name_key, whole_number
 from steptrain.data.tables.columns import data_columns, label_by_values, match_names
 from steptrain.data.tables.table import Table, spreadsheet_error
@@ -120,7 +113,7 @@ def _read_table(file: File, form: Form, encoding: str | None) -> Iterator[Named]
     layout = ValueLayout(tuple(form.shape), form.dtype)
     if form.kind == "image":
         shape = _flat_shape(len(features), form, table.name)
-        layout = flat_layout(surveyed_values(table, features), shape, form.dtype)
+        layout = source.flat_layout(surveyed_values(table, features), shape, form.dtype)
     reader = ValueReader(table, features, layout)
     for row in table.rows():
         if isinstance(row, DataProblem):
@@ -137,7 +130,7 @@ def _feature_columns(table: Table, form: Form) -> list[int]:
 
     def fits(columns: int) -> bool:
         # Training may have resized the images.
-        return columns == count or (form.kind == "image" and not form.columns and bool(square_shape(columns)))
+        return columns == count or (form.kind == "image" and not form.columns and bool(source.square_shape(columns)))
 
     filled = [column for column in range(table.width) if column not in table.blank]
     if not table.names and len(filled) == count:
@@ -182,18 +175,18 @@ def _read_array(array: StoredArray, form: Form) -> Iterator[Named]:
         wanted = "whole numbers from 0 to 255" if form.dtype == "uint8" else "scaled values, not on 0 to 255"
         raise DataError(f"{array.name} is not scaled as the training data was: the model was trained on {wanted}")
     elif len(stored) > 1:
-        layout = image_layout(stored, form.dtype, array.name)
+        layout = source.image_layout(stored, form.dtype, array.name)
     else:
-        layout = flat_layout(first, _flat_shape(math.prod(stored), form, array.name), form.dtype)
+        layout = source.flat_layout(first, _flat_shape(math.prod(stored), form, array.name), form.dtype)
     for index, sample in enumerate(chain.from_iterable(input_blocks(array))):
         if (values := finite_sample(sample, layout)) is None:
-            raise DataError(f"{array.name}[{index}] has {NOT_FINITE}")
+            raise DataError(f"{array.name}[{index}] has {source.NOT_FINITE}")
         yield f"{array.name}[{index}]", values
 
 
 def _flat_shape(count: int, form: Form, name: str) -> tuple[int, ...]:
     if count == math.prod(form.shape):
         return tuple(form.shape)
-    if shape := square_shape(count):
+    if shape := source.square_shape(count):
         return shape
     raise DataError(f"{name} has {count:,} values for each sample, but the model takes images of {form.shape}")

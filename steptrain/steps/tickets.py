@@ -61,7 +61,6 @@ def read_report(run: RunFolder, key: str) -> JobReport | None:
     return run.read_intact(JobReport, f"job-reports/{key}")  # if damaged, the job counts as lost, and is replaced
 
 
-def report(run: RunFolder, key: str, result: StepResult | None = None, started_at: float | None = None) -> JobReport:
+def report(run: RunFolder, key: str, result: StepResult | None = None, started_at: float | None = None) -> None:
     record = JobReport(started_at=started_at or time.time(), result=result.to_json() if result else None)
     run.write(f"job-reports/{key}", record)
-    return record

@@ -9,15 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from steptrain.data.images.decoding import (
-    BadImageError,
-    Decoded,
-    Frame,
-    NotAnImageError,
-    Size,
-    decode,
-    is_image,
-)
+from steptrain.data.images import decoding
+from steptrain.data.images.decoding import BadImageError, Decoded, Frame, Size, decode
 from steptrain.data.names import Shortlist, is_hidden, normal_label, plural, split_of
 from steptrain.data.source import DataProblem, RawSample
 from steptrain.errors import DataError
@@ -63,7 +56,7 @@ class Photos:
                 if result.guess:
                     guesses[result.guess].add(photo.origin)
                 yield RawSample(result.values, photo.label, photo.origin, photo.split, photo.file)
-            elif isinstance(result, NotAnImageError) and not photo.listed:
+            elif isinstance(result, decoding.NotAnImageError) and not photo.listed:
                 others.add(photo.origin)
             else:
                 yield DataProblem(f"{photo.origin} {result}")
@@ -133,7 +126,7 @@ def walk(folder: Path, prefix: str, label: str = "", split: str = "train") -> It
 
 def holds_images(folder: Path) -> bool:
     """True if there is an image at any depth. An unreadable folder counts, so that reading it reports why."""
-    return any(isinstance(found, DataProblem) or is_image(found.file) for found in walk(folder, ""))
+    return any(isinstance(found, DataProblem) or decoding.is_image(found.file) for found in walk(folder, ""))
 
 
 def _children(folder: Path) -> Children:
@@ -216,7 +209,7 @@ class ClassFolders(Photos):
 
     def _note_unused(self, folder: Path, used: list[str], where: str) -> None:
         found, prefix = children(folder), self._shown(folder)
-        if loose := Shortlist(prefix + name for name in found.files if is_image(str(folder / name))):
+        if loose := Shortlist(prefix + name for name in found.files if decoding.is_image(str(folder / name))):
             self.warnings.append(f"Left out {plural(loose.count, 'image')} {where}: {loose}.")
         others = sorted(set(found.folders) - set(used))
         if unused := Shortlist(f"{prefix}{name}/" for name in others):

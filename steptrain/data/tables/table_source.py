@@ -10,19 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steptrain.data import source
 from steptrain.data.names import is_missing, normal
 from steptrain.data.options import PackOptions
-from steptrain.data.source import (
-    MIN_GUESSED_PIXELS,
-    DataProblem,
-    RawSample,
-    Source,
-    ValueLayout,
-    are_bytes,
-    flat_layout,
-    not_classes,
-    square_shape,
-)
+from steptrain.data.source import DataProblem, RawSample, Source, ValueLayout
 from steptrain.data.tables import cells
 from steptrain.data.tables.columns import Columns, choose_columns, data_columns, match_names
 from steptrain.data.tables.table import Row, Table, quoted
@@ -86,7 +77,7 @@ def _in_pixel_order(table: Table, columns: Columns) -> Columns:
     names = table.names
     if not names or not all(_PIXEL_NAME.fullmatch(names[column]) for column in columns.features):
         return columns
-    if square_shape(count := len(columns.features)) is None:
+    if source.square_shape(count := len(columns.features)) is None:
         table.warnings.append(f"{table.name}: {count:,} pixels make no square image, so they were read as features.")
     numbers = {column: [float(digits) for digits in re.findall(r"\d+", names[column])] for column in columns.features}
     return Columns(sorted(numbers, key=numbers.__getitem__), columns.label)
@@ -94,18 +85,18 @@ def _in_pixel_order(table: Table, columns: Columns) -> Columns:
 
 def _find_layout(table: Table, features: list[int]) -> ValueLayout:
     as_features = ValueLayout((len(features),), "float32")
-    if (shape := square_shape(len(features))) is None:
+    if (shape := source.square_shape(len(features))) is None:
         return as_features
     names = table.names_of(features)
     called_pixels = bool(names) and all(map(_PIXEL_NAME.fullmatch, names))
     only_numbered = len({re.sub(r"\d+", "", name) for name in names}) <= 1
-    if not called_pixels and not (only_numbered and len(features) >= MIN_GUESSED_PIXELS):
+    if not called_pixels and not (only_numbered and len(features) >= source.MIN_GUESSED_PIXELS):
         return as_features
     rows = surveyed_values(table, features)
-    in_bytes = not rows.size or are_bytes(rows).all(axis=1).mean() >= _MIN_PIXEL_ROW_SHARE
+    in_bytes = not rows.size or source.are_bytes(rows).all(axis=1).mean() >= _MIN_PIXEL_ROW_SHARE
     if not called_pixels and not (in_bytes and rows.max(initial=0) > 1):
         return as_features
-    layout = flat_layout(rows, shape, "uint8" if in_bytes else "float32")
+    layout = source.flat_layout(rows, shape, "uint8" if in_bytes else "float32")
     if not called_pixels or shape[0] > 1:
         table.warnings.append(f"{table.name}: rows of {len(features):,} values were read as {layout.describe()}.")
     return layout
@@ -178,7 +169,9 @@ class ValueReader:
             return None
 
     def _in_range(self, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
-        return are_bytes(numbers) if self._layout.dtype == "uint8" else np.abs(numbers) <= np.finfo(np.float32).max
+        return (
+            source.are_bytes(numbers) if self._layout.dtype == "uint8" else np.abs(numbers) <= np.finfo(np.float32).max
+        )
 
     def _explain(self, row: Row, column: int, more: int) -> DataProblem:
         cell = row.cells[column]
@@ -202,7 +195,7 @@ class _LabelReader:
         self._mostly_numbers = self._numeric and sum(not cells.is_number(cell) for cell in self._counts) <= 2
         fractions = [cell for cell in self._counts if self._is_fraction(cell)]
         if self._numeric and len(fractions) > 1:
-            raise not_classes(f"{table.name}: {table.title(column)}", fractions[0])
+            raise source.not_classes(f"{table.name}: {table.title(column)}", fractions[0])
 
     def read(self, row: Row) -> str | DataProblem:
         cell = row.cells[self._column]

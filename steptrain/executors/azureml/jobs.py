@@ -22,14 +22,7 @@ from azure.storage.blob import BlobClient
 
 from steptrain.errors import SettingError, SteptrainError, UnavailableError
 from steptrain.executors.azureml.command import Placement, command_job, place
-from steptrain.executors.azureml.workspace import (
-    CONFIG,
-    ENVIRONMENT,
-    RESOURCE_GROUP,
-    SUBSCRIPTION,
-    WORKSPACE,
-    Workspace,
-)
+from steptrain.executors.azureml.workspace import CONFIG, ENVIRONMENT, NOT_FOUND_CODES, Workspace
 from steptrain.executors.remote.backend import Backend, JobStatus, Submission
 from steptrain.spec.schema import ResourcesSpec
 from steptrain.store import Store
@@ -44,13 +37,6 @@ _DEADLINE_SECONDS = 50.0
 _PAUSES_SECONDS = (1.0, 3.0)
 _LONGEST_PAUSE_SECONDS = 10
 _TRANSIENT_STATUSES = {408, 409, 429}
-_NOT_FOUND_CODES = {
-    "SubscriptionNotFound": (SUBSCRIPTION, "subscription"),
-    "InvalidSubscriptionId": (SUBSCRIPTION, "subscription"),
-    "ResourceGroupNotFound": (RESOURCE_GROUP, "resource group"),
-    "ResourceNotFound": (WORKSPACE, "workspace"),
-    "ParentResourceNotFound": (WORKSPACE, "workspace"),
-}
 # These log each request's address.
 _NOISY_LOGGERS = ("azure.ai.ml", "azure.identity", "azure.core.pipeline.policies.http_logging_policy")
 # Addresses, resource ids, and JSON in Base64, which is what a token and a job's settings are.
@@ -166,8 +152,8 @@ def _translate(workspace: Workspace, error: AzureError) -> SteptrainError:
             "ran `az login`, needs the role AzureML Data Scientist on the workspace, and a network path to its storage",
             field=IDENTITY,
         )
-    if code in _NOT_FOUND_CODES:
-        name, what = _NOT_FOUND_CODES[code]
+    if code in NOT_FOUND_CODES:
+        name, what = NOT_FOUND_CODES[code]
         name = CONFIG if workspace.from_config else name
         return SettingError(f"{name}: Azure has no such {what}, or the host's identity may not see it", field=name)
     reason = error.error.message if error.error else error.reason

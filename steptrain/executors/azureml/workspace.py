@@ -17,6 +17,14 @@ COMPUTE = "STEPTRAIN_AZUREML_COMPUTE"
 IMAGE = "STEPTRAIN_AZUREML_IMAGE"
 ENVIRONMENT = "STEPTRAIN_AZUREML_ENVIRONMENT"
 
+# For each of Azure's error codes, the setting to blame and what it names.
+NOT_FOUND_CODES = {
+    "SubscriptionNotFound": (SUBSCRIPTION, "subscription"),
+    "InvalidSubscriptionId": (SUBSCRIPTION, "subscription"),
+    "ResourceGroupNotFound": (RESOURCE_GROUP, "resource group"),
+    "ResourceNotFound": (WORKSPACE, "workspace"),
+    "ParentResourceNotFound": (WORKSPACE, "workspace"),
+}
 _CONFIG_KEYS = {SUBSCRIPTION: "subscription_id", RESOURCE_GROUP: "resource_group", WORKSPACE: "workspace_name"}
 _SCOPE = re.compile(r"(?i)/subscriptions/([^/]+)/resourceGroups/([^/]+)/providers/[^/]+/workspaces/([^/]+)/?")
 _FORMS = {

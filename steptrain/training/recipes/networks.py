@@ -80,8 +80,7 @@ def _built_in(name: str) -> Callable[..., nn.Module]:
 def _check_fits(model: nn.Module) -> None:
     """Refuse at once what would be killed for memory again and again."""
     needed = _COPIES_IN_MEMORY * sum(parameter.nbytes for parameter in model.parameters())
-    available = usable_memory_bytes()
-    if available is not None and needed > available:
+    if needed > (available := usable_memory_bytes()):
         raise InputError(
             f"model.args: training this model takes about {needed / 1e9:,.1f} GB, and the host has "
             f"{available / 1e9:,.1f} GB. Use smaller layers or a larger host",

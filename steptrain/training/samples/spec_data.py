@@ -88,7 +88,7 @@ class SpecData:
         packed = self._packed
         for warning in packed.warnings:
             self.warn(warning)
-        keep_bytes = (usable_memory_bytes() or 2**32) // 8 // self.local_workers
+        keep_bytes = usable_memory_bytes() // 8 // self.local_workers
 
         def open_splits() -> dict[str, Samples]:
             return {

@@ -5,7 +5,6 @@ import gc
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
@@ -33,18 +32,6 @@ _CROWDED_MEMORY = 0.8
 _MAX_WARNINGS = 8
 _MAX_WARNING = 1000
 _MAX_PRINTED = 2000
-
-
-@dataclass(frozen=True)
-class _Costs:
-    """In seconds."""
-
-    start: float
-    batch: float
-    validation: float
-    evaluation: float
-    checkpoint: float
-    restore: float
 
 
 def dry_run(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
@@ -81,16 +68,15 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     context.tick()
     began = context.clock()
     Loop(runtime, spec, state.SavedModel.decode(model), state.SavedTraining.decode(optimizer))
+    restore_seconds = context.clock() - began
 
-    costs = _Costs(
-        start=start_seconds + max(0, sum(timings) - len(timings) * batch_seconds),
-        batch=batch_seconds,
-        validation=scoring.get("validation", 0),
-        evaluation=scoring.get("test", scoring.get("validation", 0)),
-        checkpoint=checkpoint_seconds,
-        restore=context.clock() - began,
-    )
-    steps, total_seconds = _scale_up(spec, batches, epochs, costs)
+    start_seconds += max(0, sum(timings) - len(timings) * batch_seconds)
+    training_seconds = batches * batch_seconds + epochs * scoring.get("validation", 0)
+    steps, periodic = _count_checkpoints(spec, batches, epochs, training_seconds)
+    # Each step but the first restores a checkpoint, and so does the evaluation.
+    handover_seconds = steps * (checkpoint_seconds + restore_seconds) + periodic * checkpoint_seconds
+    evaluation_seconds = scoring.get("test", scoring.get("validation", 0))
+    total_seconds = start_seconds + training_seconds + handover_seconds + evaluation_seconds
     peak_bytes = peak_memory_bytes()
     warnings = [*_concerns(context, spec, total_seconds, peak_bytes), *warnings]
     found = Estimate(
@@ -152,23 +138,20 @@ def _timed(context: StepContext, work: Callable[[], None]) -> float:
     return context.clock() - began
 
 
-def _scale_up(spec: Spec, batches: int, epochs: int, costs: _Costs) -> tuple[int, float]:
-    """The whole run's steps and seconds."""
-    training = batches * costs.batch + epochs * costs.validation
+def _count_checkpoints(spec: Spec, batches: int, epochs: int, seconds: float) -> tuple[int, float]:
+    """The steps and the periodic checkpoints of a run that trains for this long."""
     steps = max(
         1,
         math.ceil(epochs / (spec.step.epochs or math.inf)),
         math.ceil(batches / (spec.step.batches or math.inf)),
-        min(batches, math.ceil(training / (spec.step.seconds or math.inf))),
+        min(batches, math.ceil(seconds / (spec.step.seconds or math.inf))),
     )
     policy = spec.checkpoint
-    periodic = max(training // (policy.every_seconds or math.inf), batches // (policy.every_batches or math.inf))
-    # Each step but the first restores a checkpoint, and so does the evaluation.
-    handovers = steps * (costs.checkpoint + costs.restore) + min(batches, periodic) * costs.checkpoint
-    return steps, costs.start + training + handovers + costs.evaluation
+    periodic = max(seconds // (policy.every_seconds or math.inf), batches // (policy.every_batches or math.inf))
+    return steps, min(batches, periodic)
 
 
-def _concerns(context: StepContext, spec: Spec, total_seconds: float, peak_bytes: int | None) -> list[str]:
+def _concerns(context: StepContext, spec: Spec, total_seconds: float, peak_bytes: int) -> list[str]:
     concerns = []
     if spec.resources.is_remote:
         concerns.append(f"The figures are this host's, and the run will train on {spec.resources.executor}.")
@@ -176,7 +159,6 @@ def _concerns(context: StepContext, spec: Spec, total_seconds: float, peak_bytes
         concerns.append(f"The figures are for one worker with the whole batch, and the run will have {workers}.")
     if total_seconds > (limit := limits.limit_seconds(spec, context.settings)):
         concerns.append(f"The run would reach its compute limit of {limit / 3600:g} hours before its end.")
-    usable = usable_memory_bytes()
-    if peak_bytes and usable and peak_bytes > _CROWDED_MEMORY * usable:
+    if peak_bytes > _CROWDED_MEMORY * (usable := usable_memory_bytes()):
         concerns.append(f"The run needs most of the host's {usable / 1e9:,.1f} GB of memory. Set micro_batch_size.")
     return concerns

@@ -102,7 +102,8 @@ def test_a_recipe_with_its_own_data_is_sent_to_load_model(letters_run, desk):
 def test_users_text_stays_text_in_a_spreadsheet_and_inert_in_a_terminal(tmp_path):
     risky = ["=1+1", "+A1", "-A1", "@SUM(A1)", " =A1", "\t=A1", "\uff1dA1", "007", "1e5", "3/4"]
     harmless = ["猫", 'a;=b,"c"\n', "\x1b[2J", "7.png", -1]
-    with Predictions() as spooled:
+    with (tmp_path / "spool").open("w+", encoding="ascii") as spool:
+        spooled = Predictions(spool)
         for text in (*risky, *harmless):
             spooled.add((str(text), text, 0.5))
         spooled.write_csv(tmp_path / "labels.csv")
