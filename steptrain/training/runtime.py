@@ -16,7 +16,7 @@ from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.sources import Sources
 from steptrain.training.state import SavedModel
-from steptrain.training.team import Team
+from steptrain.training.workers import Team
 from steptrain.uploads.chunks import store_fetch
 
 

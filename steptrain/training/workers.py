@@ -1,19 +1,40 @@
-"""Joining the data-parallel workers of a step in torch's default process group, and a worker's place among them."""
+"""A step's data-parallel workers: joining them in torch's default process group, and the messages between them.
 
+The first worker is the leader: it alone decides, and writes the store.
+
+A worker may fail at any line, and must then join the collective that the others wait in. So there are only two
+kinds, and every worker always knows which comes next: the reduction of gradients while the workers train batch after
+batch, and otherwise an exchange of JSON. They switch to reductions after an order, and back by a vote in a reduction.
+"""
+
+import contextlib
+import json
 import os
+import struct
 import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import distributed
 
 from steptrain.errors import SettingError, UnavailableError
 from steptrain.spec.schema import ResourcesSpec
+from steptrain.steps.attempt import StepContext
+from steptrain.steps.payloads import StepResult
+from steptrain.training.failures import FailedElsewhere
 
 # limits.stall_seconds is what ends a step that hangs, so torch's own limit must not come first.
 _TIMEOUT = timedelta(days=1)
 _LOOPBACK = {"linux": "lo", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo0")
+# Most messages fit, and then cost one collective and not two.
+_FIRST_BYTES = 1024
+_LENGTH = struct.Struct("<Q")
+_PRINT_SECONDS = 1.0
 
 
 class Place(NamedTuple):
@@ -84,3 +105,142 @@ def _number(name: str, default: int) -> int:
     if text and not text.isdecimal():
         raise SettingError(f"{name} must be a whole number, not {text!r}", field=name)
     return int(text) if text else default
+
+
+class WorkerLostError(UnavailableError):
+    """The process group is broken, and cannot be used again."""
+
+
+class WorkFinished(BaseException):
+    """Raised in a follower, wherever it is, when the work is over. Only the result is still to come."""
+
+
+class Team:
+    """With one worker, nothing here costs anything."""
+
+    def __init__(self, step: StepContext | None = None) -> None:
+        """Without a step's context, the team is this process alone."""
+        self.place = place() if step else Place()
+        self.rank, self.size = self.place.rank, self.place.size
+        self.awaiting_order = True
+        """Whether the followers wait for an order before their next batch."""
+        self.leader_needs_sync: Callable[[], bool] = bool
+        self.leave_reductions: Callable[[], None] | None = None
+        """Set while a reduction comes next. It takes part in that one, only to vote for an exchange."""
+        self.lost: WorkerLostError | None = None
+        self._step, self._over = step, self.size == 1
+        self._printed: deque[str] = deque()
+        self._printed_at = time.monotonic()
+        if step is not None and self.size > 1 and self.rank == 0:
+            own = step.printed
+            step.printed = lambda: self._take_printed() + own()
+
+    def needs_sync(self) -> bool:
+        """True if the workers should sync after this batch."""
+        if self.rank == 0:
+            return self.leader_needs_sync()
+        assert self._step is not None
+        if time.monotonic() > self._printed_at + _PRINT_SECONDS:
+            self._note_printed(self._step)
+        return bool(self._printed or self._step.interruption)
+
+    def order(self, kind: str, **details: Any) -> None:
+        if self.size > 1:
+            self.exchange({"kind": kind, **details})
+
+    def next_order(self) -> dict[str, Any]:
+        order: dict[str, Any] = self.exchange()[0]
+        return order
+
+    def exchange(self, value: Any = None) -> list[Any]:
+        """Every worker's JSON value, by rank. Raises FailedElsewhere in the leader, and WorkFinished in a follower."""
+        return [value] if self.size == 1 else self._exchange({"value": value})
+
+    def finish(self, failure: tuple[StepResult, str] | None = None) -> None:
+        """End the work for all. A follower gives the failure that makes it do so."""
+        if not self._over and self.lost is None:
+            with contextlib.suppress(WorkFinished):
+                self._exchange({"over": True, "failure": failure and [failure[0].to_json(), failure[1]]})
+
+    def share_result(self, result: StepResult | None, kind: type[StepResult]) -> StepResult:
+        """The leader's result, for every worker."""
+        with contextlib.suppress(FailedElsewhere):  # the leader's result came first
+            self.finish()
+        return kind.model_validate_json(self.share(json.dumps(result.to_json()).encode() if result else b""))
+
+    def share(self, data: bytes, source: int = 0) -> bytes:
+        """One worker's bytes. Call it only straight after a collective, so that none can have failed since."""
+        with self.collective():
+            length = torch.tensor([len(data)], device=self._device)
+            distributed.broadcast(length, source)
+            carrier = self._as_tensor(data if self.rank == source else b"", int(length))
+            distributed.broadcast(carrier, source)
+            return carrier.cpu().numpy().tobytes()
+
+    @contextlib.contextmanager
+    def collective(self) -> Iterator[None]:
+        """Wrap every collective in this, to turn a broken connection into WorkerLostError."""
+        if self.lost is not None:
+            raise self.lost
+        try:
+            yield
+        except RuntimeError as error:
+            self.lost = WorkerLostError(f"worker {self.rank} lost its connection to the others: {error}")
+            raise self.lost from error
+
+    def _exchange(self, message: dict[str, Any]) -> list[Any]:
+        step = self._step
+        assert step is not None
+        if self.leave_reductions is not None:
+            self.leave_reductions()
+        if self.rank > 0:
+            self._note_printed(step)
+            message |= {"printed": self._take_printed(), "interruption": step.interruption}
+        messages = [json.loads(data) for data in self._gather(json.dumps(message).encode())]
+        self._over = any(each.get("over") for each in messages)
+        if self.rank > 0 and self._over:
+            raise WorkFinished
+        for rank, each in enumerate(messages[1:], 1) if self.rank == 0 else ():
+            shown = (line.rstrip().rpartition("\r")[2] for line in each["printed"].split("\n"))
+            self._printed.extend(f"[worker {rank}] {line}\n" for line in shown if line)
+            step.interruption = step.interruption or each["interruption"]
+        for rank, each in enumerate(messages):
+            if failure := each.get("failure"):
+                raise FailedElsewhere(rank, StepResult.model_validate(failure[0]), failure[1])
+        return [each.get("value") for each in messages]
+
+    def _gather(self, data: bytes) -> list[bytes]:
+        framed = _LENGTH.pack(len(data)) + data
+        parts = self._gather_evenly(framed[:_FIRST_BYTES], _FIRST_BYTES)
+        ends = [_LENGTH.size + _LENGTH.unpack_from(part)[0] for part in parts]
+        if max(ends) > _FIRST_BYTES:
+            rests = self._gather_evenly(framed[_FIRST_BYTES:], max(ends) - _FIRST_BYTES)
+            parts = [part + rest for part, rest in zip(parts, rests, strict=True)]
+        return [part[_LENGTH.size : end] for part, end in zip(parts, ends, strict=True)]
+
+    def _gather_evenly(self, data: bytes, length: int) -> list[bytes]:
+        with self.collective():
+            own = self._as_tensor(data, length)
+            parts = [torch.empty_like(own) for _ in range(self.size)]
+            distributed.all_gather(parts, own)
+            return [part.cpu().numpy().tobytes() for part in parts]
+
+    def _as_tensor(self, data: bytes, length: int) -> torch.Tensor:
+        return torch.from_numpy(np.frombuffer(data.ljust(length), np.uint8).copy()).to(self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.place.gpu if distributed.get_backend() == "nccl" else torch.device("cpu")
+
+    def _note_printed(self, step: StepContext) -> None:
+        self._printed_at = time.monotonic()
+        if text := step.settings.mask(step.printed()):
+            self._printed.append(text)
+
+    def _take_printed(self) -> str:
+        """The heartbeat's thread calls it too."""
+        pieces = []
+        with contextlib.suppress(IndexError):
+            while True:
+                pieces.append(self._printed.popleft())
+        return "".join(pieces)

@@ -1,28 +1,38 @@
-"""Writing a trained model in forms that need no steptrain, with a JSON file beside it that says how to feed it."""
+"""Writing a trained model as safetensors, pt or ONNX, with a JSON file beside it that says how to feed it."""
 
 import contextlib
 import hashlib
+import io
 import json
+import logging
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import nn
+from torch.utils import _pytree as pytree
 
 import steptrain
-from steptrain.errors import ConflictError, InputError
+from steptrain.errors import ConflictError, InputError, SteptrainError
 from steptrain.spec.materials import ModelSpec
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 from steptrain.system.installation import require_extra
 from steptrain.training.adapters import adapter_for
-from steptrain.training.inference import onnx_export
-from steptrain.training.inference.trained import Trained, own_traceback
+from steptrain.training.inference.trained import Rebuilt, Trained, own_traceback
 from steptrain.training.learner import fine_tuning
 from steptrain.training.recipes.recipe import overrides
+from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
+
+# The tracer takes a size of 0 or 1 for a constant. This one is also unlike most sizes that are not the batch's.
+_EXAMPLE_SAMPLES = 5
+_MAX_REASON = 600
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def export(trained: Trained, file: Path, format: str, origin: Mapping[str, Any]) -> list[Path]:
@@ -60,8 +70,8 @@ def _write_model(trained: Trained, file: Path, format: str) -> dict[str, Any]:
     if format == "onnx" or may_export_files:
         with trained.rebuilt() as built:
             if format == "onnx":
-                graph = onnx_export.convert(built, trained.saved.preprocessing)
-                signature = onnx_export.signature(graph)
+                graph = _trace(built, trained.saved.preprocessing)
+                signature = _signature(graph)
             with own_traceback("the recipe's export failed"):
                 built.recipe.export(built.model, file.parent)
             if built.has_own_inputs and trained.saved.preprocessing:
@@ -158,3 +168,95 @@ def _move(source: Path, target: Path) -> None:
 def _sha256(file: Path) -> str:
     with file.open("rb") as source:
         return hashlib.file_digest(source, "sha256").hexdigest()
+
+
+class _Called(BaseException):
+    """Ends the recipe's code at its call of the model, past any `except Exception` of its own."""
+
+
+def _trace(built: Rebuilt, preprocessing: Preprocessing | None) -> torch.onnx.ONNXProgram:
+    """Trace the model into an ONNX graph that takes batches of any size."""
+    with own_traceback("no example input could be made for ONNX"):
+        args, kwargs = _example(built, preprocessing)
+        with torch.no_grad():
+            output = built.model(*args, **kwargs)
+    inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    batch = torch.export.Dim("batch")
+    for tensor in inputs:
+        if _EXAMPLE_SAMPLES in tensor.shape:
+            shapes[tensor] = {tensor.shape.index(_EXAMPLE_SAMPLES): batch}
+    try:
+        with _quietly():
+            graph = torch.onnx.export(
+                built.model,
+                args,
+                kwargs=kwargs,
+                dynamo=True,
+                dynamic_shapes=shapes.dynamic_shapes(built.model, args, kwargs),  # type: ignore[no-untyped-call]
+                input_names=["input"] if len(inputs) == 1 else None,
+                output_names=["output"] if isinstance(output, torch.Tensor) else None,
+                verbose=False,
+            )
+    except Exception as error:
+        cause = error.__cause__ or error  # the exporter's own message is a page of advice to its developers
+        raise _refusal(f"{type(cause).__name__}: {str(cause).strip().splitlines()[0][:_MAX_REASON]}") from error
+    assert graph is not None
+    if len(shapes) and all(isinstance(size, int) for value in _signature(graph)["inputs"] for size in value["shape"]):
+        raise _refusal("its forward method depends on the size of the batch")
+    return graph
+
+
+def _signature(graph: torch.onnx.ONNXProgram) -> dict[str, Any]:
+    def describe(value: Any) -> dict[str, Any]:
+        shape = [size if isinstance(size, int) else str(size) for size in value.shape or ()]
+        return {"name": value.name, "dtype": value.dtype and value.dtype.numpy().name, "shape": shape}
+
+    return {
+        "inputs": [*map(describe, graph.model.graph.inputs)],
+        "outputs": [*map(describe, graph.model.graph.outputs)],
+    }
+
+
+def _example(built: Rebuilt, preprocessing: Preprocessing | None) -> Arguments:
+    """What the recipe passes to the model when it scores a batch."""
+    batch: Any
+    if preprocessing is None or built.has_own_inputs:
+        samples = built.training_samples()
+        batch = samples.fetch(torch.arange(_EXAMPLE_SAMPLES) % len(samples), CPU)
+    else:
+        batch = torch.zeros(_EXAMPLE_SAMPLES, *preprocessing.shape), torch.zeros(_EXAMPLE_SAMPLES, dtype=torch.int64)
+    calls: list[Arguments] = []
+
+    def intercept(_model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append((args, kwargs))
+        raise _Called
+
+    if not isinstance(built.model, torch.jit.ScriptModule):  # which takes no hooks
+        hook = built.model.register_forward_pre_hook(intercept, with_kwargs=True, prepend=True)
+        with hook, contextlib.suppress(_Called), torch.no_grad():
+            built.recipe.metrics(built.model, batch)
+    example: Arguments = calls[0] if calls else ((batch[0] if isinstance(batch, tuple | list) else batch,), {})
+    # The tracer would take a tensor that is passed twice for one input.
+    copied: Arguments = pytree.tree_map_only(torch.Tensor, torch.clone, example)
+    return copied
+
+
+def _refusal(reason: str) -> SteptrainError:
+    return SteptrainError(f"the model cannot be exported to ONNX ({reason}). Export it as safetensors or pt")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter prints, logs and warns about its own workings, and on failure prints the graph so far."""
+    disabled, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable()
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(sink),
+            contextlib.redirect_stderr(sink),
+        ):
+            yield
+    finally:
+        logging.disable(disabled)

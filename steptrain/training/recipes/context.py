@@ -11,9 +11,8 @@ from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
 from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
-from steptrain.training.samples.sources import Sources
-from steptrain.training.samples.spec_data import SpecData
-from steptrain.training.team import Team
+from steptrain.training.samples.sources import Sources, SpecData
+from steptrain.training.workers import Team
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RunRef, S
 from steptrain.training import failures
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.runtime import Runtime
-from steptrain.training.team import Team, WorkerLostError
-from steptrain.training.work import estimate, evaluation, follower, standalone
+from steptrain.training.work import evaluation, follower, standalone
 from steptrain.training.work.step import Step
+from steptrain.training.workers import Team, WorkerLostError
 
 
 def uses_gpu() -> bool:
@@ -41,7 +41,7 @@ def execute(context: StepContext, request: WorkRequest, default: type[Recipe] = 
 
 def _lead(runtime: Runtime, request: WorkRequest) -> StepResult:
     if isinstance(request, EstimateRequest):
-        return estimate.dry_run(runtime, request)
+        return standalone.dry_run(runtime, request)
     try:
         if request.run is not None:
             return _in_run(runtime, request.run, request)

@@ -11,8 +11,8 @@ from steptrain.training import failures, state
 from steptrain.training.cursor import Scoring
 from steptrain.training.loop import Driver, Loop
 from steptrain.training.runtime import Runtime
-from steptrain.training.team import WorkFinished
 from steptrain.training.work.evaluation import Evaluation
+from steptrain.training.workers import WorkFinished
 
 
 def follow(runtime: Runtime, request: WorkRequest) -> None:

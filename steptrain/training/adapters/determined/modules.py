@@ -1,4 +1,4 @@
-"""Makes `import determined` work for a trial, and only while a process runs one."""
+"""What a trial finds only while a process runs one: `import determined`, and MNIST from the data folder."""
 
 import contextlib
 import functools
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
-from steptrain.training.adapters.determined import api, mnist
+import torch
+
+from steptrain.training.adapters.determined import api
 from steptrain.training.adapters.determined.context import PyTorchTrialContext
 from steptrain.training.recipes.context import RecipeContext
 
@@ -39,7 +41,7 @@ def provided(context: RecipeContext) -> Iterator[None]:
     theirs = take_out()
     sys.modules.update(_modules())
     try:
-        with mnist.from_the_data_folder(context):
+        with _mnist_from_the_data_folder(context):
             yield
     finally:
         take_out()
@@ -56,3 +58,31 @@ def explaining_missing_imports() -> Iterator[None]:
             raise
         member = "" if isinstance(error, ModuleNotFoundError) else f".{str(error).split(chr(39))[1]}"
         raise api.unsupported(f"{error.name}{member}") from None
+
+
+@contextlib.contextmanager
+def _mnist_from_the_data_folder(context: RecipeContext) -> Iterator[None]:
+    """Tutorials keep MNIST under a root such as /data/mnist. If it is not there, the data folder serves."""
+    from torchvision import datasets
+
+    names = {str(datasets.MNIST.resources): "mnist", str(datasets.FashionMNIST.resources): "fashion-mnist"}
+    base: Any = datasets.MNIST
+    own_check, own_load = base._check_exists, base._load_data
+
+    def stand_in(dataset: Any) -> str | None:
+        """Not for the likes of EMNIST, which inherit these methods and have other files."""
+        return None if own_check(dataset) else names.get(str(dataset.resources))
+
+    def load(dataset: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if (name := stand_in(dataset)) is None:
+            return tuple(own_load(dataset))
+        context.warn(f"{dataset.root} does not hold {name}, so it is taken from the data folder (STEPTRAIN_DATA_DIR).")
+        samples = context.sources.builtin(name)[0 if dataset.train else 1]
+        return samples.inputs.squeeze(1).clone(), samples.labels.clone()
+
+    base._check_exists = lambda dataset: bool(stand_in(dataset)) or own_check(dataset)
+    base._load_data = load
+    try:
+        yield
+    finally:
+        base._check_exists, base._load_data = own_check, own_load
