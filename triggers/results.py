@@ -15,7 +15,8 @@ from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import Record, RunFolder
 from steptrain.search.trial_runs import winner_of
 from steptrain.spec.validation import Strict
-from steptrain.tracking import reporter, table
+from steptrain.tracking import reporter
+from steptrain.tracking.curves import metrics_csv
 from steptrain.tracking.mirror import Link
 from steptrain.views import curves, runs
 from triggers.reconcile import reconcile
@@ -69,7 +70,7 @@ def get_metrics(request: ApiRequest, record: RunRecord) -> Metrics:
 @route(blueprint, "GET", "runs/{id}/metrics.csv", gives="text/csv")
 def get_metrics_csv(request: ApiRequest, record: RunRecord) -> func.HttpResponse:
     """Download a run's metrics, or those of all a search's trials, as CSV"""
-    data = table.metrics_csv(request.store, record)
+    data = metrics_csv(request.store, record)
     headers = {"Content-Disposition": f'attachment; filename="{record.id}-metrics.csv"'} | NO_CACHE
     return func.HttpResponse(data, mimetype="text/csv", charset="utf-8", headers=headers)
 

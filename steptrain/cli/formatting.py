@@ -6,11 +6,9 @@ from datetime import datetime
 from rich.filesize import decimal
 from rich.text import Text
 
-from steptrain.client import Run
+from steptrain.client import Run, display
 from steptrain.client.connection import Json
-from steptrain.client.display import text
-from steptrain.client.display.progress import describe
-from steptrain.client.display.text import Row, duration, facts, number, one_line, printable, status, table
+from steptrain.client.display import Row, duration, facts, number, one_line, printable, status, table
 from steptrain.data.names import plural
 from steptrain.spec.materials import is_reference
 
@@ -50,7 +48,7 @@ def summary(run: Run) -> list[Text]:
 
 
 def trials(run: Run, most_rows: int = _SUMMARY_TRIALS) -> list[Text]:
-    return [*text.trial_table(run.to_json(), most_rows), Text()] if run.trials else []
+    return [*display.trial_table(run.to_json(), most_rows), Text()] if run.trials else []
 
 
 def advice(run: Run, run_args: str) -> list[Text]:
@@ -72,7 +70,7 @@ def advice(run: Run, run_args: str) -> list[Text]:
 
 
 def details(run: Run) -> list[Text]:
-    rows: list[Row] = [("progress", describe(run.to_json()).strip())] if run.status == "running" else []
+    rows: list[Row] = [("progress", display.describe(run.to_json()).strip())] if run.status == "running" else []
     rows.append(("created", _local_time(run.created_at) + (f" by {run.owner}" if run.owner else "")))
     if run.search:
         rows.append(("trial of", run.search))
@@ -136,7 +134,7 @@ def _results(run: Run) -> list[Row]:
         if name != "loss" or "accuracy" not in means
     ]
     if winner := next((trial for trial in run.trials or [] if trial["id"] == result["best_trial"]), None):
-        rows.insert(0, ("best trial", f"{winner['id']}: {text.describe_trial(run.to_json(), winner)}"))
+        rows.insert(0, ("best trial", f"{winner['id']}: {display.describe_trial(run.to_json(), winner)}"))
     else:
         epochs += f", in {plural(len(run.steps), 'step')}"
     rows += [("final loss", number(result["final_loss"])), ("epochs", epochs)]

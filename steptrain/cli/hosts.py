@@ -23,7 +23,7 @@ from steptrain.cli.options import AsJson, Host, Key
 from steptrain.cli.output import FAILED, output
 from steptrain.client import remote
 from steptrain.client.connection import ApiCall, Connection
-from steptrain.client.display.text import printable
+from steptrain.client.display import printable
 from steptrain.client.remote import Remote
 from steptrain.control.findings import Finding, Health
 from steptrain.embedded import launcher

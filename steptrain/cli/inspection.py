@@ -9,8 +9,7 @@ from pathlib import Path
 from rich.text import Text
 
 from steptrain.cli.output import output
-from steptrain.client.display.progress import TaskLine
-from steptrain.client.display.text import one_line, table
+from steptrain.client.display import TaskLine, one_line, table
 from steptrain.client.upload.prepare import pack_options
 from steptrain.client.upload.weights import preprocessing_of
 from steptrain.data.builtin.catalog import Dataset

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from steptrain.client.display.text import printable
+from steptrain.client.display import printable
 from steptrain.errors import ConflictError, InputError, NotFoundError, SteptrainError
 
 FAILED = 1

@@ -20,8 +20,7 @@ from steptrain.cli.options import AsJson, Host, Key, RunId
 from steptrain.cli.output import output
 from steptrain.client import Client, results
 from steptrain.client.connection import connect
-from steptrain.client.display.progress import TaskLine
-from steptrain.client.display.text import one_line
+from steptrain.client.display import TaskLine, one_line
 from steptrain.client.upload.paths import shown
 from steptrain.data.names import plural
 from steptrain.errors import InputError

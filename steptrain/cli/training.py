@@ -15,8 +15,7 @@ from steptrain.cli.output import FAILED, INTERRUPTED, output
 from steptrain.client import Run
 from steptrain.client.client import control_call, fetch_run, start_run
 from steptrain.client.connection import ApiCall, Connection, Json, Poller
-from steptrain.client.display.progress import LIVE
-from steptrain.client.display.text import duration, facts
+from steptrain.client.display import LIVE, duration, facts
 from steptrain.client.remote import Remote, choose_remote
 from steptrain.client.source import SpecSource
 from steptrain.data.names import plural

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from steptrain.client import results
 from steptrain.client.connection import ApiCall, Connection, Json, Poller, connect
-from steptrain.client.display.progress import ProgressLine
+from steptrain.client.display import ProgressLine
 from steptrain.client.remote import Remote
 from steptrain.client.source import GivenSpec, SpecSource
 from steptrain.embedded.launcher import Need, NoHomeError

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_attempt
 
 from steptrain.client.connection import ApiCall, Connection, Json, Transfer
-from steptrain.client.display.progress import TaskLine
+from steptrain.client.display import TaskLine
 from steptrain.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from steptrain.runs.checkpoints import Digest
 from steptrain.spec.validation import field_error

@@ -7,8 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from steptrain.data.arrays.array_source import ArraySource, role_of
-from steptrain.data.arrays.stored import stored_arrays
+from steptrain.data.arrays import ArraySource, role_of, stored_arrays
 from steptrain.data.idx import starts_as_idx
 from steptrain.data.images.decoding import is_image, measure
 from steptrain.data.images.maps import find_maps, find_unnamed_maps, is_map, open_maps

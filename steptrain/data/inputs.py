@@ -10,8 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from steptrain.data import source
-from steptrain.data.arrays.array_source import finite_sample, input_blocks, role_of, stored_dtype
-from steptrain.data.arrays.stored import StoredArray, stored_arrays
+from steptrain.data.arrays import StoredArray, finite_sample, input_blocks, role_of, stored_arrays, stored_dtype
 from steptrain.data.discovery import File, find_files, has_photos
 from steptrain.data.images.decoding import Frame, is_image, quiet_pillow
 from steptrain.data.images.photos import Photo, Photos, holds_images, walk

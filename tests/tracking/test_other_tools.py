@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import steptrain
 from steptrain.errors import InputError, SettingError
-from steptrain.tracking.table import metrics_csv
+from steptrain.tracking.curves import metrics_csv
 from tests.support.desk import DOOMED, Desk, until
 from tests.support.rig import Rig, Tiny
 from tests.support.server import SMALL, Server

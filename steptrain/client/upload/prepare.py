@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from steptrain.client.connection import Connection, Json, Transfer
-from steptrain.client.display.progress import TaskLine
+from steptrain.client.display import TaskLine
 from steptrain.client.upload import weights
 from steptrain.client.upload.paths import absolute, existing, reading, shown
 from steptrain.client.upload.snapshot import LocalBundle, find_project, is_secret, take_snapshot

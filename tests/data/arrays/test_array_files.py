@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from steptrain.data import unpacking
-from steptrain.data.arrays import stored
 from steptrain.errors import DataError
 from tests.support.array_files import Reading, as_read, digits, idx_bytes, write
 
@@ -19,7 +18,7 @@ MNIST = "train-images-idx3-ubyte train-labels-idx1-ubyte t10k-images-idx3-ubyte 
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr(stored, "_BLOCK_BYTES", 5 * 64)
+    monkeypatch.setattr("steptrain.data.arrays._BLOCK_BYTES", 5 * 64)
 
 
 def write_idx(folder, names=MNIST, pack=bytes):

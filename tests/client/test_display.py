@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from steptrain.client.display.progress import ProgressLine
+from steptrain.client.display import ProgressLine
 from tests.support.scripted_host import run_object
 
 WORDS = "50%  step 1  epoch 3/5  loss 0.2500  1m 15s left"

@@ -1,1 +1,0 @@
-"""Progress, tables and values, formatted for people."""

@@ -1,1 +1,0 @@
-"""Arrays in IDX, npy and npz files."""
