@@ -104,13 +104,13 @@ class Serving:
     def run(self, idle_limit_seconds: float | None = None) -> None:
         """Block until the host must stop, or has been idle for that long."""
         while not self.must_stop():
-            if idle_limit_seconds is not None and self._host.idleness.idle_seconds() >= idle_limit_seconds:
+            if idle_limit_seconds is not None and self._host.idle_seconds() >= idle_limit_seconds:
                 return
             self._host.stop_requested.wait(0.2)
 
     def stays_busy(self, seconds: float) -> bool:
         """Whether the host is busy for all of `seconds`. An orchestration outlives its run's end by a moment."""
-        return not wait_until(lambda: not self._host.idleness.busy(), seconds)
+        return not wait_until(lambda: not self._host.busy(), seconds)
 
     def close(self) -> None:
         if self._home.address() == self.address:

@@ -15,11 +15,9 @@ class Idleness:
         self._last_active = time.monotonic()
 
     def busy(self) -> bool:
-        """Whether an orchestration is pending or running, or an activity is executing."""
         return self._has_work or self._open["activity"] > 0
 
     def idle_seconds(self) -> float:
-        """How long ago the host was last busy or served a request, not counting those to /admin."""
         return 0.0 if self._open["request"] or self.busy() else time.monotonic() - self._last_active
 
     def set_has_work(self, has_work: bool) -> None:

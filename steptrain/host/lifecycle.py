@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from azure.durable_functions.models.utils import http_utils
@@ -26,7 +25,6 @@ from steptrain.system.host_config import read_host_config
 _sdk_session_in_use = threading.Lock()
 
 
-@dataclass(eq=False)
 class Host:
     """Runs the function app in `app_root`. All methods are safe to call from any thread but the host's own.
 
@@ -34,17 +32,24 @@ class Host:
     On loopback too it guards /api/NAME/... for each lower-case NAME in `keyed_routes`.
     """
 
-    app_root: Path
-    database: Path
-    key: str = field(repr=False)
-    bind: str = "127.0.0.1"
-    port: int = 0
-    keyed_routes: frozenset[str] = frozenset()
-
-    def __post_init__(self) -> None:
-        self.app_root = self.app_root.resolve()
+    def __init__(
+        self,
+        app_root: Path,
+        database: Path,
+        *,
+        key: str,
+        bind: str = "127.0.0.1",
+        port: int = 0,
+        keyed_routes: frozenset[str] = frozenset(),
+    ) -> None:
         self.stop_requested = threading.Event()
-        self.idleness = Idleness()
+        self._app_root = app_root.resolve()
+        self._database = database
+        self._key = key
+        self._keyed_routes = keyed_routes
+        self._bind = bind
+        self._port = port
+        self._idleness = Idleness()
         self._thread: threading.Thread | None = None
         self._url: concurrent.futures.Future[str] = concurrent.futures.Future()
         self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -74,6 +79,14 @@ class Host:
                 self._stopping.set_result(None)
             self._thread.join()
 
+    def busy(self) -> bool:
+        """Whether an orchestration is pending or running, or an activity is executing."""
+        return self._idleness.busy()
+
+    def idle_seconds(self) -> float:
+        """How long ago the host was last busy or served a request, not counting those to /admin."""
+        return self._idleness.idle_seconds()
+
     def _run(self) -> None:
         # Not asyncio.run(), which at its end waits for every thread that a function has started.
         with closing(asyncio.new_event_loop()) as loop:
@@ -85,29 +98,29 @@ class Host:
                 self._url.set_exception(error)
 
     async def _serve(self) -> None:
-        if not self.key:
+        if not self._key:
             raise SettingError("the host's key must not be empty", field="key")
-        config = read_host_config(self.app_root, os.environ)
+        config = read_host_config(self._app_root, os.environ)
         async with AsyncExitStack() as stack:
-            public = stack.enter_context(listen(self.bind, self.port))
+            public = stack.enter_context(listen(self._bind, self._port))
             rpc = stack.enter_context(listen("127.0.0.1", 0))
-            database = stack.enter_context(closing(Database(self.database, self.idleness)))
+            database = stack.enter_context(closing(Database(self._database, self._idleness)))
             await stack.enter_async_context(_sdk_session())
             stack.push_async_callback(_cancel_other_tasks)
-            stack.enter_context(_importable(self.app_root))
-            app = load_app(self.app_root)
+            stack.enter_context(_importable(self._app_root))
+            app = load_app(self._app_root)
 
             url, loopback, rpc_token = url_of(public), is_loopback(public), secrets.token_hex(16)
-            management = Management(database, app, config.hub_name, None if loopback else self.key)
+            management = Management(database, app, config.hub_name, None if loopback else self._key)
             binding = management.client_binding(url, f"{url_of(rpc)}/{rpc_token}/")
-            invoker = Invoker(self.app_root, binding, config.function_timeout_seconds, (self.key, rpc_token))
-            access = (self.key, loopback, self.keyed_routes)
-            gateway = Gateway(url, *access, rpc_token, app, invoker, management, self.idleness, self.stop_requested)
+            invoker = Invoker(self._app_root, binding, config.function_timeout_seconds, (self._key, rpc_token))
+            access = (self._key, loopback, self._keyed_routes)
+            gateway = Gateway(url, *access, rpc_token, app, invoker, management, self._idleness, self.stop_requested)
             await stack.enter_async_context(serving(rpc, gateway.rpc))
             await stack.enter_async_context(serving(public, gateway.public))
 
             # Last to start and first to stop, so that no failure caused by stopping is ever recorded.
-            engine = Engine(database, app, invoker, self.idleness, config.activity_slots)
+            engine = Engine(database, app, invoker, self._idleness, config.activity_slots)
             engine.start()
             stack.push_async_callback(engine.stop)
             self._url.set_result(url)

@@ -23,33 +23,33 @@ HEADER = "import azure.durable_functions as df\napp = df.DFApp()\n"
 
 
 def test_busy_follows_running_orchestrations_and_executing_activities(app):
-    assert not app.host.idleness.busy()
+    assert not app.host.busy()
     id = app.script({"event": "go"}, gated("a"))
-    assert (app.host.idleness.busy(), app.host.idleness.idle_seconds()) == (True, 0)
+    assert (app.host.busy(), app.host.idle_seconds()) == (True, 0)
     app.post(id, "suspend")
-    assert not app.host.idleness.busy()
+    assert not app.host.busy()
     app.post(id, "resume")
     app.send(id, "go")
     app.await_call("a")
     app.post(id, "terminate")
-    assert app.host.idleness.busy()
+    assert app.host.busy()
     app.open("a")
-    eventually(lambda: not app.host.idleness.busy())
+    eventually(lambda: not app.host.busy())
 
 
 def test_a_host_with_unfinished_work_is_busy_from_its_start(launch):
     app = launch()
     app.script({"event": "go"})
     app.host.stop()
-    assert launch().host.idleness.busy()
+    assert launch().host.busy()
 
 
 def test_requests_reset_idleness_but_status_probes_do_not(app):
-    eventually(lambda: app.host.idleness.idle_seconds() > 0.2)
-    before = app.host.idleness.idle_seconds()
+    eventually(lambda: app.host.idle_seconds() > 0.2)
+    before = app.host.idle_seconds()
     app.request("GET", "/admin/host/status", headers={"x-functions-key": KEY})
-    assert app.host.idleness.idle_seconds() >= before
-    eventually(lambda: app.request("GET", "/api/echo/a").ok and app.host.idleness.idle_seconds() < before)
+    assert app.host.idle_seconds() >= before
+    eventually(lambda: app.request("GET", "/api/echo/a").ok and app.host.idle_seconds() < before)
 
 
 def test_stop_frees_the_port_and_restores_the_import_path(launch):

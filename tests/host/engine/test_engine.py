@@ -179,7 +179,7 @@ def test_the_database_is_no_larger_after_2000_steps_than_after_20(launch, tmp_pa
         database = tmp_path / f"{steps}.db"
         app = launch(database=database)
         id = app.start("Count", {"count": 0, "to": steps})
-        eventually(lambda: not app.host.idleness.busy(), seconds=240)
+        eventually(lambda: not app.host.busy(), seconds=240)
         assert app.output(id) == steps
         app.host.stop()
         return database.stat().st_size

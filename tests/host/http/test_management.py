@@ -96,7 +96,7 @@ def test_a_suspended_instance_holds_its_results_until_resumed(app):
     app.await_call("a")
     assert [app.post(id, "resume"), app.post(id, "suspend"), app.post(id, "suspend")] == [409, 202, 409]
     app.open("a")
-    eventually(lambda: not app.host.idleness.busy())
+    eventually(lambda: not app.host.busy())
     assert (app.status(id)["runtimeStatus"], app.calls()) == ("Suspended", ["a"])
     assert app.post(id, "resume") == 202
     assert app.output(id) == ["a", "b"]
