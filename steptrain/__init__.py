@@ -3,14 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from steptrain.errors import (
-    ConflictError,
-    ForbiddenError,
-    InputError,
-    NotFoundError,
-    SteptrainError,
-    UnavailableError,
-)
+from steptrain.errors import ConflictError, ForbiddenError, InputError, NotFoundError, SteptrainError, UnavailableError
 
 if TYPE_CHECKING:
     from steptrain.client import Client, Run

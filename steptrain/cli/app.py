@@ -46,9 +46,7 @@ def run_command(arguments: list[str]) -> int:
 
 def _build_app() -> typer.Typer:
     app = typer.Typer(
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
     app.callback()(_root)
     for panel, commands in _COMMANDS.items():

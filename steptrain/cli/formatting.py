@@ -78,8 +78,7 @@ def details(run: Run) -> list[Text]:
         rows.append(("forked from", f"{run.parent['id']} at {run.parent['checkpoint']}"))
     rows += (("warning", Text(one_line(warning), "yellow")) for warning in run.warnings)
     spec = [(key, _flow(value)) for key, value in run.spec.items() if _flow(value) and key != "version"]
-    head, *_ = summary(run)
-    lines = [head, *facts([*_results(run), *rows]), Text(), *trials(run, _DETAILS_TRIALS)]
+    lines = [summary(run)[0], *facts([*_results(run), *rows]), Text(), *trials(run, _DETAILS_TRIALS)]
     lines += [Text("Spec", "bold"), *facts(spec)]
     if run.error and run.error.get("traceback"):
         lines += [Text(), Text(printable(run.error["traceback"]).rstrip())]

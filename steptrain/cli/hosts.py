@@ -45,8 +45,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 7071,
     bind: Annotated[str, typer.Option(metavar="ADDRESS", help="Any address but loopback needs a key.")] = "127.0.0.1",
     key: Annotated[
-        str | None,
-        typer.Option("--key", metavar="KEY", help="The key that callers must send. Default: STEPTRAIN_KEY."),
+        str | None, typer.Option("--key", metavar="KEY", help="The key that callers must send. Default: STEPTRAIN_KEY.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -55,8 +54,7 @@ def serve(
     key = remote.check_key(key) if key else None
     if key is None and not is_loopback(bind):
         raise InputError(
-            f"--bind {bind}: other machines could reach this host, so it needs --key or STEPTRAIN_KEY.",
-            field="key",
+            f"--bind {bind}: other machines could reach this host, so it needs --key or STEPTRAIN_KEY.", field="key"
         )
     home = Home.from_environment()
     serving = _claim(home, bind, port, key)
@@ -103,8 +101,7 @@ def login(
     url: Annotated[str | None, typer.Argument(metavar="URL", help="Such as https://my-app.azurewebsites.net.")] = None,
     host: Annotated[str | None, typer.Option("--host", metavar="URL", help="The same as URL.")] = None,
     key: Annotated[
-        str | None,
-        typer.Option("--key", metavar="KEY", help="Default: STEPTRAIN_KEY, else asked for if it is needed."),
+        str | None, typer.Option("--key", metavar="KEY", help="Default: STEPTRAIN_KEY, else asked for if it is needed.")
     ] = None,
     forget: Annotated[bool, typer.Option("--forget", help="Remove the saved host and key.")] = False,
     as_json: AsJson = False,

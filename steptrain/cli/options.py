@@ -22,8 +22,7 @@ Host = Annotated[
     ),
 ]
 Key = Annotated[
-    str | None,
-    typer.Option("--key", metavar="KEY", help="The host's key. Default: STEPTRAIN_KEY, else the saved one."),
+    str | None, typer.Option("--key", metavar="KEY", help="The host's key. Default: STEPTRAIN_KEY, else the saved one.")
 ]
 # `run_command` has acted on this before any command is called.
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]

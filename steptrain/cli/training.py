@@ -249,16 +249,10 @@ def _request_estimate(connection: Connection, source: SpecSource) -> Json:
         while answer["status"] == "running":
             poller.sleep()
             answer = poller.send(ApiCall("GET", f"estimates/{id}", ("status", "estimate", "error", "printed")))
-    except KeyboardInterrupt:
-        _delete_estimate(connection, id)
-        raise
-    _delete_estimate(connection, id)
+    finally:
+        with contextlib.suppress(SteptrainError):  # at worst, a few lines of history stay
+            connection.send_once(ApiCall("DELETE", f"estimates/{id}", ("deleted",), timeout_seconds=10))
     return answer
-
-
-def _delete_estimate(connection: Connection, id: str) -> None:
-    with contextlib.suppress(SteptrainError):  # at worst, a few lines of history stay
-        connection.send_once(ApiCall("DELETE", f"estimates/{id}", ("deleted",), timeout_seconds=10))
 
 
 def _describe_plan(plan: Json) -> list[Text]:

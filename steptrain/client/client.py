@@ -129,7 +129,7 @@ class Run:
         return copy.deepcopy(self._json)
 
     def refresh(self) -> Self:
-        return self._refresh(self._connection.send)
+        return self._update()
 
     def wait(self, timeout: float | None = None, *, progress: bool = False) -> Self:
         """Return once the run is completed, failed, cancelled or paused. `status` says which.
@@ -139,7 +139,7 @@ class Run:
         poller = Poller(self._connection, timeout)
         with ProgressLine() as line:
             while True:
-                self._refresh(poller.send)
+                self._update(poller=poller)
                 if progress:
                     line.show(self._json)
                 if self.status in _STOPPED:
@@ -191,7 +191,7 @@ class Run:
         cursor = None
         while True:
             # The status is read first, so that no line written before the end is missed.
-            self._refresh(poller.send)
+            self._update(poller=poller)
             cursor = yield from self._logs_after(cursor, poller.send)
             if self.status in _STOPPED:
                 return
@@ -215,12 +215,9 @@ class Run:
         """Load the model, in evaluation mode on the CPU. This imports torch, and the run's own code."""
         return results.fetch_trained(self._connection, self.id, checkpoint)[1].load_model()
 
-    def _refresh(self, send: Callable[[ApiCall], Json]) -> Self:
-        self._json = send(ApiCall("GET", f"runs/{self.id}", _RUN_KEYS))
-        return self
-
-    def _update(self, call: ApiCall) -> Self:
-        self._json = self._connection.send(call)
+    def _update(self, call: ApiCall | None = None, poller: Poller | None = None) -> Self:
+        """Send a call that answers with the run. By default, it only reads it."""
+        self._json = (poller or self._connection).send(call or ApiCall("GET", f"runs/{self.id}", _RUN_KEYS))
         return self
 
     def _records(self, kind: str) -> list[Json]:

@@ -39,8 +39,6 @@ class Batching:
     def share(self, indices: torch.Tensor, rank: int, workers: int) -> torch.Tensor:
         """One worker's part of a batch. Too small a batch leaves the last workers with nothing."""
         busy = max(1, min(workers, len(indices) // (2 if self.no_singles else 1)))
-        if workers == 1:
-            return indices
         return indices.tensor_split(busy)[rank] if rank < busy else indices[:0]
 
     def split(self, indices: torch.Tensor) -> list[torch.Tensor]:

@@ -78,13 +78,7 @@ class Committer:
         return Books(metrics=metrics, steps=steps, step_start=start, compute_seconds=self._attempt.compute_seconds)
 
     def _write(
-        self,
-        capture: Capture,
-        standing: Standing,
-        books: Books,
-        kind: Kind,
-        cause: str | None,
-        note: str | None,
+        self, capture: Capture, standing: Standing, books: Books, kind: Kind, cause: str | None, note: str | None
     ) -> None:
         attempt, weights_sha256 = self._attempt, capture.weights_sha256()
         model, optimizer = capture.to_bytes()

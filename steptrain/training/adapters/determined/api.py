@@ -1,11 +1,18 @@
-"""The classes that a trial imports from `determined.pytorch`, other than its context."""
+"""The classes that a trial imports from `determined.pytorch`, and the context that it is handed."""
 
+import copy
 import enum
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
+import torch
+from torch import nn
 from torch.utils import data
 
-from steptrain.errors import UnsupportedError
+from steptrain.errors import InputError, UnsupportedError
+from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.samples.base import to_device
 
 
 class UnsupportedAttributeError(UnsupportedError, AttributeError):
@@ -101,3 +108,165 @@ class SchedulerAdapter:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches = state["batches"]
         self._wrapped.scheduler.load_state_dict(state["scheduler"])
+
+
+class Distributed:
+    """A trial runs in one process."""
+
+    rank = local_rank = cross_rank = 0
+    size = local_size = cross_size = 1
+
+    def get_rank(self) -> int:
+        return 0
+
+    def get_size(self) -> int:
+        return 1
+
+    get_local_rank = get_cross_rank = get_rank
+    get_local_size = get_cross_size = get_num_agents = get_size
+
+    def allgather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def broadcast(self, value: Any) -> Any:
+        return value
+
+    gather = gather_local = allgather_local = allgather
+    broadcast_local = broadcast
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise unsupported(f"context.distributed.{name}")
+
+
+class _Hyperparameters(dict[str, Any]):
+    """Answers for a missing `global_batch_size` without holding it, since a trial may pass all of them on."""
+
+    def __init__(self, values: dict[str, Any], batch_size: Callable[[], int]) -> None:
+        super().__init__(values)
+        self._batch_size = batch_size
+
+    def __missing__(self, name: str) -> int:
+        if name != "global_batch_size":
+            raise KeyError(name)
+        return self._batch_size()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class PyTorchTrialContext:
+    def __init__(self, recipe: Recipe, context: RecipeContext) -> None:
+        assert context.spec.determined is not None
+        self._recipe, self._settings = recipe, context.spec.determined
+        self._seed, self._cursor = context.spec.seed, context.cursor
+        self.device, self.distributed = recipe.device, Distributed()
+        self.models: list[nn.Module] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.lr_schedulers: list[LRScheduler] = []
+        self.scalers: list[Any] = []
+        self.last_loss: torch.Tensor | None = None
+        self._hparams = _Hyperparameters(recipe.args, self.get_global_batch_size)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise unsupported(f"context.{name}")
+
+    def get_hparams(self) -> dict[str, Any]:
+        return self._hparams
+
+    def get_hparam(self, name: str) -> Any:
+        try:
+            return self._hparams[name]
+        except KeyError:
+            given = ", ".join(self._hparams) or "none"
+            raise ValueError(f"the config has no hyperparameter {name}. It has {given}") from None
+
+    def get_global_batch_size(self) -> int:
+        size = self._recipe.args.get("global_batch_size", self._recipe.args.get("batch_size"))
+        size = self._settings.global_batch_size if size is None else size
+        if not isinstance(size, int | float) or size < 1:
+            raise InputError(f"global_batch_size: must be a whole number above 0, not {size!r}")
+        return int(size)
+
+    get_per_slot_batch_size = get_global_batch_size
+
+    def get_experiment_config(self) -> dict[str, Any]:
+        return copy.deepcopy(self._settings.config) | {"hyperparameters": self._recipe.args}
+
+    def get_data_config(self) -> Any:
+        return copy.deepcopy(self._settings.config.get("data") or {})
+
+    def get_trial_seed(self) -> int:
+        return self._seed
+
+    def to_device(self, data: Any) -> Any:
+        return to_device(data, self.device)
+
+    def wrap_model(self, model: nn.Module) -> nn.Module:
+        self.models.append(model.to(self.device))
+        return model
+
+    def wrap_optimizer(
+        self, optimizer: torch.optim.Optimizer, backward_passes_per_step: int = 1
+    ) -> torch.optim.Optimizer:
+        """The count of passes matters only between processes."""
+        self.optimizers.append(optimizer)
+        return optimizer
+
+    def wrap_lr_scheduler(self, lr_scheduler: Any, step_mode: LRScheduler.StepMode, frequency: int = 1) -> Any:
+        self.lr_schedulers.append(LRScheduler(lr_scheduler, step_mode, frequency))
+        return lr_scheduler
+
+    def wrap_scaler(self, scaler: Any) -> Any:
+        self.scalers.append(scaler)
+        return scaler
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        gradient: torch.Tensor | None = None,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+    ) -> None:
+        self.last_loss = loss.detach()
+        loss.backward(gradient, retain_graph, create_graph)  # type: ignore[no-untyped-call]
+
+    def step_optimizer(
+        self,
+        optimizer: torch.optim.Optimizer,
+        clip_grads: Callable[[list[torch.Tensor]], object] | None = None,
+        auto_zero_grads: bool = True,
+        scaler: Any = None,
+    ) -> None:
+        per_update = self._settings.aggregation_frequency
+        if (self.current_train_batch() + 1) % per_update:
+            return
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for parameter in parameters if per_update > 1 else []:
+            if parameter.grad is not None:
+                parameter.grad.div_(per_update)
+        if clip_grads is not None:
+            clip_grads(parameters)
+        if scaler is None:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+        if auto_zero_grads:
+            optimizer.zero_grad()
+
+    def current_train_batch(self) -> int:
+        return self._cursor.batch
+
+    def current_train_epoch(self) -> int:
+        return self._cursor.epoch
+
+    def is_epoch_start(self) -> bool:
+        return self._cursor.offset == 0
+
+    def is_epoch_end(self) -> bool:
+        return (self.current_train_batch() + 1) % self._recipe.batches_per_epoch == 0
+
+    def get_stop_requested(self) -> bool:
+        return self._cursor.stopped
+
+    def set_stop_requested(self, stop_requested: bool) -> None:
+        self._cursor.stopped = bool(stop_requested)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from steptrain.training.adapters.determined import api
-from steptrain.training.adapters.determined.context import PyTorchTrialContext
+from steptrain.training.adapters.determined.api import PyTorchTrialContext
 from steptrain.training.recipes.context import RecipeContext
 
 
