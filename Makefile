@@ -1,7 +1,7 @@
 # make demo      set up .venv and train on the built-in sample of MNIST
 # make test      set up .venv, then run the fast tier of tests, in under 4 minutes; ARGS="-k store" goes to pytest
 # make test-all  add the slow tier, in under 30 minutes: real hosts, Azurite, Ray, MLflow, Chromium and Bicep
-# make bench     time it beside hand-written loops, for about an hour; ARGS=mnist picks a part
+# make bench     time it beside hand-written loops, for over an hour; ARGS=mnist picks a part
 # make lint      check style, types and the import rules
 
 PYTHON ?= python3
