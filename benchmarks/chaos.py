@@ -27,7 +27,8 @@ def main() -> None:
                 report = chaos.wreak(server, options.kills // 2, 2 * options.seed + number)
             print(
                 f"{store}: {report.kills.total()} kills {dict(report.kills)} over {report.runs} runs: "
-                f"{len(report.lost)} lost, {len(report.differing)} differing",
+                f"{len(report.lost)} lost, {len(report.differing)} differing or warned, "
+                f"{report.checks} resumes checked",
                 flush=True,
             )
             for run in report.lost + report.differing:

@@ -1,5 +1,6 @@
 """Keeps the user's settings and the network out of the tests, and provides the stores."""
 
+import gc
 import os
 import signal
 import socket
@@ -90,3 +91,20 @@ def _azurite_or_skip(tmp_path_factory):
     if reason := missing_requirement():
         pytest.skip(reason)
     return Azurite(tmp_path_factory.mktemp("azurite"))
+
+
+@pytest.fixture
+def process_store(tmp_path, monkeypatch):
+    """A store that real step processes use too, with uploaded code allowed."""
+    monkeypatch.setenv("STEPTRAIN_STORE", str(tmp_path / "store"))
+    monkeypatch.setenv("STEPTRAIN_ALLOW_CODE", "1")
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    return FolderStore(tmp_path / "store")
+
+
+@pytest.fixture(scope="module")
+def frozen_heap():
+    """Each step of a project collects garbage, which is slow among all that pytest holds."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

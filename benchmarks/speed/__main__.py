@@ -1,6 +1,6 @@
 """The figures of docs/performance.md.
 
-python -m benchmarks.speed [--repeats N] [mnist] [photos] [overheads] [profile] [tricks]
+python -m benchmarks.speed [--repeats N] [mnist] [photos] [overheads] [profile] [exactness] [tricks]
 """
 
 import argparse
@@ -10,7 +10,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import mnist, overheads, photos, tricks
+from benchmarks.speed import exactness, mnist, overheads, photos, tricks
 from benchmarks.speed.race import Track
 from steptrain.system.machine import usable_cores
 
@@ -19,6 +19,7 @@ SECTIONS = {
     "photos": photos.measure,
     "overheads": overheads.measure,
     "profile": mnist.profile,
+    "exactness": exactness.measure,
     "tricks": tricks.measure,
 }
 

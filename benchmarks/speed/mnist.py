@@ -1,7 +1,7 @@
 """Five epochs of MNIST and the evaluation, for each built-in network; and the quickest way to 99%."""
 
 from benchmarks.speed.race import ROOT, Contender, Track, median, print_table, script, steptrain_run
-from steptrain.executors.step_process import STEP_ENVIRONMENT
+from steptrain.executors import step_process
 
 NETWORKS = {"cnn": "Cnn", "lenet5": "LeNet5", "mlp": "Mlp"}
 PLAIN, BARE, OURS = "plain loop", "our bare loop", "`steptrain run`"
@@ -13,14 +13,14 @@ def contenders(network: str) -> list[Contender]:
     return [
         script(PLAIN, "plain", network),
         script("Lightning with checkpointing", "with_lightning", network),
-        script(BARE, "bare", network, environ=STEP_ENVIRONMENT),
+        script(BARE, "bare", network, environ=step_process.environment({})),
         steptrain_run(OURS, f"model={network}"),
         steptrain_run(f"{OURS}, own file", f"model=own.py:{NETWORKS[network]}"),
     ]
 
 
 def profile(track: Track) -> None:
-    figures = track.finish(track.launch(script("", "profile", environ=STEP_ENVIRONMENT), track.desk()))
+    figures = track.finish(track.launch(script("", "profile", environ=step_process.environment({})), track.desk()))
     print("\nMilliseconds for each batch:", *(f"{name}: {parts}" for name, parts in figures.items()), sep="\n")
 
 

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.speed.race import Contender, Track, median, script, spread, steptrain_run
 from steptrain.data.builtin.loading import load_builtin
-from steptrain.executors.step_process import STEP_ENVIRONMENT
+from steptrain.executors import step_process
 
 # The built-in network, noting the time of each training batch.
 CLOCKED = """
@@ -120,7 +120,7 @@ def measure(track: Track) -> None:
     rounds = range(track.repeats)
     print(f"\nGap between two warm steps: {spread(gap_milliseconds(track) for _ in rounds)} ms", flush=True)
 
-    stall = script("", "checkpoint_stall", track.repeats, environ=STEP_ENVIRONMENT)
+    stall = script("", "checkpoint_stall", track.repeats, environ=step_process.environment({}))
     print(f"Checkpoint of a ResNet-50 with Adam: {json.dumps(track.finish(track.launch(stall, track.desk())))}")
 
     restarts, imports = zip(*((restart_seconds(track), import_seconds(track)) for _ in rounds), strict=True)

@@ -14,7 +14,7 @@ from steptrain.embedded.serving import Terminated, exit_normally_on_signals
 from steptrain.errors import InputError, SteptrainError
 
 _COMMANDS: dict[str, list[Callable[..., object]]] = {
-    "Train": [training.run, training.wait, training.resume, training.extend, training.fork],
+    "Train": [training.run, training.verify, training.wait, training.resume, training.extend, training.fork],
     "Inspect": [runs.list_runs, runs.show, runs.logs, runs.checkpoints],
     "Use": [results.export, results.predict, results.track],
     "Control": [runs.pause, runs.cancel, runs.delete, runs.gc],

@@ -43,7 +43,8 @@ def summary(run: Run) -> list[Text]:
             line += f" with {progress['trials_done']:,} of {progress['trials_total']:,} trials done"
         elif progress["batches_total"]:
             line += f" at batch {progress['batches_done']:,} of {progress['batches_total']:,}"
-        return [line + "."]
+        broken = run.exactness and run.exactness["status"] == "broken"
+        return [line + ".", *facts(_exactness(run) if broken else [])]
     return [line + f" after {duration(run.progress['compute_seconds'])} of compute.", *facts(_results(run))]
 
 
@@ -85,6 +86,14 @@ def details(run: Run) -> list[Text]:
     return lines
 
 
+def verdict(verified: Json) -> Text:
+    if not verified["exact"]:
+        cause = printable(verified["cause"])
+        return Text.assemble(("Not exact", "bold red"), f": batch {verified['batch']} is the first to differ. {cause}")
+    cuts = f"with {plural(len(verified['cuts']), 'cut')}, each to a new process"
+    return Text.assemble(("Exact", "green"), f": {verified['batches']:,} batches gave the same bits uncut and {cuts}.")
+
+
 def run_table(runs: list[Run]) -> list[Text]:
     def row(run: Run) -> Row:
         name = Text(one_line(run.name))
@@ -124,7 +133,7 @@ def log_line(line: Json) -> Text:
 
 def _results(run: Run) -> list[Row]:
     if not (result := run.result):
-        return []
+        return _exactness(run)
     epochs = str(result["total_epochs"]) + (" (stopped early)" if result["stopped_early"] else "")
     rows: list[Row] = [
         (one_line(f"{split} {name}"), Text(_percent(value), "bold") if name == "accuracy" else number(value))
@@ -139,7 +148,18 @@ def _results(run: Run) -> list[Row]:
     rows += [("final loss", number(result["final_loss"])), ("epochs", epochs)]
     if best := result["best"]:
         rows.append(("best", f"{best['metric']} {number(best['value'])} at epoch {best['epoch']}"))
-    return [*rows, ("weights", f"sha256 {result['weights_sha256'][:16]}")]
+    return [*rows, ("weights", f"sha256 {result['weights_sha256'][:16]}"), *_exactness(run)]
+
+
+def _exactness(run: Run) -> list[Row]:
+    match run.exactness:
+        case {"status": "broken", "batch": batch, "cause": cause}:
+            return [("exactness", Text(one_line(f"broken at batch {batch}. {cause}"), "bold red"))]
+        case {"status": "verified", "checks": checks}:
+            return [("exactness", f"verified at {plural(checks, 'resume')}")]
+        case {"status": "unchecked"}:
+            return [("exactness", "unchecked, since no resume has been compared")]
+    return []  # the host is of an earlier release
 
 
 def _flow(value: object) -> str:

@@ -13,7 +13,7 @@ from steptrain.cli import formatting
 from steptrain.cli.options import AsJson, Assignments, Detach, Host, Key, NewId, RunId
 from steptrain.cli.output import FAILED, INTERRUPTED, output
 from steptrain.client import Run
-from steptrain.client.client import control_call, fetch_run, start_run
+from steptrain.client.client import VERIFIED_BATCHES, control_call, fetch_run, start_run
 from steptrain.client.connection import ApiCall, Connection, Json, Poller
 from steptrain.client.display import LIVE, duration, facts
 from steptrain.client.remote import Remote, choose_remote
@@ -54,6 +54,22 @@ def run(
         return _dry_run(source, host, key)
     id = new_run_id() if id is None else id
     return _train(id, lambda connection: start_run(connection, source, id), host, key, detach=detach)
+
+
+def verify(
+    spec: Annotated[str | None, typer.Argument(metavar="SPEC", help="As for `run`.")] = None,
+    assignments: Assignments = None,
+    batches: Annotated[int, typer.Option(metavar="N", help="How many batches to train.")] = VERIFIED_BATCHES,
+    as_json: AsJson = False,
+) -> int:
+    """Check that your code resumes exactly: train a few batches here, uncut and cut, and compare."""
+    from steptrain.client import verification  # loads the executor
+
+    verdict = verification.verify(SpecSource.of(spec, assignments or []), batches)
+    output.print(*verdict["notes"], stderr=True)
+    output.warn(*verdict["warnings"])
+    output.result(verdict, formatting.verdict(verdict))
+    return 0 if verdict["exact"] else FAILED
 
 
 def wait(

@@ -18,10 +18,12 @@ from steptrain.embedded.launcher import Need, NoHomeError
 from steptrain.runs.catalog import check_run_id, new_run_id
 from steptrain.spec.validation import check_document, field_error
 
-_PAGE_SIZE = 200  # the most that the API gives
 if TYPE_CHECKING:
     from steptrain.training.inference.trained import Module
 
+VERIFIED_BATCHES = 12
+
+_PAGE_SIZE = 200  # the most that the API gives
 _STOPPED = ("completed", "failed", "cancelled", "paused")
 _RUN_KEYS = ("id", "status", "spec", "progress")
 # A control call may wait for a checkpoint, and on Azure for a termination too.
@@ -55,6 +57,15 @@ class Client:
     def upload(self, spec: GivenSpec) -> Json:
         """Upload the code, files, weights and data that a spec names, and return it with references instead."""
         return SpecSource.of(spec).upload(self._connection)
+
+    def verify(self, spec: GivenSpec = None, batches: int = VERIFIED_BATCHES) -> Json:
+        """Check on this machine that a spec's code resumes exactly. No run is made, and no host is called.
+
+        Returns `exact`, and if that is false, the first `batch` that differs and its likeliest `cause`.
+        """
+        from steptrain.client.verification import verify  # loads the executor
+
+        return verify(SpecSource.of(spec), batches)
 
     def get(self, id: str) -> "Run":
         return fetch_run(self._connection, id)
@@ -111,6 +122,7 @@ class Run:
     result = _Key[Json | None]()
     error = _Key[Json | None]()
     warnings = _Key[list[str]]()
+    exactness = _Key[Json | None]()
     created_at = _Key[str]()
     owner = _Key[str | None]()
     parent = _Key[Json | None]()

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import requests
+from rich.filesize import decimal
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_chain, wait_fixed
 
 from steptrain import errors
@@ -237,6 +238,10 @@ class Transfer:
             if digest in missing:
                 self._send("PUT", digest, "hash", data)
                 self.sent_bytes += len(data)
+
+    def describe_sent(self, before_bytes: int) -> str:
+        sent_bytes = self.sent_bytes - before_bytes
+        return f"uploaded {decimal(sent_bytes)}" if sent_bytes else "in the store already"
 
     def _send(self, method: str, path: str, expect: str, body: Json | bytes) -> Json:
         call = ApiCall(method, f"uploads/{path}", (expect,), {}, body, Need.NEW_RUN, _CHUNK_SECONDS)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from steptrain.client.connection import Connection, Json
+from steptrain.client.connection import Connection, Json, Transfer
 from steptrain.client.determined import is_config, translate
 from steptrain.client.upload.paths import anchor
 from steptrain.spec import Spec, merge, parse_spec
@@ -47,7 +47,10 @@ class SpecSource:
 
     def upload(self, connection: Connection) -> Json:
         """Upload what the spec names, and return it with references. An invalid spec starts no host."""
-        return self._upload(connection, self.anchored, parse_spec(self.anchored), None)
+        return self.upload_through(Transfer(connection))
+
+    def upload_through(self, transfer: Transfer) -> Json:
+        return self._upload(transfer, self.anchored, parse_spec(self.anchored), None)
 
     def upload_as_changes(self, connection: Connection, current: Json) -> Json:
         """Like `upload`, for changes to a run whose spec is `current`."""
@@ -56,14 +59,14 @@ class SpecSource:
             return self.given
         if current.get("code") and "code" not in changes:  # then an entry is a file of the run's snapshot
             changes = anchor(self.given | {"code": current["code"]}, self.folder)
-        return self._upload(connection, changes, parse_spec(merge(current, changes)), current.get("code"))
+        return self._upload(Transfer(connection), changes, parse_spec(merge(current, changes)), current.get("code"))
 
-    def _upload(self, connection: Connection, document: Json, spec: Spec, earlier_code: str | None) -> Json:
+    def _upload(self, transfer: Transfer, document: Json, spec: Spec, earlier_code: str | None) -> Json:
         if not spec.local_paths():
             return self.given
         from steptrain.client.upload.prepare import upload  # most commands need none of what this imports
 
-        return merge(document, upload(connection, spec, self.folder, earlier_code))
+        return merge(document, upload(transfer, spec, self.folder, earlier_code))
 
 
 def _as_document(spec: Mapping[str, object]) -> Json:

@@ -35,7 +35,12 @@ _REINSTALL = "Install again in the project's folder with `pip install -e .`, or 
 _TORCH_PROBE = """
 import json, torch, torchvision
 torch.ones(2, requires_grad=True).sum().backward()
-print(json.dumps([torch.__version__, torchvision.__version__, torch.cuda.device_count()]))
+gpus, cuda_fault = torch.cuda.device_count(), None
+try:
+    gpus and torch.cuda.init()
+except (RuntimeError, AssertionError) as error:
+    cuda_fault = " ".join(str(error).split())
+print(json.dumps([torch.__version__, torchvision.__version__, gpus, cuda_fault]))
 """
 # Each takes as much memory as a step process does.
 _one_torch_probe = threading.Lock()
@@ -70,11 +75,15 @@ def without_values(finding: Finding, settings: Settings) -> Finding:
 def check_torch() -> Finding:
     try:
         with _one_torch_probe:
-            torch, torchvision, gpus = json.loads(_probe(_TORCH_PROBE))
+            torch, torchvision, gpus, cuda_fault = json.loads(_probe(_TORCH_PROBE))
     except UnavailableError as error:
         remedy = f"torch and torchvision must be of one build, and fit in memory. {_REINSTALL}"
         return Finding(check="torch", status="broken", detail=f"It does not load: {error.message}", remedy=remedy)
     found = plural(gpus, "GPU") if gpus else "no GPU"
+    if cuda_fault:
+        detail = f"torch {torch} counts {found}, but CUDA cannot start: {cuda_fault}"
+        remedy = "Install the build of torch that fits the driver, or update the driver. Until then, runs use the CPU."
+        return Finding(check="torch", status="broken", detail=detail, remedy=remedy)
     detail = f"torch {torch} and torchvision {torchvision} load, with {found}."
     return Finding(check="torch", status="ok", detail=detail)
 

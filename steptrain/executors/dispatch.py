@@ -38,9 +38,13 @@ def dispatch(request: TrainRequest | EvaluateRequest) -> dict[str, Any]:
     if request.run is not None:
         return _in_run(request, request.run).to_json()
     spec = request.spec if isinstance(request, TrainRequest) else None
-    project = spec.project if spec else request.model_state.project if request.model_state else None
+    state = request.model_state
+    project = spec.project if spec else state.project if state else None
+    arithmetic = spec.resources.arithmetic if spec else state.arithmetic if state else "native"
     stall_seconds = (spec.limits if spec else LimitsSpec()).stall_seconds
-    result = _executor.run(request, project, slots=current_settings().activity_slots, stall_seconds=stall_seconds)
+    result = _executor.run(
+        request, project, slots=current_settings().activity_slots, stall_seconds=stall_seconds, arithmetic=arithmetic
+    )
     if result.error is not None:
         raise SteptrainError(f"{result.error.message}\n{result.error.traceback or ''}".strip())
     return result.to_json()
@@ -66,6 +70,7 @@ def _in_run(request: TrainRequest | EvaluateRequest, ref: RunRef) -> StepResult:
                 stall_seconds=transition.spec.limits.stall_seconds,
                 waited_seconds=time.monotonic() - began,
                 workers=transition.spec.resources.processes,
+                arithmetic=transition.spec.resources.arithmetic,
             )
     except SteptrainError as error:
         return StepResult.of_error(error)
@@ -77,7 +82,12 @@ def dry_run(request: EstimateRequest) -> dict[str, Any]:
         settings = current_settings()
         spec = request.read_spec(settings.store)
         result = _executor.run(
-            request, spec.project, slots=settings.activity_slots, stall_seconds=spec.limits.stall_seconds, fresh=True
+            request,
+            spec.project,
+            slots=settings.activity_slots,
+            stall_seconds=spec.limits.stall_seconds,
+            fresh=True,
+            arithmetic=spec.resources.arithmetic,
         )
     except SteptrainError as error:
         result = StepResult(status="failed", error=Failure.of(error))

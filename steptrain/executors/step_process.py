@@ -5,21 +5,27 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from steptrain.steps.arithmetic import PORTABLE_ENVIRONMENT
 from steptrain.system.scratch import new_scratch_folder
 
-STEP_ENVIRONMENT = {
+_DEFAULTS = {
     # Otherwise glibc maps and unmaps every large activation, which costs a third of a small model's time.
     "MALLOC_MMAP_THRESHOLD_": str(256 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "PYTHONIOENCODING": "utf-8",
-    # So that a set of words, and a vocabulary made from it, has the same order in every step process.
-    "PYTHONHASHSEED": "0",
 }
 
 # The most output that is kept between two reads, which are a second apart.
 _MAX_BYTES = 200_000
+
+
+def environment(inherited: Mapping[str, str], arithmetic: str = "native") -> dict[str, str]:
+    """What is inherited may overrule the defaults, but not what the weights depend on."""
+    # With this seed a set of words, and a vocabulary made from it, has the same order in every step process.
+    required = {"PYTHONHASHSEED": "0"} | (PORTABLE_ENVIRONMENT if arithmetic == "portable" else {})
+    return _DEFAULTS | dict(inherited) | required
 
 
 @contextlib.contextmanager

@@ -186,7 +186,8 @@ def commit(run: RunFolder, checkpoint: Checkpoint) -> None:
 
 
 def delete(run: RunFolder, checkpoint_id: str) -> None:
-    run.store.delete(run.key(f"checkpoints/{checkpoint_id}"))
+    for folder in ("checkpoints", "witnesses"):
+        run.store.delete(run.key(f"{folder}/{checkpoint_id}"))
     for part in PARTS:
         run.store.delete(payload_key(run, checkpoint_id, part))
 
@@ -298,5 +299,6 @@ def sweep_completed(run: RunFolder, final: Manifest) -> None:
     for name, entry in _orphans(run):
         if re.fullmatch(CHECKPOINT_ID, name) and parse_id(name)[0] < parse_id(final.id)[0]:
             run.store.delete(entry.key)
+    run.store.clear(f"{run.prefix}witnesses/")
     for name in set(run.names("galleries")) - {final.weights_sha256}:  # from before the run was extended
         run.store.delete(run.key(f"galleries/{name}"))

@@ -66,6 +66,13 @@ def warn(run: RunFolder, message: str) -> None:
         write(run, [warning])
 
 
+def first_mentions(run: RunFolder, subjects: list[str]) -> list[str]:
+    """Those that have not been passed here before, in the run's whole life."""
+    keys = {f"{run.prefix}mentions/{sha256(each.encode(errors='replace'))[:24]}": each for each in subjects}
+    known = {entry.key for entry in run.store.entries(f"{run.prefix}mentions/")} if keys else set()
+    return [subject for key, subject in keys.items() if key not in known and run.store.create(key, b"")]
+
+
 def warnings(run: RunFolder) -> list[str]:
     lines = filter(None, (run.read_intact(Line, f"warnings/{name}") for name in run.names("warnings")))
     return [warning.message for warning in sorted(lines, key=lambda warning: warning.time)]

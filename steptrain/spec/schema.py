@@ -21,6 +21,7 @@ REMOTE_STEP: dict[str, Any] = {"epochs": None, "seconds": 3600}
 # The keys of `resources` that say where the workers run, and not what they compute.
 PLACEMENT = {"executor", "nodes", "compute"}
 
+Arithmetic = Literal["native", "portable"]
 _Workers = Annotated[Count, Field(le=MAX_WORKERS)]
 
 DEFAULT_VALIDATION = 0.1
@@ -44,11 +45,14 @@ class ResourcesSpec(Section):
     compute: Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9-]{0,63}$")] | None = None
     threads: Annotated[Count, Field(le=1024)] | None = None
     layout: Literal["auto", "plain"] = "auto"
+    arithmetic: Arithmetic = "native"
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.gpus and self.device == "cpu":
             raise problem("gpus", "cannot go with device: cpu")
+        if self.arithmetic == "portable" and self.needs_gpus:
+            raise problem("arithmetic", "portable is for x86-64 CPUs, and cannot go with a GPU")
         if self.gpus and self.workers not in (1, self.gpus):
             raise problem("workers", f"each worker takes one GPU, so leave this out or make it {self.gpus}")
         if self.nodes and self.processes % self.nodes:

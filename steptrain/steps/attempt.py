@@ -41,6 +41,8 @@ class StepContext:
     """Set from a signal handler or another thread: why the process must stop at the next batch boundary."""
     spoilt: bool = False
     """The process has lost the other workers, and cannot be reused."""
+    missing_kernel: str | None = None
+    """Set when the work is repeated because torch has no deterministic kernel for an operation: says which."""
     ticks: int = 0
     started: float = field(init=False)
 
@@ -113,7 +115,7 @@ class Attempt:
         self, context: StepContext, run_id: str, run: RunFolder, transition: Transition, kind: AttemptKind = "step"
     ) -> None:
         self.context, self.run, self.transition, self.spec = context, run, transition, transition.spec
-        self._run_id = run_id
+        self.run_id = run_id
         self.current: Transition | None = transition
         """The newest transition seen, while `transition` is the one that began this attempt. None after a delete."""
         earlier = heartbeat.read(run)
@@ -134,6 +136,8 @@ class Attempt:
         if transition.leg is not None and transition.leg.compute_seconds is not None:
             self._limit_seconds = transition.leg.compute_seconds
         self._lines: deque[logs.Line] = deque()
+        self._muted = False
+        self._mentioned: set[str] = set()
         self._store_lock = threading.RLock()
         self._over = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="heartbeat", daemon=True)
@@ -164,7 +168,7 @@ class Attempt:
                         logs.write_event(self.run, event)
                 self._beat(working=False)
             # Remove what was written after a delete. Check three times: a disk that is being remounted looks empty too.
-            if self.look() is None and not catalog.owns_id(self.run, self._run_id) and self.look() is None:
+            if self.look() is None and not catalog.owns_id(self.run, self.run_id) and self.look() is None:
                 self.run.clear()
 
     @property
@@ -221,6 +225,20 @@ class Attempt:
         self._collect_prints()
         self._lines.append(logs.line(level, message))
 
+    def first_mentions(self, subjects: list[str]) -> list[str]:
+        """Those that no attempt has asked about yet, for what the log is to say only once."""
+        new = logs.first_mentions(self.run, [subject for subject in subjects if subject not in self._mentioned])
+        self._mentioned.update(subjects)
+        return new
+
+    def stop_reporting(self) -> None:
+        """What the code does from now on is neither logged nor counted."""
+        with self._store_lock:
+            for _ in range(2):  # the second call gives a line that has not been ended
+                self._collect_prints()
+            standing = self._standing()
+            self._standing, self._rows, self._muted = lambda: standing, list, True
+
     def fail(self, text: str, message: str) -> None:
         """Log `text` as an error, and show `message` on the timeline."""
         self.log("error", text)
@@ -241,7 +259,7 @@ class Attempt:
     def _collect_prints(self) -> None:
         for printed in self.context.settings.mask(self.context.printed()).split("\n"):
             # Of a progress bar that redraws itself, only the last state is of use.
-            if shown := printed.rstrip().rpartition("\r")[2]:
+            if (shown := printed.rstrip().rpartition("\r")[2]) and not self._muted:
                 self._lines.append(logs.line("output", shown))
 
     def _watch(self) -> None:

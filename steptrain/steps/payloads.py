@@ -12,18 +12,23 @@ from pydantic import Field, model_validator
 from steptrain.errors import DamagedError, SteptrainError, UnavailableError
 from steptrain.runs.catalog import RUN_ID
 from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Standing
+from steptrain.runs.exactness import Witness
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import Record
 from steptrain.runs.scores import ClassScore
 from steptrain.spec import Spec, parse_spec
 from steptrain.spec.changes import first_trial_spec
 from steptrain.spec.fields import Count, Index
+from steptrain.spec.schema import Arithmetic
 from steptrain.spec.validation import Strict, parse_json, problem
 from steptrain.store import Store
 from steptrain.uploads.chunks import Hash, store_fetch
 
 # In base64 this leaves a message under 1 MiB, the most that every Durable backend takes.
 MAX_INLINE_BYTES = 750_000
+
+# An error code between a step process and its executor, which repeats the request in a new process.
+NEEDS_NEW_PROCESS = "needs_new_process"
 
 _NONCE = r"[0-9a-f]{24}"
 _SHA256 = r"[0-9a-f]{64}"
@@ -40,6 +45,7 @@ class State(Strict):
     key: Annotated[str, Field(pattern=f"^(?:{_STATE_KEY})$")] | None = None
     project: Annotated[str, Field(max_length=64)] | None = None
     """Which users' code it belongs to, so that it goes to a process that has imported no other."""
+    arithmetic: Arithmetic = "native"
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -58,11 +64,12 @@ class State(Strict):
 def describe_states(parts: list[tuple[bytes, Digest, str]], spec: Spec) -> list[State]:
     """Build one message's states from (bytes, digest, key). They go inline, in order, while they fit together."""
     room, states = min(spec.checkpoint.inline_limit_bytes, MAX_INLINE_BYTES), []
+    process: dict[str, Any] = {"project": spec.project, "arithmetic": spec.resources.arithmetic}
     for data, digest, key in parts:
         fits = digest.size <= room
         room -= digest.size if fits else 0
         inline = base64.b64encode(data).decode() if fits else None
-        states.append(State(**digest.model_dump(), inline=inline, key=None if fits else key, project=spec.project))
+        states.append(State(**digest.model_dump(), inline=inline, key=None if fits else key, **process))
     return states
 
 
@@ -163,6 +170,17 @@ class EstimateResult(StepResult):
     """The end of what users' code printed, since a dry run has no log."""
 
 
+class Rehearsal(StepResult):
+    """One process's part of `steptrain verify`."""
+
+    model_state: State | None = None
+    optimizer_state: State | None = None
+    witnesses: list[Witness] = []
+    notes: list[str] = []
+    warnings: list[str] = []
+    printed: str | None = None
+
+
 class SearchResult(StepResult):
     wave: list[dict[str, Any]] | None = None
     """The plans of the trials to train next."""
@@ -227,8 +245,8 @@ class EvaluateRequest(Request):
     model_state: State
 
 
-class EstimateRequest(Strict):
-    result_type: ClassVar = EstimateResult
+class SpecRequest(Strict):
+    """Work on a spec that has no run."""
 
     spec: Hash
     """The uploaded chunk that holds it."""
@@ -238,11 +256,28 @@ class EstimateRequest(Strict):
         return spec if spec.search is None else first_trial_spec(spec)
 
 
-WorkRequest = TrainRequest | EvaluateRequest | EstimateRequest
+class EstimateRequest(SpecRequest):
+    result_type: ClassVar = EstimateResult
+
+
+class VerifyRequest(SpecRequest):
+    """From the client to a step process of its own. No activity takes it."""
+
+    result_type: ClassVar = Rehearsal
+
+    model_state: State | None = None
+    optimizer_state: State | None = None
+    epoch_batches: Count
+    """The first epoch is cut down to this many."""
+    last_batch: Count
+
+
+WorkRequest = TrainRequest | EvaluateRequest | EstimateRequest | VerifyRequest
 WORK_KINDS: dict[str, type[WorkRequest]] = {
     "train": TrainRequest,
     "evaluate": EvaluateRequest,
     "estimate": EstimateRequest,
+    "verify": VerifyRequest,
 }
 
 

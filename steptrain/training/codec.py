@@ -79,6 +79,20 @@ def weights_sha256(weights: Mapping[str, object]) -> str:
     return digest.hexdigest()
 
 
+def gpu_tensors(state: object) -> list[torch.Tensor]:
+    """Save this list beside the state. Decoded, it holds the very tensors that `return_to_gpu` has to move."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
+    encoder = _Encoder()
+    encoder.pack(state, "")
+    return [tensor for tensor in encoder.tensors.values() if not tensor.is_cpu]
+
+
+def return_to_gpu(tensors: list[torch.Tensor], device: torch.device) -> None:
+    for tensor in tensors:
+        tensor.data = tensor.to(device)
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}

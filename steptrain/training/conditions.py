@@ -1,38 +1,84 @@
 """The conditions of exactness: what must stay the same for two runs to agree bit for bit."""
 
-import os
+import contextlib
+import functools
+import importlib.metadata
 import platform
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from steptrain.errors import InputError
+from steptrain.runs import exactness
 from steptrain.spec import Spec
 from steptrain.spec.schema import ResourcesSpec
 from steptrain.system.machine import usable_cores
-from steptrain.training import workers
+from steptrain.training import devices, workers
 from steptrain.training.speed import spinning
 
 Conditions = dict[str, str | int]
 
 # Beyond this, the threads of a small model mostly wait for each other.
 _MAX_DEFAULT_THREADS = 8
+# steptrain imports these itself, and they take part in training. Any other that it imports does not.
+_COMPUTING_PACKAGES = {"numpy", "PIL"}
+_loaded_before_user_code: set[str] = set()
 
 
-def establish(resources: ResourcesSpec, earlier: Conditions | None) -> tuple[torch.device, Conditions]:
-    """Set this process up for a run."""
+def establish(
+    resources: ResourcesSpec, earlier: Conditions | None, missing_kernel: str | None, warn: Callable[[str], None]
+) -> tuple[torch.device, Conditions]:
+    """Set this process up for a run. `earlier` are its checkpoint's conditions, whose choices it keeps."""
+    if not _loaded_before_user_code:
+        _loaded_before_user_code.update(_top_level_modules())
     place = workers.place()
-    threads = thread_count(resources, earlier, place)
-    torch.set_num_threads(threads)
-    spinning.govern(threads)
-    device = _device(resources, place)
-    return device, {
+    device = devices.choose(resources, place, warn)
+    now: Conditions = {
         "torch": str(torch.__version__),
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "cpu_model": devices.cpu_model(),
+        "arithmetic": resources.arithmetic,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "threads": threads,
+        "threads": thread_count(resources, earlier, place),
         "workers": place.size,
+        "loose_state": "saved" if earlier is None else earlier.get("loose_state", "not saved"),
     }
+    if device.type == "cuda":
+        # The first release only asked torch to prefer deterministic kernels, and its runs keep that.
+        first_choice = "required" if now["loose_state"] == "saved" else "preferred"
+        chosen = (earlier or {}).get("deterministic_kernels", first_choice)
+        now["deterministic_kernels"] = "preferred" if missing_kernel else chosen
+    if missing_kernel:
+        warn(f"On this GPU, {missing_kernel}. Training continues with another, so its bits may differ from run to run.")
+    reassert(now)
+    return device, now
+
+
+def reassert(conditions: Conditions) -> None:
+    """Call it again once users' code has been built, which may have set torch up in its own way."""
+    torch.set_num_threads(int(conditions["threads"]))
+    spinning.govern(int(conditions["threads"]))
+    if kernels := conditions.get("deterministic_kernels"):
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+        # With warn_only, attention keeps its non-deterministic backward pass, although it has another.
+        devices.set_deterministic(True, warn_only=kernels != "required")
+
+
+@contextlib.contextmanager
+def restoring_torch_settings() -> Iterator[None]:
+    """A training script often sets torch up for its whole process. That must not reach the next work there."""
+    threads, dtype, onednn = torch.get_num_threads(), torch.get_default_dtype(), torch.backends.mkldnn.enabled
+    deterministic = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.backends.mkldnn.enabled = onednn
+        devices.set_deterministic(deterministic[0], warn_only=deterministic[1])
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
 
 
 def thread_count(resources: ResourcesSpec, earlier: Conditions | None, place: workers.Place) -> int:
@@ -63,38 +109,39 @@ def outside_a_run(spec: Spec) -> Spec:
 
 
 def describe_change(earlier: Conditions, now: Conditions) -> str | None:
-    changes = [f"{key} from {earlier[key]} to {now[key]}" for key in now if earlier.get(key, now[key]) != now[key]]
-    if not changes:
+    changed = exactness.changes(earlier, now)
+    changed.pop("deterministic_kernels", None)  # which has a warning of its own
+    if earlier.get("arithmetic") == now["arithmetic"] == "portable" or now["device"] != "cpu":
+        changed.pop("cpu_model", None)
+    if not changed:
         return None
+    advice = f" {exactness.PORTABLE_ADVICE}" if exactness.needs_portable(changed, now) else ""
     return (
-        f"The conditions of exactness changed ({', '.join(changes)}). Training continues correctly, "
-        "but its bits may differ from an undisturbed run's."
+        f"The conditions of exactness changed ({', '.join(changed.values())}). Training continues correctly, "
+        f"but its bits may differ from an undisturbed run's.{advice}"
     )
 
 
-def _device(resources: ResourcesSpec, place: workers.Place) -> torch.device:
-    wanted = resources.device
-    if resources.gpus or (wanted == "cuda" and place.size > 1):
-        needed = place.local_size if resources.is_remote else resources.processes
-        if needed > (found := torch.cuda.device_count()):
-            raise InputError(
-                f"resources.gpus: each worker takes a GPU of its own, which makes {needed} on this machine, and torch "
-                f"finds {found}. Ask for fewer, or use another executor",
-                field="resources.gpus",
-            )
-    if wanted == "cpu" or not torch.cuda.is_available():
-        if wanted == "cuda":
-            raise InputError(
-                "resources.device: cuda was asked for, and torch finds no GPU on this host. Use auto or cpu",
-                field="resources.device",
-            )
-        return torch.device("cpu")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with it
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.deterministic = True
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.cuda.init()  # type: ignore[no-untyped-call]
-    if place.size == 1:
-        return torch.device("cuda")
-    torch.cuda.set_device(place.gpu)
-    return place.gpu
+def environment(conditions: Conditions) -> Conditions:
+    """The conditions, and the version of each package that users' code has imported, directly or not."""
+    names = (_top_level_modules() - _loaded_before_user_code) | _COMPUTING_PACKAGES
+    versions = {f"package {name}": _version(name) for name in sorted(names) if name in sys.modules}
+    return conditions | {name: version for name, version in versions.items() if version}
+
+
+def _top_level_modules() -> set[str]:
+    names = {name for name in list(sys.modules) if "." not in name and not name.startswith("_")}
+    return names - sys.stdlib_module_names
+
+
+@functools.cache
+def _version(module: str) -> str | None:
+    """None for a module that is not installed, such as one of the user's own."""
+    contents = getattr(sys.modules[module], "__dict__", {})
+    if "-packages" not in str(contents.get("__file__")):
+        return None
+    if isinstance(version := contents.get("__version__"), str):
+        return version
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(module)
+    return None

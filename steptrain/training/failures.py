@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator
 
 from steptrain.errors import SteptrainError, UnavailableError
 from steptrain.runs.lifecycle import Failure
-from steptrain.steps.payloads import StepResult
+from steptrain.steps.payloads import NEEDS_NEW_PROCESS, StepResult
 from steptrain.system.scratch import SCRATCH_PREFIX, without_scratch
 
 # These keep a result well inside a message. The log gets the whole traceback.
 _MAX_MESSAGE = 1500
 _MAX_TRACEBACK = 6000
 
+NO_DETERMINISTIC_KERNEL = "no_deterministic_kernel"
+
+_NO_DETERMINISTIC_KERNEL = re.compile(r"(.{1,200}) does not have a deterministic implementation")
 _WRONG_SHAPE = re.compile(
     r"shape|size mismatch|must match the size|to match target|to have \d+ channels|Target \d+ is out of bounds"
 )
@@ -26,6 +29,12 @@ class DivergedError(SteptrainError):
     def __init__(self, problem: str, batch: int) -> None:
         remedy = "Lower the learning rate or clip the gradients, then resume"
         super().__init__(f"training diverged: {problem} at batch {batch}. {remedy}")
+
+
+class NeedsNewProcessError(UnavailableError):
+    """The executor repeats the work in a new process. It is no failure of the run."""
+
+    code = NEEDS_NEW_PROCESS
 
 
 class RaisedInBatch(Exception):
@@ -73,6 +82,9 @@ def judge(error: BaseException, raised_before_at: str | None, mask: Callable[[st
         place, aftermath, cause = error.place, clean(error.aftermath), error.__cause__
     if isinstance(cause, FailedElsewhere):
         return cause.judged(aftermath)
+    if isinstance(cause, RuntimeError) and (kernel := _NO_DETERMINISTIC_KERNEL.search(str(cause))):
+        message = f"torch has no deterministic kernel for {clean(kernel[1])}"
+        return StepResult(status="retry", error=Failure(code=NO_DETERMINISTIC_KERNEL, message=message)), message
     # An exception in a batch may come from a flaky disk or a short lack of memory, so it gets a second try.
     transient = isinstance(cause, OSError | MemoryError) and not isinstance(cause, FileNotFoundError)
     may_pass = transient or (cause is not error and not _WRONG_SHAPE.search(str(cause)))

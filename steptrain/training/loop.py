@@ -3,7 +3,6 @@
 It moves one batch at a time. Between any two batches its state can be saved, and restored in another process.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 
 from steptrain.runs.checkpoints import Kind
 from steptrain.spec import Spec
-from steptrain.training import seeds, state
+from steptrain.training import state
 from steptrain.training.cursor import Cursor, Scoring
 from steptrain.training.failures import blaming
 from steptrain.training.learner.learner import Learner, Loss, as_loss
@@ -19,6 +18,7 @@ from steptrain.training.metrics import MetricLog
 from steptrain.training.runtime import Runtime
 from steptrain.training.samples.batches import MicroBatches
 from steptrain.training.state import Capture, SavedModel, SavedTraining
+from steptrain.training.witness import Recorder
 
 
 class Driver:
@@ -51,16 +51,16 @@ class Loop:
         self.learner = Learner(runtime.open_recipe(context), context, layout, fresh=model is None)
         state.restore(self.learner, model, training)
         self.spec, self.metrics = self.learner.spec, MetricLog(self.learner)
+        self.recorder = Recorder(self.learner)
         self.extra_validation_batch: int | None = None
         """In a run whose length is in batches: validate after this one too."""
         self._batches: Iterator[MicroBatches] | None = None
 
     def run(self, driver: Driver) -> None:
-        with contextlib.closing(self):
-            while not driver.should_stop():
-                driver.commit_if_due()
-                self.advance(driver.commit_after_failure)
-                driver.after_batch()
+        while not driver.should_stop():
+            driver.commit_if_due()
+            self.advance(driver.commit_after_failure)
+            driver.after_batch()
 
     def advance(self, after_failure: Callable[[], str] = str) -> None:
         """Train one batch or, while a validation is under way, score one."""
@@ -85,8 +85,9 @@ class Loop:
         self._batches = self._batches or learner.rest_of_epoch()
         micro_batches = next(self._batches)
         samples = learner.batching.take(learner.samples_left)
+        self.recorder.before_forward(micro_batches)
 
-        seeds.reseed(self.spec.seed, "forward", cursor.epoch, cursor.batch, learner.team.rank)
+        learner.loose.generators.reseed(self.spec.seed, "forward", cursor.epoch, cursor.batch, learner.team.rank)
         learner.schedules.before_batch()
         learner.enter_train_mode()
         learner.optimizers.zero_grad()
@@ -106,6 +107,7 @@ class Loop:
         cursor.offset += samples
         cursor.validation = Scoring()
         self.metrics.after_batch()
+        self.recorder.after_update(loss)
         if learner.epoch_is_over or self._validation_is_due_within_epoch():
             self._begin_validation()
 
@@ -157,6 +159,7 @@ class Loop:
             scoring = learner.score_round(split, cursor.validation)
         learner.undo.mark_irreversible()
         cursor.validation = scoring
+        self.recorder.after_validation_batch()
         if scoring.samples == len(split):
             learner.recipe._after_validation(scoring.means())
             self._end_validation(scoring.means())

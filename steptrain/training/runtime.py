@@ -30,11 +30,14 @@ class Runtime:
     """For a spec that names none."""
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Closed when the activity ends."""
+    _entered: set[str | None] = field(default_factory=set)
 
     def recipe_context(self, spec: Spec, model: SavedModel | None, cursor: Cursor) -> RecipeContext:
         """Check that this process may run the spec, and choose its device and threads."""
         settings = self.step.settings
-        device, established = conditions.establish(spec.resources, model.conditions if model else None)
+        self.cleanup.enter_context(conditions.restoring_torch_settings())
+        earlier, warnings = model.conditions if model else None, list[str]()
+        device, established = conditions.establish(spec.resources, earlier, self.step.missing_kernel, warnings.append)
         limits.check_allowed(spec, settings)
         for key in spec.local_paths():
             raise InputError(f"{key}: the host opens no paths. Prepare the spec with Client.upload", field=key)
@@ -42,12 +45,14 @@ class Runtime:
             raise InputError("model_state: it was trained with other code than its `project` says")
         sources = Sources(store_fetch(settings.store), settings.data_dir, settings.data_mirror, self.step.tick)
         preprocessing = model.preprocessing if model else None
-        return RecipeContext(spec, sources, preprocessing, device, established, cursor, self.team)
+        return RecipeContext(spec, sources, preprocessing, device, established, cursor, self.team, warnings)
 
     def open_recipe(self, context: RecipeContext) -> Recipe:
-        """From here on, the process belongs to the spec's project."""
+        """From here on, the process may serve only the spec's project."""
         if context.spec.project is not None:
             for name in self.step.settings.secrets.keys() - context.spec.secrets:
                 os.environ.pop(name, None)
-        project.enter(context)
+        if context.spec.project not in self._entered:  # a dry run builds the recipe twice
+            self._entered.add(context.spec.project)
+            self.cleanup.enter_context(project.entered(context))
         return self.cleanup.enter_context(assembly.open_recipe(context, adapter_for(context.spec), self.default_recipe))

@@ -1,11 +1,11 @@
 """What a checkpoint holds, as two states.
 
-The model state holds all that using the model needs: the weights, the spec, the preprocessing and the recipe's
-own state. The optimizer state holds the rest of training: moments, schedulers, the loss scaler, the cursor, and the
-recipe's state on other workers where it differs.
+The model state holds all that using the model needs: the weights, the spec, the preprocessing, the recipe's own state
+and the loose state. The optimizer state holds the rest of training: moments, schedulers, the loss scaler, the cursor,
+the loose state of optimizers and data sets, and the other workers' state where it differs.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -20,10 +20,12 @@ from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.learner import Learner
+from steptrain.training.loose.tracker import LooseState
 from steptrain.training.recipes import guards
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.preprocessing import Preprocessing
 from steptrain.training.speed.layout import Choice
+from steptrain.training.workers import Team
 
 _CURSOR = TypeAdapter(Cursor)
 
@@ -33,7 +35,8 @@ class Capture:
 
     def __init__(self, learner: Learner) -> None:
         weights, preprocessing = learner.model.state_dict(), learner.context.data.preprocessing
-        model = {
+        loose = learner.loose.capture()
+        model: dict[str, Any] = {
             "weights": weights,
             "spec": learner.spec.model_dump(mode="json", exclude={"name", "tags"}),
             "conditions": learner.context.conditions,
@@ -43,7 +46,10 @@ class Capture:
             "tables": learner.tables,
             "layout": learner.layout.choice,
         }
+        extras = [value for value in weights.values() if not isinstance(value, torch.Tensor)]
+        model |= {"on_gpu": codec.gpu_tensors([model["recipe"], extras]), "loose": loose.for_model}
         training = learner.schedules.state_dict()
+        training |= {"on_gpu": codec.gpu_tensors(training["schedulers"]), "loose": loose.for_training}
         training |= {"scaler": learner.scaler.state_dict(), "cursor": asdict(learner.context.cursor)}
         if own_states := learner.replica.own_states:
             training["workers"] = {"count": learner.team.size, "own": own_states}
@@ -71,6 +77,8 @@ class SavedModel:
     tables: dict[str, str]
     """Hashes of the vocabularies and the like that the recipe built, to notice if it builds others next time."""
     layout: Choice | None
+    loose: Any
+    on_gpu: list[torch.Tensor]
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -78,13 +86,18 @@ class SavedModel:
         preprocessing = state["preprocessing"] and Preprocessing.model_validate_json(state["preprocessing"])
         spec, weights = parse_spec(state["spec"]), state["weights"]
         extras = state["loose_buffers"], state["recipe"], state["tables"], state.get("layout")
-        return cls(spec, state["conditions"], weights, preprocessing, *extras)
+        return cls(
+            spec, state["conditions"], weights, preprocessing, *extras, state.get("loose"), state.get("on_gpu", [])
+        )
 
     def layout_for(self, spec: Spec) -> Choice | None:
         """None if the code has changed, as in a resume that fixes a bug: the layout is then chosen again."""
         return self.layout if self.spec.project == spec.project else None
 
-    def load_into(self, recipe: Recipe, model: nn.Module) -> None:
+    def load_into(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
+        """The loose state comes first, so that a load_state_dict of the user's has the last word."""
+        codec.return_to_gpu(self.on_gpu, recipe.device)
+        loose.restore(self.loose)
         model.load_state_dict(self.weights)
         for name, saved in self.loose_buffers.items():
             holder, _, leaf = name.rpartition(".")
@@ -111,15 +124,21 @@ class SavedTraining:
         state = _decode(data, "optimizer_state", "cursor")
         return cls(_CURSOR.validate_python(state["cursor"]), state)
 
+    def own_state(self, team: Team) -> Any:
+        """This worker's, if it differed. With another number of workers, all continue from the leader's state."""
+        workers = self._state.get("workers")
+        return workers["own"].get(team.rank) if workers and workers["count"] == team.size else None
+
     def load_into(self, learner: Learner) -> None:
-        state, team = self._state, learner.team
-        learner.schedules.load_state_dict(state)
+        state, own = self._state, self.own_state(learner.team)
+        codec.return_to_gpu(state.get("on_gpu", []), learner.device)
+        with learner.loose.keeping_links():
+            learner.schedules.load_state_dict(state)
         if state["scaler"] and learner.scaler.is_enabled():
             learner.scaler.load_state_dict(state["scaler"])
-        # With another number of workers, all continue from the leader's state.
-        workers = state.get("workers")
-        if workers and workers["count"] == team.size and team.rank in workers["own"]:
-            learner.replica.load_own_state(workers["own"][team.rank])
+        learner.loose.restore(own["loose"][1] if own and "loose" in own else state.get("loose"))
+        if own:
+            learner.replica.load_own_state(own)
 
 
 def decode_checkpoint(checkpoint: Checkpoint | None) -> tuple[SavedModel | None, SavedTraining | None]:
@@ -134,12 +153,14 @@ def restore(learner: Learner, model: SavedModel | None, training: SavedTraining 
     if model is not None:
         for warning in guards.changed_tables(model.tables, learner.tables):
             context.warn(warning)
-        model.load_into(learner.recipe, learner.model)
+        if training is not None and (own := training.own_state(learner.team)) and "loose" in own:
+            model = replace(model, loose=own["loose"][0])
+        model.load_into(learner.recipe, learner.model, learner.loose)
     if training is not None:
         training.load_into(learner)
     if learner.schedules.interval_warning:
         context.warn(learner.schedules.interval_warning)
-    conditions.establish(context.spec.resources, context.conditions)  # again, as users' code may have set the threads
+    conditions.reassert(context.conditions)
 
 
 def weights_sha256(weights: dict[str, Any]) -> str:

@@ -5,9 +5,10 @@ from typing import Any, Literal, Self
 
 from steptrain.control import verbs
 from steptrain.errors import DamagedError, InputError, NotFoundError, SteptrainError
-from steptrain.runs import checkpoints, heartbeat, logs
+from steptrain.runs import checkpoints, exactness, heartbeat, logs
 from steptrain.runs.catalog import Parent, RunRecord
 from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Kind, Manifest, Row, Standing
+from steptrain.runs.exactness import Exactness
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Failure, Result, Transition
 from steptrain.runs.records import Record, RunFolder
@@ -46,6 +47,7 @@ class RunView(Record):
     parent: Parent | None
     search: str | None = None
     result: Result | None = None
+    exactness: Exactness = Exactness()
 
 
 class CheckpointView(Record):
@@ -98,6 +100,7 @@ def run_view(settings: Settings, record: RunRecord, transition: Transition) -> R
         progress=_progress(transition, newest, beat),
         steps=steps,
         result=transition.result,
+        exactness=exactness.read(run),
     )
     return view if record.spec.search is None else _with_trials(settings.store, record, view)
 

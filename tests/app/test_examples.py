@@ -44,6 +44,7 @@ def train(host, examples, monkeypatch):
         spec = read_spec_file(examples / name) | {"resources": {"threads": 1}} | changes
         done = steptrain.Client(host.url, host.home.key()).start(spec).wait(280)
         assert done.status == "completed", done.error
+        assert done.exactness["status"] != "broken", done.exactness
         return done
 
     return run

@@ -13,7 +13,7 @@ from tests.support.server import Server
 # The real torch is loaded once, in the first test. It takes seconds.
 LIGHT_TORCH = """
 __version__ = "1"
-class cuda: device_count = lambda: 2
+class cuda: device_count, init = lambda: 2, lambda: None
 class ones:
     def __init__(self, *_, **__): pass
     sum = backward = lambda self: self

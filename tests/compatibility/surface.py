@@ -14,6 +14,7 @@ import functools
 import importlib
 import inspect
 import json
+import os
 import re
 import runpy
 import sys
@@ -307,6 +308,7 @@ def pinned():
 
 
 if __name__ == "__main__":
+    os.environ["STEPTRAIN_STORE"] = "unused"  # a route needs one, and this writes nothing to it
     if sys.argv[1:] == ["--add"]:
         PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | surface())), encoding="utf-8", newline="\n")
     else:

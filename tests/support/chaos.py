@@ -25,6 +25,8 @@ VICTIMS = ("step", "host", "both")
 class Report:
     kills: Counter = field(default_factory=Counter)
     runs: int = 0
+    checks: int = 0
+    """Resumes that were compared with a witness."""
     lost: list = field(default_factory=list)
     differing: list = field(default_factory=list)
 
@@ -47,9 +49,10 @@ def wreak(server, kills, seed):
             report.kills[victim] += _kill(server, victim)
         run = server.await_run(run_id, lambda run: run["status"] in ENDED)
         report.runs += 1
+        report.checks += run["exactness"]["checks"]
         if run["status"] != "completed":
             report.lost.append(run)
-        elif server.outcome(run_id) != expected or run["warnings"]:
+        elif server.outcome(run_id) != expected or run["warnings"] or run["exactness"]["status"] == "broken":
             report.differing.append(run)
     return report
 

@@ -4,6 +4,7 @@ That makes a run cost milliseconds, and lets a test fail any batch or any write.
 """
 
 import json
+import traceback
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -30,6 +31,7 @@ from steptrain.training import codec
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.base import TensorSamples
 from steptrain.training.work.entry import execute
+from steptrain.training.work.witnessing import Witnessing
 from steptrain.views import runs
 
 # Three epochs of five batches.
@@ -64,12 +66,17 @@ class Tiny(Recipe):
 
 
 def troubled(trouble, base=Tiny):
-    """A recipe that calls `trouble[n](model, loss)` in its nth forward pass, counted over all attempts."""
+    """A recipe that calls `trouble[n](model, loss)` in its nth forward pass, counted over all attempts.
+
+    The batch that a step trains ahead, for its last checkpoint's witness, is not counted.
+    """
 
     class Troubled(base):
         calls = 0
 
         def after_forward(self, model, loss):
+            if any(frame.f_code is Witnessing.look_ahead.__code__ for frame, _ in traceback.walk_stack(None)):
+                return loss
             Troubled.calls += 1
             changed = trouble.get(Troubled.calls, lambda *_: None)(model, loss)
             return changed if isinstance(changed, torch.Tensor) else loss
@@ -160,6 +167,8 @@ class Context:
 
 
 class Rig:
+    project = None
+
     def __init__(self, store, changes=None, recipe=Tiny, record=None, run_id=None, **settings):
         self.settings = Settings(store, data_dir=None, **settings)
         self.recipe = recipe
@@ -186,6 +195,7 @@ class Rig:
                 return dispatch.note_retry(parse(RetryRequest, payload, "payload"))
         request = parse(TrainRequest if name == "TrainActivity" else EvaluateRequest, payload, "payload")
         self.job = StepContext(settings)
+        self.job.project = self.project
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module="steptrain")
             result = execute(self.job, request, self.recipe)

@@ -1,5 +1,6 @@
 """The loop against PyTorch's own parts, and the rules for batches."""
 
+import functools
 import math
 
 import pytest
@@ -54,11 +55,13 @@ def rates(changes, recipe=Tiny):
         ),
     ],
 )
-def test_a_run_equals_a_plain_pytorch_loop(folder, tmp_path, name, network, optimizer, build):
+def test_a_run_equals_a_plain_pytorch_loop(request, folder, tmp_path, name, network, optimizer, build):
     spec = {"model": name, "data": "mnist-sample", "optimizer": optimizer, "epochs": 2, "batch_size": 64}
     rig = Rig(folder, spec | {"step": {"batches": 70}}, Recipe)
     result = rig.drive()
 
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     data = load_builtin("mnist-sample", tmp_path)
     images, labels = torch.from_numpy(data.train.inputs) / 255, torch.from_numpy(data.train.labels)
     torch.manual_seed(seeds.derive(0, "build", 1))

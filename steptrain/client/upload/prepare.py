@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from steptrain.client.connection import Connection, Json, Transfer
+from steptrain.client.connection import Json, Transfer
 from steptrain.client.display import TaskLine
 from steptrain.client.upload import weights
 from steptrain.client.upload.paths import absolute, existing, reading, shown
@@ -25,12 +25,12 @@ from steptrain.uploads.bundles import FILE_LIMITS, Bundle, Content, WeightsPrepr
 from steptrain.uploads.chunks import read_manifest
 
 
-def upload(connection: Connection, spec: Spec, project: Path, earlier_code: str | None = None) -> Json:
+def upload(transfer: Transfer, spec: Spec, project: Path, earlier_code: str | None = None) -> Json:
     """Upload what an anchored spec names, and return the changes that make it the uploaded form.
 
     `project` is the default project folder. What `earlier_code` left out is left out of new code too.
     """
-    local, transfer = spec.local_paths(), Transfer(connection)
+    local = spec.local_paths()
     paths = _check_paths(local, project)
     changes: Json = {} if spec.name else {"name": _name(spec, paths.get("data.source"))}
     checked = {key: _check_files(key, path) for key, path in paths.items() if key.startswith("files.")}
@@ -141,7 +141,7 @@ def _send_data(path: Path, options: PackOptions, transfer: Transfer, line: TaskL
     reference = packed.put(transfer.put)
     transfer.flush()
     counts = ", ".join(f"{sum(split.per_class):,} {kind}" for kind, split in packed.splits.items())
-    line.print(f"{name}: {counts}; {len(packed.form.classes):,} classes; {_sent(transfer, before)}.")
+    line.print(f"{name}: {counts}; {len(packed.form.classes):,} classes; {transfer.describe_sent(before)}.")
     return reference
 
 
@@ -159,15 +159,10 @@ def _send_bundle(key: str, bundle: LocalBundle, transfer: Transfer, line: TaskLi
             bundle.files, transfer.put, single=bundle.single, left_out=bundle.left_out, on_progress=advance
         )
     transfer.flush()
-    line.print(f"{key}: {plural(len(bundle.files), 'file')}, {decimal(total)}; {_sent(transfer, before)}.")
+    line.print(f"{key}: {plural(len(bundle.files), 'file')}, {decimal(total)}; {transfer.describe_sent(before)}.")
     if bundle.notice:
         line.print(bundle.notice)
     return reference
-
-
-def _sent(transfer: Transfer, before: int) -> str:
-    sent = transfer.sent_bytes - before
-    return f"uploaded {decimal(sent)}" if sent else "in the store already"
 
 
 def pack_options(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> PackOptions:

@@ -46,7 +46,7 @@ class Child:
         from steptrain.executors import step_process
         from steptrain.settings import current_settings
         from steptrain.steps.attempt import StepContext
-        from steptrain.steps.payloads import WORK_KINDS, EstimateRequest
+        from steptrain.steps.payloads import WORK_KINDS, SpecRequest
         from steptrain.training import workers
         from steptrain.training.work import entry
 
@@ -62,7 +62,7 @@ class Child:
             request = WORK_KINDS[command["kind"]].model_validate(command["request"])
             waited = command["waited_seconds"] + time.monotonic() - received
             project = command["project"]
-            capture = project is not None and (isinstance(request, EstimateRequest) or request.run is not None)
+            capture = project is not None and (isinstance(request, SpecRequest) or request.run is not None)
             with step_process.captured_output() if capture else contextlib.nullcontext(str) as printed:
                 context = self._context = StepContext(settings, waited_seconds=waited, project=project, printed=printed)
                 self._reply({"progress": True})

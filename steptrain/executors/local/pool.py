@@ -11,13 +11,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from steptrain.errors import InputError, UnavailableError
+from steptrain.executors import step_process
 from steptrain.executors.local.child import RENDEZVOUS_FILE
-from steptrain.executors.step_process import STEP_ENVIRONMENT
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
-from steptrain.steps.payloads import WORK_KINDS, StepResult, WorkRequest
+from steptrain.steps.payloads import NEEDS_NEW_PROCESS, WORK_KINDS, StepResult, WorkRequest
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.system.scratch import new_scratch_folder
 
@@ -34,8 +35,10 @@ _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steptrain.executors.local.
 class StepProcess:
     """One child or, for data-parallel steps, one for each worker. If one dies, all are killed."""
 
-    def __init__(self, workers: int = 1) -> None:
-        self.settings, self.workers = relevant(os.environ), workers
+    def __init__(self, workers: int = 1, arithmetic: str = "native", environ: Mapping[str, str] = os.environ) -> None:
+        self.workers, self.started_for = workers, (relevant(environ), workers, arithmetic)
+        # The reporter's MLflow settings are left out, so that users' code gets MLflow's own defaults.
+        self._environment = step_process.environment(dict(environ.items() - MLFLOW_DEFAULTS.items()), arithmetic)
         self.project: str | None = None
         """Once it has imported a user's code, it serves only that project."""
         self._warm = False
@@ -53,10 +56,13 @@ class StepProcess:
     def alive(self) -> bool:
         return all(child.poll() is None for child in self._children)
 
-    def run(self, command: dict[str, Any], stall_seconds: float) -> tuple[dict[str, Any], bool]:
+    def run(
+        self, request: WorkRequest, project: str | None, stall_seconds: float, waited_seconds: float = 0
+    ) -> tuple[dict[str, Any], bool]:
         """Return the result, and whether the process can take another request."""
-        self.project = command["project"]
-        self._send(command)
+        self.project = project
+        kind = next(name for name, known in WORK_KINDS.items() if isinstance(request, known))
+        self._send({"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project})
         answers: dict[int, dict[str, Any]] = {}
         while len(answers) < self.workers:
             timeout = stall_seconds if self._warm else max(stall_seconds, _START_SECONDS)
@@ -88,8 +94,7 @@ class StepProcess:
                 child.wait(max(0, deadline - time.monotonic()))
 
     def _start(self, rank: int) -> None:
-        # The reporter's MLflow settings are left out, so that users' code gets MLflow's own defaults.
-        environment = STEP_ENVIRONMENT | dict(os.environ.items() - MLFLOW_DEFAULTS.items())
+        environment = dict(self._environment)
         if self._rendezvous is not None:
             environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
             environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.workers))
@@ -136,6 +141,8 @@ class ProcessExecutor:
         self._lock = threading.Lock()
         self._idle: dict[StepProcess, threading.Timer] = {}
         self._busy: set[StepProcess] = set()
+        self._single_use: set[str | None] = set()
+        """The projects whose code cannot be imported twice in one process."""
 
     def run(
         self,
@@ -147,17 +154,22 @@ class ProcessExecutor:
         waited_seconds: float = 0,
         fresh: bool = False,
         workers: int = 1,
+        arithmetic: str = "native",
     ) -> StepResult:
         """Run the request, in a new process if `fresh`. Raise UnavailableError if the process dies or stalls."""
         _check_memory(workers)
-        kind = next(name for name, known in WORK_KINDS.items() if isinstance(request, known))
-        command = {"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project}
-        process, reusable = self._acquire(project, slots, fresh, workers), False
-        try:
-            result, reusable = process.run(command, stall_seconds)
-            return request.result_type.model_validate(result)
-        finally:
-            self._release(process, reusable and len(self._busy) + len(self._idle) <= slots)
+        while True:
+            single_use = project in self._single_use
+            process, reusable = self._acquire(project, slots, fresh or single_use, workers, arithmetic), False
+            try:
+                answer, reusable = process.run(request, project, stall_seconds, waited_seconds)
+                result: StepResult = request.result_type.model_validate(answer)
+                if single_use or result.error is None or result.error.code != NEEDS_NEW_PROCESS:
+                    return result
+                self._single_use.add(project)
+            finally:
+                has_room = len(self._busy) + len(self._idle) <= slots
+                self._release(process, reusable and has_room and project not in self._single_use)
 
     def warm_up(self) -> None:
         """Start a process ahead of the first request."""
@@ -172,12 +184,12 @@ class ProcessExecutor:
         for process in processes:
             process.wait(deadline)
 
-    def _acquire(self, project: str | None, slots: int, fresh: bool, workers: int = 1) -> StepProcess:
-        settings = relevant(os.environ)
+    def _acquire(
+        self, project: str | None, slots: int, fresh: bool, workers: int = 1, arithmetic: str = "native"
+    ) -> StepProcess:
+        wanted_for = relevant(os.environ), workers, arithmetic
         with self._lock:
-            usable = [
-                idle for idle in self._idle if idle.alive and (idle.settings, idle.workers) == (settings, workers)
-            ]
+            usable = [idle for idle in self._idle if idle.alive and idle.started_for == wanted_for]
             fitting = [idle for wanted in (project, None) for idle in usable if idle.project == wanted]
             if fitting and not fresh:
                 process = fitting[0]
@@ -188,7 +200,7 @@ class ProcessExecutor:
                     self._idle.pop(oldest).cancel()
                     oldest.stop()
                 try:
-                    process = StepProcess(workers)
+                    process = StepProcess(workers, arithmetic)
                 except OSError as error:
                     raise UnavailableError(f"the step process could not be started: {error}") from error
                 atexit.unregister(self.shutdown)

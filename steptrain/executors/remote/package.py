@@ -7,7 +7,7 @@ import zipfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from steptrain.executors.step_process import STEP_ENVIRONMENT
+from steptrain.executors import step_process
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, SECRETS, Settings
 from steptrain.spec import Spec
 from steptrain.store import FolderStore
@@ -66,7 +66,8 @@ def environment(settings: Settings, spec: Spec, job: str, lifetime_seconds: floa
     passed = {name: settings.environ[name] for name in _PASSED_ON if settings.environ.get(name)}
     secrets = {name: settings.secrets[name] for name in spec.secrets}
     own = {JOB: job, HOST_DATA_DIR: str(settings.data_dir)} | ({SECRETS: ",".join(secrets)} if secrets else {})
-    return STEP_ENVIRONMENT | passed | secrets | own | _store_access(settings, lifetime_seconds)
+    variables = passed | secrets | own | _store_access(settings, lifetime_seconds)
+    return step_process.environment(variables, spec.resources.arithmetic)
 
 
 def without_credentials(text: str) -> str:

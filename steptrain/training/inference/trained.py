@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from steptrain.errors import SteptrainError
-from steptrain.training import failures, seeds
+from steptrain.training import conditions, failures, seeds
 from steptrain.training.adapters import adapter_for
 from steptrain.training.recipes import assembly, guards, project
 from steptrain.training.recipes.context import RecipeContext
@@ -33,7 +33,7 @@ class Rebuilt:
         self._splits = assembly.build_splits(recipe, context) if overrides(recipe, "build_datasets") else None
         model = assembly.build_model(recipe, context).to(CPU)
         tables = guards.tables(recipe)
-        saved.load_into(recipe, model)
+        saved.load_into(recipe, model, assembly.reach_loose_state(recipe, context, model, self._splits or {}))
         for warning in guards.changed_tables(saved.tables, tables):
             warnings.warn(warning, stacklevel=1)
         self.model = _uncompiled(model)
@@ -62,8 +62,8 @@ class Trained:
     @contextlib.contextmanager
     def rebuilt(self) -> Iterator[Rebuilt]:
         """Inside, the working folder and the modules are those of the run's own code."""
-        context = RecipeContext(self.saved.spec, self._sources, self.saved.preprocessing)
-        with _restoring_torch_settings(), project.visiting(context), contextlib.ExitStack() as cleanup:
+        context = RecipeContext(self.saved.spec, self._sources, self.saved.preprocessing, CPU, self.saved.conditions)
+        with _as_in_a_step(), project.visiting(context), contextlib.ExitStack() as cleanup:
             with own_traceback("the model could not be rebuilt"):
                 recipe = cleanup.enter_context(assembly.open_recipe(context, adapter_for(context.spec)))
                 built = Rebuilt(recipe, context, self.saved)
@@ -82,17 +82,11 @@ def own_traceback(problem: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _restoring_torch_settings() -> Iterator[None]:
-    """Building draws random numbers, and a training script often sets torch up when it is imported."""
-    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
-    try:
-        with seeds.fixed(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            torch.set_default_dtype(torch.float32)  # as in a step, whatever the caller works in
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
+def _as_in_a_step() -> Iterator[None]:
+    """Building draws random numbers, and the caller may work in another dtype."""
+    with conditions.restoring_torch_settings(), seeds.fixed():
+        torch.set_default_dtype(torch.float32)
+        yield
 
 
 def _uncompiled(module: nn.Module) -> nn.Module:

@@ -6,7 +6,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from steptrain.errors import InputError
-from steptrain.training import seeds
+from steptrain.training import fingerprints, seeds
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import DivergedError
 from steptrain.training.learner import fine_tuning
@@ -19,6 +19,7 @@ from steptrain.training.recipes import guards
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
 from steptrain.training.samples.batches import Batches, Batching, MicroBatches
+from steptrain.training.samples.preprocessing import Preprocessed
 from steptrain.training.speed.layout import Choice
 from steptrain.uploads.bundles import WEIGHTS_FILE
 
@@ -38,9 +39,12 @@ class Learner(Scorer):
                 "makes itself. Do it there, or define loss instead"
             )
         self.new_head: str | None = None
-        if fresh and spec.model.weights is not None:
+        # A recipe may copy the model as it builds the optimizer, and the copy must be the same in every step.
+        may_copy = context.keeps_loose_state and overrides(recipe, "build_optimizer")
+        if spec.model.weights is not None and (fresh or may_copy):
             file = context.path(spec.model.weights) / WEIGHTS_FILE
-            self.new_head = fine_tuning.load_initial_weights(self.model, file, context.warnings)
+            head = fine_tuning.load_initial_weights(self.model, file, context.warnings)
+            self.new_head = head if fresh else None
         self._frozen_norms = fine_tuning.freeze(self.model, spec.model.freeze)
         if spec.resources.processes > 1:
             check_replicable(self)
@@ -63,6 +67,8 @@ class Learner(Scorer):
             optimizer.register_step_pre_hook(lambda *_: self.undo.mark_irreversible())
         self.tables = guards.tables(recipe)
         guards.warn_of_unused(recipe, context)
+        self._data_tables = self._fingerprint_tables()
+        self._track_loose_state()
         if fresh:
             self._check_metrics()
 
@@ -77,12 +83,12 @@ class Learner(Scorer):
 
     def rest_of_epoch(self) -> Iterator[MicroBatches]:
         train, seed, cursor = self.splits["train"], self.spec.seed, self.context.cursor
+        self.loose.generators.reseed(seed, "order", cursor.epoch)
         order = train.order(seed, cursor.epoch)[cursor.offset :]
         if len(order) == 0:
             raise InputError(f"the training data has shrunk to {len(train):,} samples since the checkpoint")
-        batches = Batches(
-            train, order, self.batching, self._micro_batching, seed, cursor.epoch, cursor.batch, self.team.place
-        )
+        position = seed, cursor.epoch, cursor.batch, self.team.place
+        batches = Batches(train, order, self.batching, self._micro_batching, self.loose.generators, *position)
         return batches.load(self.device, self.spec.data.loader_workers)
 
     def enter_train_mode(self) -> None:
@@ -103,11 +109,36 @@ class Learner(Scorer):
         self.layout.abandon()
         return True
 
+    def split_fingerprints(self) -> dict[str, str]:
+        """Of the splits as they were built. A table that training has changed is a cache, and may have begun empty."""
+        changed = self.loose.last_capture.changed_ids
+        return {name: mark for name, (table, mark) in self._data_tables.items() if id(table) not in changed}
+
     def check_weights(self) -> None:
         trained = [parameter.detach() for parameter in self.model.parameters() if parameter.requires_grad]
         # A sum is much quicker, but may also overflow.
         if not all(weight.sum().isfinite() or weight.isfinite().all() for weight in trained):
             raise DivergedError("the weights are not finite", self.context.cursor.batch)
+
+    def _fingerprint_tables(self) -> dict[str, tuple[object, str]]:
+        """The spec's own data is named by its hash, so it cannot change."""
+        marks: dict[str, tuple[object, str]] = {}
+        for name, samples in self.splits.items():
+            marks |= {name: (None, str(len(samples)))} | fingerprints.of_tables(samples, name, Preprocessed)
+        return marks
+
+    def _track_loose_state(self) -> None:
+        if self.spec.project is None:
+            return
+        loose, optimizers, schedulers = self.loose, self.optimizers.all, self.schedules.schedulers
+        loose.leave_optimizers(optimizers, schedulers)
+        roots = {f"optimizers[{place}]": each for place, each in enumerate(optimizers)}
+        loose.reach(roots | {f"schedulers[{place}]": each for place, each in enumerate(schedulers)})
+        if self.context.keeps_loose_state:
+            loose.adopt_generators()
+            loose.mark_built()
+        else:
+            loose.mark_built(self.recipe._saved_by_first_release)
 
     def _batches_in_all_epochs(self) -> int:
         """Counted from the cursor, since the batch size may have been changed on the way."""

@@ -12,6 +12,7 @@ from steptrain.runs.records import sha256
 from steptrain.training import codec
 from steptrain.training.learner.optimizers import Optimizers
 from steptrain.training.learner.scorer import Scorer
+from steptrain.training.loose.changes import overwrite
 from steptrain.training.recipes.recipe import overrides
 from steptrain.training.speed import gloo_threads
 
@@ -119,13 +120,16 @@ class Replica:
         self.own_states = {rank: codec.decode(data) for rank, data in differing.items() if team.rank == 0}
 
     def load_own_state(self, state: Any) -> None:
+        codec.return_to_gpu(state.get("on_gpu", []), self._scorer.device)
         if state["recipe"] is not None:
             self._scorer.recipe.load_state_dict(state["recipe"])
         for part, extra in zip(self._extras, state["extras"], strict=False):
             part.set_extra_state(extra)
 
     def _own_state(self) -> dict[str, Any]:
-        return {"recipe": self._scorer.recipe.state_dict(), "extras": [part.get_extra_state() for part in self._extras]}
+        loose = self._scorer.loose.capture()
+        own = {"recipe": self._scorer.recipe.state_dict(), "extras": [part.get_extra_state() for part in self._extras]}
+        return own | {"on_gpu": codec.gpu_tensors(own), "loose": [loose.for_model, loose.for_training]}
 
     def _begin_reductions(self) -> None:
         self._broadcast(self._parameters)
@@ -203,20 +207,14 @@ class Replica:
             distributed.broadcast(joined, 0)
         if self._team.rank > 0:
             for tensor, piece in zip(tensors, torch.split(joined, [len(piece) for piece in pieces]), strict=True):
-                _overwrite(tensor, piece.view(tensor.dtype).view(tensor.shape))
+                overwrite(tensor, piece.view(tensor.dtype).view(tensor.shape))
 
 
 def _refilled(old: torch.Tensor | None, new: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:
     if new is None or old is None or new.is_sparse or (old.shape, old.dtype) != (new.shape, new.dtype):
         return None if new is None else new.to(device)
-    _overwrite(old.detach(), new)
+    overwrite(old.detach(), new)
     return old
-
-
-def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """An expanded tensor, as position ids often are, can be written to only through one of its repeats."""
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
-    tensor[once] = values[once]
 
 
 class Reduction:

@@ -27,18 +27,18 @@ class Schedules:
 
     def __init__(self, recipe: Recipe, context: RecipeContext, optimizers: Optimizers) -> None:
         self._recipe, self._context, self._spec, self._optimizers = recipe, context, context.spec, optimizers
-        self._schedulers = listed(recipe.build_scheduler(self._optimizers.built))
-        if self._schedulers and self._spec.schedule is not None:
+        self.schedulers = listed(recipe.build_scheduler(self._optimizers.built))
+        if self.schedulers and self._spec.schedule is not None:
             raise InputError(
                 "schedule: the recipe builds a scheduler of its own. Keep one of the two", field="schedule"
             )
-        self.plateaus = [each for each in self._schedulers if isinstance(each, ReduceLROnPlateau)]
-        self._stepped = [each for each in self._schedulers if each not in self.plateaus]
+        self.plateaus = [each for each in self.schedulers if isinstance(each, ReduceLROnPlateau)]
+        self._stepped = [each for each in self.schedulers if each not in self.plateaus]
         epochs = math.ceil(recipe.total_batches / recipe.batches_per_epoch) if self._spec.batches else self._spec.epochs
         self._interval: str = recipe.scheduler_interval or _likely_interval(self._stepped, epochs)
         # Tells a resume whether spec and code still ask for the same hyperparameters, however they say it.
         settings = [optimizer.state_dict()["param_groups"] for optimizer in self._optimizers.all]
-        plans = [scheduler.state_dict() for scheduler in self._schedulers]
+        plans = [scheduler.state_dict() for scheduler in self.schedulers]
         schedule = self._spec.schedule and self._spec.schedule.to_json()
         self._design = sha256(codec.encode([settings, plans, schedule, recipe.scheduler_interval]))
 
@@ -77,7 +77,7 @@ class Schedules:
         return {
             "design": self._design,
             "optimizers": self._optimizers.state_dict(),
-            "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
+            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
             "interval": self._interval,
         }
 
@@ -88,9 +88,9 @@ class Schedules:
             self._context.warn(warning)
         if not retuned:
             self._interval = state["interval"]  # a longer run must not change the guess
-            for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
+            for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
                 scheduler.load_state_dict(saved)
-        elif self._schedulers:
+        elif self.schedulers:
             for _ in range(cursor.batch if self._interval == "batch" else cursor.epoch):
                 self.step(self._interval)
             self._context.warn(

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from steptrain.errors import InputError, UnknownMetricError
-from steptrain.training import seeds
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
 from steptrain.training.recipes import assembly
@@ -45,8 +44,9 @@ class Scorer:
         if self.spec.resources.layout == "plain" or not recipe._allows_channels_last():
             layout = "plain"
         self.layout = Layout(self.model, self.device, self.spec.precision, layout, built_in=self.built_in)
+        self.loose = assembly.reach_loose_state(recipe, context, self.model, self.splits, self.layout)
         size = _EVALUATION_FACTOR * min(self.spec.batch_size, self.spec.micro_batch_size or self.spec.batch_size)
-        self._scoring_size = recipe._scoring_batch_size() or size
+        self.scoring_size = recipe._scoring_batch_size() or size
 
     def score_round(
         self, samples: Samples, so_far: Scoring, on_classified: Callable[[Classified], None] | None = None
@@ -55,7 +55,7 @@ class Scorer:
         team = self.team
         if team.size == 1:
             return self.score_batch(samples, so_far, on_classified)
-        before = Scoring(so_far.batches + team.rank, so_far.samples + team.rank * self._scoring_size)
+        before = Scoring(so_far.batches + team.rank, so_far.samples + team.rank * self.scoring_size)
         after = self.score_batch(samples, before, on_classified) if before.samples < len(samples) else before
         total = Scoring(so_far.batches, so_far.samples, dict(so_far.sums))
         for count, sums in team.exchange([after.samples - before.samples, after.sums]):
@@ -67,7 +67,7 @@ class Scorer:
         self, samples: Samples, so_far: Scoring, on_classified: Callable[[Classified], None] | None = None
     ) -> Scoring:
         """Evaluate the batch that follows `so_far`."""
-        indices = torch.arange(so_far.samples, min(so_far.samples + self._scoring_size, len(samples)))
+        indices = torch.arange(so_far.samples, min(so_far.samples + self.scoring_size, len(samples)))
         try:
             batch, outputs, means = self._score(samples, indices, so_far.batches)
         except Exception as error:
@@ -101,7 +101,7 @@ class Scorer:
             self.context.sources.on_progress()
 
     def _score(self, samples: Samples, indices: torch.Tensor, number: int) -> tuple[Any, list[Any], Any]:
-        seeds.reseed(self.spec.seed, "evaluate", number)
+        self.loose.generators.reseed(self.spec.seed, "evaluate", number)
         batch = samples.fetch(indices, self.device)
         self.model.eval()
         with torch.no_grad(), self.computing(), outputs_of(self.model) as outputs:

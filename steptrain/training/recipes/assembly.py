@@ -9,12 +9,14 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from steptrain.errors import InputError
+from steptrain.system.scratch import without_scratch
 from steptrain.training import seeds
+from steptrain.training.loose.tracker import LooseState
 from steptrain.training.recipes import project
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
 from steptrain.training.samples import in_memory
-from steptrain.training.samples.base import DatasetSamples, Samples, hold_out
+from steptrain.training.samples.base import DatasetSamples, Samples, dataset_of, hold_out
 from steptrain.training.samples.shards import ShardedSamples
 
 _SPLITS = {"train": "train", "validation": "validation", "val": "validation", "valid": "validation", "test": "test"}
@@ -77,6 +79,28 @@ def build_model(recipe: Recipe, context: RecipeContext) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     return model
+
+
+def reach_loose_state(
+    recipe: Recipe, context: RecipeContext, model: nn.Module, splits: Mapping[str, Samples], layout: object = None
+) -> LooseState:
+    """Call it as soon as the model is built. Without code of the user's there is none, and nothing is walked."""
+    modules = project.own_modules(context)
+    names = {*modules, type(recipe).__module__} if modules else set()
+    loose = LooseState(lambda name: name in names and not name.startswith("steptrain."), recipe.device)
+    if modules:
+        loose.leave_model(model)
+        datasets = {f"datasets[{name!r}]": dataset_of(samples) for name, samples in splits.items()}
+        sources = {
+            f"<{without_scratch(file)}>": each for each in modules.values() if (file := vars(each).get("__file__"))
+        }
+        # A copy of the model refers to the layout, through its hooks.
+        loose.reach(
+            {"model": model, **recipe._loose_roots(), **datasets, **dict(sorted(sources.items())), "layout": layout}
+        )
+    if context.keeps_loose_state:
+        loose.adopt_generators()
+    return loose
 
 
 def _as_samples(recipe: Recipe, name: str, data: Any, given: Samples | None) -> Samples:

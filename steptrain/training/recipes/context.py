@@ -35,6 +35,11 @@ class RecipeContext:
     def data(self) -> SpecData:
         return SpecData(self.spec, self.sources, self.saved_preprocessing, self.warn, self.team.place.local_size)
 
+    @property
+    def keeps_loose_state(self) -> bool:
+        """False for a run of the first release, which must end with the weights that it would have had there."""
+        return self.conditions.get("loose_state") == "saved"
+
     def path(self, reference: str) -> Path:
         """An upload as a local file or folder."""
         return self.sources.path(reference, self.spec)

@@ -3,10 +3,6 @@
 import difflib
 from collections.abc import Iterator
 
-import torch
-from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
-
 from steptrain.runs.records import sha256
 from steptrain.spec.materials import ModelSpec
 from steptrain.spec.schema import OptimizerSpec
@@ -56,39 +52,3 @@ def changed_tables(before: dict[str, str], now: dict[str, str]) -> Iterator[str]
                 f"The recipe's self.{name} is not what it was when the checkpoint was made. If it comes from a set or "
                 "a folder, sort it. Steps run with PYTHONHASHSEED=0."
             )
-
-
-class LooseState:
-    """Watches the attributes that no checkpoint holds, and that would start again at every step."""
-
-    def __init__(self, recipe: Recipe, model: nn.Module, kept: list[object]) -> None:
-        self._owners: dict[str, object] = {
-            f"model.{name}".rstrip("."): part
-            for name, part in model.named_modules()
-            # A lazy layer learns its sizes, and one with extra state saves what it needs.
-            if not isinstance(part, LazyModuleMixin) and type(part).get_extra_state is nn.Module.get_extra_state
-        }
-        self._owners["self"] = recipe
-        if overrides(recipe, "state_dict"):  # which may hold any of them
-            self._owners = {}
-        self._kept = {id(each) for each in (model, *model.parameters(), *model.modules(), *kept)}
-        self._before = self._marks()
-
-    def warnings(self) -> Iterator[str]:
-        now = self._marks()
-        if changed := [name for name, mark in self._before.items() if now.get(name, mark) != mark]:
-            yield (
-                f"{', '.join(changed[:5])} changed while training, and no checkpoint holds that. If training depends "
-                "on it, keep it in a buffer or in the recipe's state_dict, or the weights will depend on the steps."
-            )
-
-    def _marks(self) -> dict[str, object]:
-        marks: dict[str, object] = {}
-        for prefix, owner in self._owners.items():
-            for name, value in vars(owner).items():
-                if type(value) in (int, float):
-                    marks[f"{prefix}.{name}"] = repr(value)
-                elif prefix == "self" and id(value) not in self._kept and isinstance(value, nn.Module | torch.Tensor):
-                    tensors = [value] if isinstance(value, torch.Tensor) else value.parameters()
-                    marks[f"{prefix}.{name}"] = [(id(t), t._version) for t in tensors if id(t) not in self._kept]
-        return marks

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from steptrain.errors import InputError, SettingError
 from steptrain.spec.materials import split_entry
 from steptrain.spec.validation import suggestion
 from steptrain.training import seeds
+from steptrain.training.recipes import imports
 from steptrain.training.recipes.context import RecipeContext
 
 
@@ -49,13 +49,30 @@ def root(context: RecipeContext) -> Path | None:
     return context.path(spec.code) if spec.entries and spec.code else None
 
 
-def enter(context: RecipeContext) -> None:
-    """Switch this process to the project permanently: import path, working folder and arguments."""
+@contextlib.contextmanager
+def entered(context: RecipeContext) -> Iterator[None]:
+    """Work in the project as a new process would: its modules not yet imported, its folder, and no arguments."""
     folder = root(context)
-    if folder is not None:
-        sys.path[:0] = [path for path in _import_path(context, folder) if path not in sys.path]
-        sys.argv[1:] = []
-        os.chdir(folder)
+    if folder is None:
+        yield
+        return
+    path, arguments = list(sys.path), list(sys.argv)
+    imports.forget(folder)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.chdir(folder))
+        stack.enter_context(imports.watched(folder, isolating=context.keeps_loose_state))
+        if context.keeps_loose_state:
+            stack.enter_context(seeds.derived_entropy())
+        sys.path[:0], sys.argv[1:] = _import_path(context, folder), []
+        try:
+            yield
+        finally:
+            sys.path[:], sys.argv[:] = path, arguments
+
+
+def own_modules(context: RecipeContext) -> dict[str, ModuleType]:
+    folder = root(context)
+    return imports.modules_in(folder) if folder else {}
 
 
 @contextlib.contextmanager
@@ -65,7 +82,7 @@ def visiting(context: RecipeContext) -> Iterator[None]:
     if folder is None:
         yield
         return
-    path, arguments, added = list(sys.path), list(sys.argv), _import_path(context, folder)
+    added = _import_path(context, folder)
     names = {child.stem for place in added for child in Path(place).iterdir() if child.suffix in ("", ".py")}
     names -= {*sys.stdlib_module_names, *importlib.metadata.packages_distributions(), "__main__", "steptrain"}
 
@@ -74,15 +91,13 @@ def visiting(context: RecipeContext) -> Iterator[None]:
 
     theirs = take_out()
     try:
-        with contextlib.chdir(folder):
-            enter(context)
+        with entered(context):
             yield
     finally:
         take_out()
         sys.modules.update(theirs)
         # Last on the path, the snapshot hides nothing, and an import inside `forward` still finds its module.
-        sys.path[:] = [*path, *(place for place in added if place not in path)]
-        sys.argv[:] = arguments
+        sys.path += [place for place in added if place not in sys.path]
 
 
 def resolve(context: RecipeContext, field: str) -> Any:
@@ -92,8 +107,7 @@ def resolve(context: RecipeContext, field: str) -> Any:
     path, attribute = entry
     if folder is None or not (file := (folder / path).resolve()).is_relative_to(folder) or not file.is_file():
         raise InputError(f"{field}: the run's code has no file {path}", field=field)
-    # What a module draws while it is imported must not depend on which step happened to import it.
-    with seeds.fixed():
+    with imports.isolated(own=True):
         module = _import(folder, file)
     try:
         return functools.reduce(getattr, attribute.split("."), module)

@@ -24,9 +24,8 @@ OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
 class Recipe:
     """Builds a run's model, optimizer and data, and computes its loss. What is not overridden follows the spec.
 
-    A recipe is built again for every step. So whatever it changes while training, other than the model, the
-    optimizers and the schedulers, must go through `state_dict`, and its randomness must come from the global
-    generators of torch, NumPy or `random`.
+    A recipe is built again for every step, and then given back what training had changed: in the model, the optimizers
+    and the schedulers, and in the attributes that they and the recipe reach. `state_dict` is for anything else.
     """
 
     args: dict[str, Any]
@@ -106,6 +105,14 @@ class Recipe:
     def _environment(cls, context: RecipeContext) -> contextlib.AbstractContextManager[None]:
         """Entered before the recipe is built, and left when the work with it is over."""
         return contextlib.nullcontext()
+
+    def _loose_roots(self) -> dict[str, object]:
+        """The objects from which the user's loose state is reached, by the names that the log gives them."""
+        return {"self": self}
+
+    def _saved_by_first_release(self, path: str) -> bool:
+        """Whether that release saved the loose state at this path. Its runs go on saving just that."""
+        return False
 
     def _effective_spec(self) -> Spec:
         """The spec that training follows. Asked after `build_datasets`, whose loaders may set the batch size."""

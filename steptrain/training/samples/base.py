@@ -105,6 +105,13 @@ class Subset(Samples):
         return self.source.strata()[self.indices]
 
 
+def dataset_of(samples: Samples) -> object:
+    """The user's data set that the samples are fetched from, if there is one."""
+    while isinstance(source := getattr(samples, "source", None), Samples):
+        samples = source
+    return samples.dataset if isinstance(samples, DatasetSamples) else None
+
+
 def has_room(device: torch.device, size_bytes: int) -> bool:
     return device.type == "cuda" and size_bytes <= _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
 
@@ -114,7 +121,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device == CPU:
         return batch
     if isinstance(batch, torch.Tensor) and batch.is_cpu and not batch.is_sparse:
-        return batch.pin_memory().to(device, non_blocking=True)
+        # An expanded tensor cannot be pinned, since its elements share memory.
+        return (batch.contiguous() if 0 in batch.stride() else batch).pin_memory().to(device, non_blocking=True)
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from steptrain.training import seeds
+from steptrain.training.loose.generators import Generators
 from steptrain.training.samples.base import CPU, DatasetSamples, Samples, Subset, to_device
 from steptrain.training.workers import Place
 
@@ -59,6 +59,7 @@ class Batches(Dataset[MicroBatches]):
     """The epoch's samples that are still to come."""
     batching: Batching
     micro_batching: Batching
+    generators: Generators
     seed: int
     epoch: int
     first_batch: int
@@ -78,14 +79,13 @@ class Batches(Dataset[MicroBatches]):
         if not loader_workers or not isinstance(source, DatasetSamples):
             yield from (self._fetch(index, device) for index in range(len(self)))
             return
-        pin = device.type == "cuda"
-        for parts in DataLoader(self, None, num_workers=loader_workers, collate_fn=_unchanged, pin_memory=pin):
+        for parts in DataLoader(self, None, num_workers=loader_workers, collate_fn=_unchanged):
             yield [(to_device(part, device), size) for part, size in parts]
 
     def _fetch(self, index: int, device: torch.device) -> MicroBatches:
         start = index * self.batching.size
         indices = self.order[start : start + self.batching.take(len(self.order) - start)]
-        seeds.reseed(self.seed, "fetch", self.epoch, self.first_batch + index, self.place.rank)
+        self.generators.reseed(self.seed, "fetch", self.epoch, self.first_batch + index, self.place.rank)
         indices = self.batching.share(indices, self.place.rank, self.place.size)
         return [(self.samples.fetch(part, device), len(part)) for part in self.micro_batching.split(indices)]
 

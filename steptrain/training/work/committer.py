@@ -5,8 +5,9 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from steptrain.errors import UnavailableError
-from steptrain.runs import checkpoints
+from steptrain.runs import checkpoints, exactness
 from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, Manifest, Row, Standing
+from steptrain.runs.exactness import Witness
 from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
 from steptrain.training.loop import Loop
@@ -65,6 +66,19 @@ class Committer:
             if self._attempt.counts:
                 self._write(capture, standing, self._books_after(rows, standing, ends_step), kind, cause, note)
             self.seconds = self._context.clock() - self.began_at
+
+        self._writing = self._writer.submit(write)
+
+    def add_witness(self, witness: Witness) -> None:
+        """Store it for the checkpoint that was begun last, once that is written."""
+        commit, position = self._writing, self.position
+
+        def write() -> None:
+            if commit is not None:
+                commit.result()
+            if self.last is not None and self.last.manifest.standing.position == position:
+                with contextlib.suppress(UnavailableError):  # a resume from it is then unchecked
+                    exactness.write_witness(self._attempt.run, self.last.manifest.id, witness)
 
         self._writing = self._writer.submit(write)
 

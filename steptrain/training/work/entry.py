@@ -10,13 +10,24 @@ from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import RunFolder
 from steptrain.steps import generations
 from steptrain.steps.attempt import Attempt, StepContext
-from steptrain.steps.payloads import EstimateRequest, EvaluateRequest, RunRef, StepResult, TrainRequest, WorkRequest
+from steptrain.steps.payloads import (
+    NEEDS_NEW_PROCESS,
+    EstimateRequest,
+    EvaluateRequest,
+    RunRef,
+    StepResult,
+    TrainRequest,
+    VerifyRequest,
+    WorkRequest,
+)
 from steptrain.training import failures
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.runtime import Runtime
-from steptrain.training.work import evaluation, follower, standalone
+from steptrain.training.work import estimate, evaluation, follower, standalone, verification
 from steptrain.training.work.step import Step
 from steptrain.training.workers import Team, WorkerLostError
+
+_REPEATED_AT_ONCE = (failures.NO_DETERMINISTIC_KERNEL, NEEDS_NEW_PROCESS)
 
 
 def uses_gpu() -> bool:
@@ -25,6 +36,14 @@ def uses_gpu() -> bool:
 
 def execute(context: StepContext, request: WorkRequest, default: type[Recipe] = Recipe) -> StepResult:
     """In a process group, every worker calls this with the same request of a run, and gets the same result."""
+    result = _execute(context, request, default)
+    if result.error is not None and result.error.code == failures.NO_DETERMINISTIC_KERNEL:
+        context.missing_kernel = result.error.message.splitlines()[0]
+        result = _execute(context, request, default)  # from the newest checkpoint, with such kernels allowed
+    return result
+
+
+def _execute(context: StepContext, request: WorkRequest, default: type[Recipe]) -> StepResult:
     team, result = Team(context if getattr(request, "run", None) else None), None
     runtime = Runtime(context, team, default)
     try:
@@ -41,7 +60,9 @@ def execute(context: StepContext, request: WorkRequest, default: type[Recipe] = 
 
 def _lead(runtime: Runtime, request: WorkRequest) -> StepResult:
     if isinstance(request, EstimateRequest):
-        return standalone.dry_run(runtime, request)
+        return estimate.dry_run(runtime, request)
+    if isinstance(request, VerifyRequest):
+        return verification.rehearse(runtime, request)
     try:
         if request.run is not None:
             return _in_run(runtime, request.run, request)
@@ -72,7 +93,8 @@ def _in_run(runtime: Runtime, ref: RunRef, request: TrainRequest | EvaluateReque
             with contextlib.suppress(failures.FailedElsewhere, WorkerLostError):
                 team.finish()  # now, so that the log gets what the others have printed
             result, text = failures.judge(error, request.raised_at, context.settings.mask)
-            attempt.fail(text, result.error.message if result.error else text)
+            if result.error is None or result.error.code not in _REPEATED_AT_ONCE:
+                attempt.fail(text, result.error.message if result.error else text)
             if result.status == "failed":
                 with contextlib.suppress(UnavailableError):  # then it is read from the orchestration later
                     attempt.end("failed", error=result.error, shared_fault=bool(result.shared_fault))

@@ -36,8 +36,8 @@ class Evaluation:
     def __init__(self, runtime: Runtime, spec: Spec, model: state.SavedModel) -> None:
         context = runtime.recipe_context(spec, model, Cursor())
         self._model, self._scorer = model, Scorer(runtime.open_recipe(context), context, model.layout)
-        model.load_into(self._scorer.recipe, self._scorer.model)
-        conditions.establish(spec.resources, context.conditions)  # again, as users' code may have set the threads
+        model.load_into(self._scorer.recipe, self._scorer.model, self._scorer.loose)
+        conditions.reassert(context.conditions)
         self.warnings = context.warnings
         self.split = next((name for name in ("test", "validation") if name in self._scorer.splits), None)
         self.scoring, self._confusion, self.gallery = Scoring(), Counter[tuple[int, int]](), Gallery()

@@ -1,5 +1,6 @@
 """What every worker but the leader does: its share of each batch, for as long as the leader says."""
 
+import contextlib
 from typing import Any
 
 from steptrain.errors import UnavailableError
@@ -56,7 +57,8 @@ def _train(runtime: Runtime, order: dict[str, Any]) -> None:
     loop = Loop(runtime, parse_spec(order["spec"]), *state.decode_checkpoint(last))
     del last  # a follower has no further use for the bytes
     loop.extra_validation_batch = order["extra_validation_batch"]
-    loop.run(_Follower(runtime, loop))
+    with contextlib.closing(loop):
+        loop.run(_Follower(runtime, loop))
 
 
 def _evaluate(runtime: Runtime, order: dict[str, Any], request: EvaluateRequest) -> None:

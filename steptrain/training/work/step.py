@@ -11,9 +11,9 @@ from steptrain.steps.payloads import MAX_INLINE_BYTES, StepProgress, Target, Tra
 from steptrain.training import conditions, state
 from steptrain.training.loop import Driver, Loop
 from steptrain.training.metrics import finite_or_none
-from steptrain.training.recipes.guards import LooseState
 from steptrain.training.runtime import Runtime
 from steptrain.training.work.committer import Committer
+from steptrain.training.work.witnessing import Witnessing
 
 
 class Step(Driver):
@@ -31,9 +31,11 @@ class Step(Driver):
             extra_validation_batch=self._rung,
         )
         self._context.tick()
-        self._loop = Loop(runtime, self._spec, *state.decode_checkpoint(last))
+        model, training = state.decode_checkpoint(last)
+        self._loop = Loop(runtime, self._spec, model, training)
         self._loop.extra_validation_batch = self._rung
         self._commits = Committer(attempt, self._loop, last)
+        self._witnessing = Witnessing(attempt, self._loop, self._commits, model.spec if model else None)
         if self._leg is not None and last is None:
             self._loop.learner.check_reported(self._leg.metric, "search.metric")
         self._start, self._epoch = self._loop.cursor.position, self._loop.cursor.epoch
@@ -41,14 +43,17 @@ class Step(Driver):
         self._stop_cause: str | None = None
 
     def run(self) -> TrainResult:
-        if not self._reached_target():
-            self._announce()
-            with contextlib.closing(self._commits):
+        with contextlib.closing(self._loop), contextlib.closing(self._commits):
+            if not self._reached_target():
+                self._announce()
                 self._train()
                 self._commits.wait()
-        if self._leg is not None and not self._leg.final and self._done:
-            self._report_to_search(self._leg)
-        return self._result()
+            if self._leg is not None and not self._leg.final and self._done:
+                self._report_to_search(self._leg)
+            result = self._result()
+            if self._has_moved:
+                self._witnessing.look_ahead()
+        return result
 
     def should_stop(self) -> bool:
         if self._reached_target():
@@ -71,9 +76,11 @@ class Step(Driver):
 
     def commit_after_failure(self) -> str:
         """Commit the last whole batch, if the failed one can be undone."""
-        commits, batch = self._commits, self._loop.cursor.batch
-        note = self._loop.learner.undo.restore()
+        commits, batch, learner = self._commits, self._loop.cursor.batch, self._loop.learner
+        note = learner.undo.restore()
         try:
+            if learner.replica.own_states or learner.loose.capture().changed_ids:  # no copy of those is kept
+                note = None
             if note is not None and batch > 0:
                 commits.begin("breakpoint", cause="exception", note=note)
             commits.wait()
@@ -85,20 +92,16 @@ class Step(Driver):
 
     def after_batch(self) -> None:
         self._context.tick()
+        self._witnessing.after_batch()
         if self._loop.cursor.epoch != self._epoch:
             self._epoch = self._loop.cursor.epoch
             self._log_epoch()
 
     def _train(self) -> None:
-        learner = self._loop.learner
-        saved: list[object] = [*learner.optimizers.outside, *learner.optimizers.companions.values()]
-        loose_state = LooseState(learner.recipe, learner.model, saved)
         self._team.leader_needs_sync = self._needs_sync
         self._loop.run(self)
         if self._stop_cause is None:
             self._commit("step", ends_step=True)
-            for warning in loose_state.warnings():
-                self._attempt.warn(warning)
         elif self._has_moved:  # a signal is followed by a retry of this same step; a pause ends it
             self._commit("breakpoint", cause=self._stop_cause, ends_step=not self._attempt.in_force)
 
@@ -108,8 +111,19 @@ class Step(Driver):
         self._team.order("gather")
         self._loop.learner.replica.gather()
         self._commits.begin(kind, cause=cause, ends_step=ends_step)
+        self._witnessing.after_commit()
         for warning in warnings[known:]:
             self._attempt.warn(warning)
+        self._report_loose_state()
+
+    def _report_loose_state(self) -> None:
+        learner, attempt = self._loop.learner, self._attempt
+        attempt.trace.runs_under(conditions.environment(learner.context.conditions))  # with what was imported late
+        for level, sentence in learner.loose.report(attempt.first_mentions):
+            if level == "warning":
+                attempt.warn(self._context.settings.mask(sentence))
+            else:
+                attempt.log(level, self._context.settings.mask(sentence))
 
     @property
     def _has_moved(self) -> bool:
@@ -161,7 +175,7 @@ class Step(Driver):
         if learner.new_head is not None:
             attempt.log("info", f"The weights are loaded, but for a new head: {learner.new_head}.")
         attempt.follow(len(self._commits.books.steps) + 1, self._loop.metrics.standing, self._commits.recent_rows)
-        attempt.trace.runs_under(current)
+        attempt.trace.runs_under(conditions.environment(current))
         origin = f"checkpoint {last.manifest.id}" if last else "the beginning"
         device, threads = current["device"], current["threads"]
         workers = f"workers: {self._team.size}, " if self._team.size > 1 else ""

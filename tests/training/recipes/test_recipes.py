@@ -258,8 +258,8 @@ class Forgetful(Tiny):
         return None
 
     def after_forward(self, model, loss):
-        self.seen += 1
-        return loss
+        self.seen += 1  # which is saved only for uploaded code
+        return loss * self.seen
 
 
 def test_mistakes_that_would_pass_in_silence_are_warned_of(folder):
@@ -270,7 +270,7 @@ def test_mistakes_that_would_pass_in_silence_are_warned_of(folder):
         "configure_optimizers. Did you mean build_optimizer?",
         "build_schedulers. Did you mean build_scheduler?",
         "The spec's model has no effect",
-        "self.seen changed while training",
+        "did not resume exactly at batch 11",
         "self.words is not what it was",
     ):
         assert words in said

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -44,10 +45,7 @@ class TrialRecipe(Recipe):
             takes_hparams = "hparams" in inspect.signature(kind).parameters
             self._trial = kind(self._context, **{"hparams": self._context.get_hparams()} if takes_hparams else {})
         self._wrap_unwrapped()
-        self._callbacks, context = _callbacks(self._trial), self._context
-        schedulers = [each.scheduler for each in context.lr_schedulers]
-        wrapped = [*context.models, *context.optimizers, *schedulers, *context.scalers, *self._callbacks.values()]
-        self._attributes = Attributes(self._trial, wrapped)
+        self._callbacks = _callbacks(self._trial)
         self._gradients: dict[int, torch.Tensor] = {}
         """Those that a batch leaves for the next, by the parameter's place in the optimizers."""
 
@@ -72,10 +70,18 @@ class TrialRecipe(Recipe):
     def build_datasets(self) -> Mapping[str, Samples]:
         train, validation = (loaders.checked(getattr(self._trial, name)(), name) for name in _REQUIRED[1:])
         self._train, self._validation = train, validation
-        self._attributes.take_as_given()
         by_batch = hasattr(self._trial, "evaluate_batch")
         self._scored = loaders.for_validation(validation) if by_batch else loaders.Whole()
         return {"train": loaders.for_training(train), "validation": self._scored}
+
+    def _loose_roots(self) -> dict[str, object]:
+        return {"self": self._trial, "callbacks": self._callbacks, "loaders": [self._train, self._validation]}
+
+    def _saved_by_first_release(self, path: str) -> bool:
+        """The trial's own attributes, and among them the contents of tensors and of objects with a state_dict."""
+        name = re.match(r"self\.(\w+)", path)
+        value = vars(self._trial).get(name[1]) if name else None
+        return path == "self" or isinstance(value, torch.Tensor) or hasattr(value, "state_dict")
 
     def _effective_spec(self) -> Spec:
         """The loaders' own batch sizes hold, whatever the config says."""
@@ -144,19 +150,33 @@ class TrialRecipe(Recipe):
 
     def state_dict(self) -> Any:
         return {
-            "attributes": self._attributes.state_dict(),
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
             "scalers": [scaler.state_dict() for scaler in self._context.scalers],
             "gradients": self._gradients,
         }
 
     def load_state_dict(self, state: Any) -> None:
-        self._attributes.load_state_dict(state["attributes"], self.device)
+        if "attributes" in state:
+            self._load_first_release_attributes(**state["attributes"])
         for name in self._callbacks.keys() & state["callbacks"].keys():
             self._callbacks[name].load_state_dict(state["callbacks"][name])
         for scaler, saved in zip(self._context.scalers, state["scalers"], strict=False):
             scaler.load_state_dict(saved)
         self._gradients = state["gradients"]
+
+    def _load_first_release_attributes(self, values: dict[str, Any], objects: dict[str, Any]) -> None:
+        attributes = vars(self._trial)
+        for name, saved in values.items():
+            present = attributes.get(name)
+            if not isinstance(saved, torch.Tensor):
+                attributes[name] = saved
+            elif isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+                present.detach().copy_(saved)
+            else:
+                attributes[name] = saved.to(getattr(present, "device", self.device))
+        for name, saved in objects.items():
+            if hasattr(attributes.get(name), "load_state_dict"):
+                attributes[name].load_state_dict(saved)
 
     def _parameters(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self._context.optimizers for group in optimizer.param_groups)
@@ -237,55 +257,3 @@ def _loss_in(returned: Any, backward: torch.Tensor | None) -> float:
     if not (found := [*named, *_means({"loss": backward}).values(), *means.values()]):
         raise InputError("train_batch must return the loss, or a dict that holds it")
     return found[0]
-
-
-class Attributes:
-    """State that a trial keeps in its attributes and never wraps, which Determined itself loses at a restart.
-
-    Numbers and tensors are saved only once they have changed, so that a fork can have other hyperparameters.
-    """
-
-    def __init__(self, trial: object, saved_elsewhere: list[Any]) -> None:
-        self._values = vars(trial)
-        modules = [each for each in saved_elsewhere if isinstance(each, nn.Module)]
-        inner = (part for module in modules for part in (*module.modules(), *module.parameters(), *module.buffers()))
-        self._elsewhere = {id(each): each for each in (*saved_elsewhere, *inner)}
-        self._first: dict[str, tuple[Any, int]] = {}
-
-    def take_as_given(self) -> None:
-        """Call once the trial has built its loaders, and with them any data that it keeps."""
-        self._first = {name: (value, _version(value)) for name, value in self._values.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        own = {name: value for name, value in self._values.items() if id(value) not in self._elsewhere}
-        return {
-            "values": {name: value for name, value in own.items() if self._has_changed(name, value)},
-            "objects": {name: value.state_dict() for name, value in own.items() if _has_state(value)},
-        }
-
-    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
-        for name, saved in state["values"].items():
-            present = self._values.get(name)
-            if not isinstance(saved, torch.Tensor):
-                self._values[name] = saved
-            elif isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (saved.shape, saved.dtype):
-                present.detach().copy_(saved)
-            else:
-                self._values[name] = saved.to(getattr(present, "device", device))
-        for name, saved in state["objects"].items():
-            if _has_state(self._values.get(name)):
-                self._values[name].load_state_dict(saved)
-
-    def _has_changed(self, name: str, value: object) -> bool:
-        first, version = self._first.get(name, (None, 0))
-        if isinstance(value, torch.Tensor):
-            return value is not first or value.requires_grad or _version(value) != version
-        return type(value) in (int, float, bool) and (type(first) is not type(value) or first != value)
-
-
-def _version(value: object) -> int:
-    return value._version if isinstance(value, torch.Tensor) else 0
-
-
-def _has_state(value: object) -> bool:
-    return all(callable(getattr(type(value), method, None)) for method in ("state_dict", "load_state_dict"))

@@ -84,13 +84,14 @@ class SchedulerAdapter:
 
     def __init__(self, wrapped: LRScheduler, per_epoch: int, per_update: int) -> None:
         self._wrapped, self._per_epoch, self._per_update = wrapped, per_epoch, per_update
+        self._scheduler = wrapped.scheduler
         self._batches = 0
 
     def step(self) -> None:
         self._batches += 1
         if self._batches % self._per_update == 0:
             for _ in range(self._due()):
-                self._wrapped.scheduler.step()
+                self._scheduler.step()
 
     def _due(self) -> int:
         """How many steps fall to the update that has just been made."""
@@ -103,11 +104,11 @@ class SchedulerAdapter:
         return int(self._wrapped.mode is modes.STEP_EVERY_OPTIMIZER_STEP and done % each == 0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": self._batches, "scheduler": self._wrapped.scheduler.state_dict()}
+        return {"batches": self._batches, "scheduler": self._scheduler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches = state["batches"]
-        self._wrapped.scheduler.load_state_dict(state["scheduler"])
+        self._scheduler.load_state_dict(state["scheduler"])
 
 
 class Distributed:

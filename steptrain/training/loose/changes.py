@@ -1,0 +1,163 @@
+"""What training has changed in one object since it was built, and making the same change in a new process.
+
+Only changes are saved. So constant data stays out of checkpoints, and a fork can be built with other arguments.
+"""
+
+import operator
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from steptrain.errors import InputError
+from steptrain.training import codec, fingerprints
+from steptrain.training.loose import generators
+from steptrain.training.loose.graph import COLLECTIONS, attributes, delete_attribute, is_scalar, set_attribute
+from steptrain.training.loose.values import MissingError, Packer, Unpacker, UnsavableError
+
+Change = dict[str, Any]
+
+_ABSENT = object()
+
+
+class Baseline:
+    """One object, and what it held when it was built."""
+
+    def __init__(self, value: Any, ignored: frozenset[str], *, protocol: bool, hashed: bool) -> None:
+        """`ignored` names attributes that are saved elsewhere. With `protocol`, the object's state_dict is used.
+
+        A write through `.data` or NumPy leaves no trace but the values, so they are hashed unless they are too many.
+        """
+        self._value, self._ignored, self._protocol, self._hashed = value, ignored, protocol, hashed
+        self._attributes, self._items, self._content = self._read_attributes(), self._read_items(), self._read_content()
+
+    def change(self, packer: Packer) -> Change:
+        """Empty if there is none. Raises UnsavableError."""
+        change, value = Change(), self._value
+        if patch := _patch(self._attributes, self._read_attributes(), packer, ordered=False):
+            change["attributes"] = patch
+        items = self._read_items()
+        if isinstance(items, dict) and (patch := _patch(self._items, items, packer, ordered=True)):
+            change["entries"] = patch
+        elif isinstance(items, list) and not _same_items(self._items, items):
+            change["items"] = [*map(packer.pack, items)]
+        if self._read_content() != self._content:
+            if isinstance(value, torch.Tensor | np.ndarray):
+                packer.charge(0 if getattr(value, "is_sparse", False) else value.nbytes)
+                change["values"] = value
+            elif self._protocol:
+                change["state"], change["on_gpu"] = (state := value.state_dict()), codec.gpu_tensors(state)
+            else:
+                change["generator"] = generators.state_of(value)
+        return change
+
+    def _read_attributes(self) -> dict[str, Any]:
+        value = self._value
+        if isinstance(value, torch.Tensor):
+            found = {"requires_grad": value.requires_grad, "grad": value.grad} if value.is_leaf else {}
+        else:
+            found = {} if self._protocol or isinstance(value, generators.GENERATORS) else attributes(value)
+        return {name: item for name, item in found.items() if name not in self._ignored}
+
+    def _read_items(self) -> Any:
+        if isinstance(self._value, dict):
+            return dict(self._value.items())
+        return list(self._value) if isinstance(self._value, COLLECTIONS) else None
+
+    def _read_content(self) -> object:
+        value = self._value
+        if "values" in self._ignored:
+            return None
+        if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufcSU"):
+            return fingerprints.of_array(value) if self._hashed else getattr(value, "_version", None)
+        if isinstance(value, generators.GENERATORS):
+            return codec.encode(generators.state_of(value))
+        try:
+            return codec.encode(value.state_dict()) if self._protocol else None
+        except InputError:  # it holds what no checkpoint can
+            return None
+
+
+def apply(value: Any, change: Change, unpacker: Unpacker, device: torch.device) -> None:
+    """In place, so that all who refer to the object see it."""
+    if "values" in change:
+        _refill(value, change["values"])
+    if "state" in change:
+        codec.return_to_gpu(change["on_gpu"], device)
+        value.load_state_dict(change["state"])
+    if "generator" in change:
+        kind, state = change["generator"]
+        generators.from_state(kind, state, value)
+    removed, changed = change.get("attributes", ([], []))
+    for name in removed:
+        delete_attribute(value, name)
+    for name, item in _unpack_each(changed, unpacker):
+        set_attribute(value, name, item)
+    removed, changed = change.get("entries", ([], []))
+    for key, _ in _unpack_each([(key, None) for key in removed], unpacker):
+        value.pop(key, None)
+    for key, item in _unpack_each(changed, unpacker):
+        value[key] = item
+    if "items" in change:
+        items = [item for _, item in _unpack_each([(None, item) for item in change["items"]], unpacker)]
+        value.clear()
+        (value.extend if isinstance(value, list | deque) else value.update)(items)
+
+
+def changed_names(change: Change) -> list[str]:
+    """As suffixes to the object's path."""
+    names = [f".{name}" for name, _ in change.get("attributes", ([], []))[1]]
+    return names if names and len(change) == 1 else [""]
+
+
+def _patch(before: dict[Any, Any], now: dict[Any, Any], packer: Packer, *, ordered: bool) -> Any:
+    """(removed keys, changed pairs), or None. In a dict, keys that have moved are removed and added again."""
+    removed = [key for key in before if key not in now]
+    if ordered and not all(map(_same, (key for key in before if key in now), now)):
+        removed, before = [*before], {}
+    changed = []
+    for key, item in now.items():
+        if not _same(before.get(key, _ABSENT), item):
+            try:
+                changed.append((packer.pack(key), packer.pack(item)))
+            except UnsavableError as error:
+                error.place = f"[{key!r:.40}]" if ordered else f".{key}"
+                error.others = sum(not _same(before.get(name, _ABSENT), each) for name, each in now.items()) - 1
+                raise
+    return ([*map(packer.pack, removed)], changed) if removed or changed else None
+
+
+def _same(before: object, now: object) -> bool:
+    """By repr for scalars, which tells -0.0 from 0.0 and finds NaN equal to itself."""
+    return before is now or (type(before) is type(now) and is_scalar(now) and repr(before) == repr(now))
+
+
+def _same_items(before: list[Any], now: list[Any]) -> bool:
+    return len(before) == len(now) and (all(map(operator.is_, before, now)) or all(map(_same, before, now)))
+
+
+def _unpack_each(pairs: list[tuple[Any, Any]], unpacker: Unpacker) -> list[tuple[Any, Any]]:
+    unpacked = []
+    for key, item in pairs:
+        try:
+            unpacked.append((unpacker.unpack(key), unpacker.unpack(item)))
+        except MissingError:
+            continue
+    return unpacked
+
+
+def _refill(target: Any, values: Any) -> None:
+    if isinstance(target, np.ndarray):
+        if target.shape == values.shape and target.flags.writeable:  # a read-only one is a view of one that is not
+            target[...] = values
+    elif (target.shape, target.dtype) == (values.shape, values.dtype) and not target.is_sparse:
+        overwrite(target.detach(), values)
+    else:
+        target.data = values.to(target.device)
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """An expanded tensor, as position ids often are, can be written to only through one of its repeats."""
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())
+    tensor[once] = values[once]

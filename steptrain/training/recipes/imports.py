@@ -1,0 +1,97 @@
+"""Making imports repeatable, so that a step behaves the same in a warm process as in a new one."""
+
+import contextlib
+import gc
+import importlib
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+from steptrain.training import seeds
+from steptrain.training.failures import NeedsNewProcessError
+
+_entered: list[Path] = []
+"""The folder that was last worked in."""
+_forgotten_files: set[str] = set()
+_importing_own: list[bool] = []
+"""For each import under way, outermost first: whether it is of the user's code."""
+
+
+def modules_in(folder: Path) -> dict[str, ModuleType]:
+    """The loaded modules and packages whose Python source is in the folder. A compiled one cannot be imported again."""
+    found, prefix = {}, str(folder / "_")[:-1]
+    for name, module in list(sys.modules.items()):
+        contents = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        if isinstance(file := contents.get("__file__"), str):
+            if file.startswith(prefix) and file.endswith(".py"):
+                found[name] = module
+        elif "__path__" in contents and (folder / name.replace(".", "/")).is_dir():  # a package without __init__.py
+            with contextlib.suppress(KeyError, TypeError):
+                if any(place.startswith(prefix) for place in contents["__path__"]):
+                    found[name] = module
+    return found
+
+
+def forget(folder: Path) -> None:
+    """Drop the project's modules, so that they are imported again with none of an earlier step's state."""
+    earlier, _entered[:] = {folder, *_entered}, [folder]
+    if modules := {name: module for each in earlier for name, module in modules_in(each).items()}:
+        _forgotten_files.update(vars(module).get("__file__") or "" for module in modules.values())
+        for name in modules:
+            del sys.modules[name]
+        modules.clear()
+        gc.collect()  # they may hold the data
+    importlib.invalidate_caches()
+
+
+@contextlib.contextmanager
+def isolated(*, own: bool) -> Iterator[None]:
+    """Wrap an import in this, so that what it draws does not depend on when it happens, or shift what follows."""
+    continues = bool(_importing_own) and (own or not _importing_own[-1])
+    _importing_own.append(own)
+    try:
+        with contextlib.nullcontext() if continues else seeds.fixed():
+            yield
+    finally:
+        _importing_own.pop()
+
+
+@contextlib.contextmanager
+def watched(folder: Path, *, isolating: bool) -> Iterator[None]:
+    """Watch every import that this thread makes. With `isolating`, each is `isolated`."""
+    execute, thread = SourceFileLoader.exec_module, threading.get_ident()
+
+    def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+        with contextlib.ExitStack() as stack:
+            if isolating and threading.get_ident() == thread:
+                stack.enter_context(isolated(own=Path(loader.path).is_relative_to(folder)))
+            if loader.path in _forgotten_files:
+                stack.enter_context(_importing_again())
+            execute(loader, module)
+
+    with mock.patch.object(SourceFileLoader, "exec_module", exec_module):
+        yield
+
+
+@contextlib.contextmanager
+def _importing_again() -> Iterator[None]:
+    """A module's first import may have left things in libraries: log handlers, or names in a registry."""
+    loggers = [
+        logging.root,
+        *(each for each in logging.root.manager.loggerDict.values() if isinstance(each, logging.Logger)),
+    ]
+    before = [(logger, list(logger.handlers)) for logger in loggers if logger.handlers]
+    try:
+        yield
+    except Exception as error:
+        raise NeedsNewProcessError(f"the code cannot be imported twice in one process: {error}") from error
+    for logger, handlers in before:
+        added = {type(handler) for handler in logger.handlers if handler not in handlers}
+        for handler in handlers:
+            if type(handler) in added:  # or each step would repeat every line once more
+                logger.removeHandler(handler)

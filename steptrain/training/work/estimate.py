@@ -1,0 +1,155 @@
+"""A dry run: a few batches of everything that a run does, timed and scaled up. Nothing is stored."""
+
+import contextlib
+import gc
+import math
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from steptrain.spec import Spec
+from steptrain.steps import limits, payloads
+from steptrain.steps.attempt import StepContext
+from steptrain.steps.payloads import EstimateRequest, EstimateResult
+from steptrain.system.machine import peak_memory_bytes, usable_memory_bytes
+from steptrain.training import state
+from steptrain.training.conditions import outside_a_run
+from steptrain.training.cursor import Scoring
+from steptrain.training.failures import blaming
+from steptrain.training.learner.learner import Learner
+from steptrain.training.loop import Loop
+from steptrain.training.runtime import Runtime
+from steptrain.training.work import standalone
+
+# The first batches also load data, allocate memory and compile.
+_WARM_UP_BATCHES = 2
+_TRAINING_SECONDS = 3.0
+_TRAINING_BATCHES = 200
+_SCORING_BATCHES = 4
+_CROWDED_MEMORY = 0.8
+# These keep the result well inside a message.
+_MAX_WARNINGS = 8
+_MAX_WARNING = 1000
+
+
+def dry_run(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
+    return standalone.without_a_log(runtime.step, EstimateResult, lambda: _estimate(runtime, request))
+
+
+def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
+    context = runtime.step
+    spec = outside_a_run(request.read_spec(context.settings.store))
+    limits.check_ceiling(spec, context.settings)
+    loop = Loop(runtime, spec)
+    start_seconds, batches = context.waited_seconds + context.elapsed_seconds, loop.learner.total_batches
+    epochs = math.ceil(batches / loop.learner.batches_per_epoch)
+    with contextlib.closing(loop):
+        timings = _train(context, loop)
+    batch_seconds = statistics.fmean(timings[_WARM_UP_BATCHES:] or timings[-1:])
+    scoring = {name: _score(context, loop.learner, name) for name in loop.learner.splits if name != "train"}
+
+    began = context.clock()
+    capture = loop.capture()
+    capture.weights_sha256()  # a commit computes it too
+    model, optimizer = capture.to_bytes()
+    checkpoint_seconds = context.clock() - began
+    warnings, conditions = loop.learner.context.warnings, loop.learner.context.conditions
+    on_gpu = loop.learner.device.type == "cuda"
+    del loop, capture
+    gc.collect()  # a step never holds two models
+    context.tick()
+    began = context.clock()
+    Loop(runtime, spec, state.SavedModel.decode(model), state.SavedTraining.decode(optimizer))
+    restore_seconds = context.clock() - began
+
+    start_seconds += max(0, sum(timings) - len(timings) * batch_seconds)
+    training_seconds = batches * batch_seconds + epochs * scoring.get("validation", 0)
+    steps, periodic = _count_checkpoints(spec, batches, epochs, training_seconds)
+    # Each step but the first restores a checkpoint, and so does the evaluation.
+    handover_seconds = steps * (checkpoint_seconds + restore_seconds) + periodic * checkpoint_seconds
+    evaluation_seconds = scoring.get("test", scoring.get("validation", 0))
+    total_seconds = start_seconds + training_seconds + handover_seconds + evaluation_seconds
+    peak_bytes = peak_memory_bytes()
+    warnings = [*_concerns(context, spec, total_seconds, peak_bytes), *warnings]
+    found = payloads.Estimate(
+        total_seconds=round(total_seconds, 3),
+        peak_memory_bytes=peak_bytes,
+        peak_gpu_memory_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
+        checkpoint_bytes=len(model) + len(optimizer),
+        batches=batches,
+        steps=steps,
+        batch_seconds=round(batch_seconds, 6),
+        batches_tried=len(timings),
+        device=str(conditions["device"]),
+        threads=int(conditions["threads"]),
+        warnings=[context.settings.mask(warning)[:_MAX_WARNING] for warning in warnings[:_MAX_WARNINGS]],
+    )
+    return EstimateResult(status="done", estimate=found)
+
+
+def _train(context: StepContext, loop: Loop) -> list[float]:
+    """The seconds that each training batch took."""
+    timings: list[float] = []
+    deadline = math.inf
+    while not loop.finished and len(timings) < _TRAINING_BATCHES and context.clock() < deadline:
+        training = not loop.cursor.validating
+        seconds = _timed(context, loop.advance)
+        if training:
+            timings.append(seconds)
+        if context.seconds_left <= 4 * seconds:
+            break
+        if len(timings) > _WARM_UP_BATCHES:
+            deadline = min(deadline, context.clock() + _TRAINING_SECONDS - seconds)
+    return timings
+
+
+def _score(context: StepContext, learner: Learner, split: str) -> float:
+    """The seconds that all of a split would take."""
+    samples, scoring, rates = learner.splits[split], Scoring(), list[float]()
+
+    def advance() -> None:
+        nonlocal scoring
+        with blaming(f"{split} batch {scoring.batches + 1}"):
+            scoring = learner.score_batch(samples, scoring)
+
+    deadline = context.clock() + min(_TRAINING_SECONDS, context.seconds_left / 4)
+    while scoring.samples < len(samples) and len(rates) < _SCORING_BATCHES:
+        before = scoring.samples
+        rates.append(_timed(context, advance) / (scoring.samples - before))
+        if context.clock() >= deadline:
+            break
+    return statistics.median_low(rates) * len(samples)
+
+
+def _timed(context: StepContext, work: Callable[[], None]) -> float:
+    standalone.tick(context)
+    began = context.clock()
+    work()
+    return context.clock() - began
+
+
+def _count_checkpoints(spec: Spec, batches: int, epochs: int, seconds: float) -> tuple[int, float]:
+    """The steps and the periodic checkpoints of a run that trains for this long."""
+    steps = max(
+        1,
+        math.ceil(epochs / (spec.step.epochs or math.inf)),
+        math.ceil(batches / (spec.step.batches or math.inf)),
+        min(batches, math.ceil(seconds / (spec.step.seconds or math.inf))),
+    )
+    policy = spec.checkpoint
+    periodic = max(seconds // (policy.every_seconds or math.inf), batches // (policy.every_batches or math.inf))
+    return steps, min(batches, periodic)
+
+
+def _concerns(context: StepContext, spec: Spec, total_seconds: float, peak_bytes: int) -> list[str]:
+    concerns = []
+    if spec.resources.is_remote:
+        concerns.append(f"The figures are this host's, and the run will train on {spec.resources.executor}.")
+    if (workers := spec.resources.processes) > 1:
+        concerns.append(f"The figures are for one worker with the whole batch, and the run will have {workers}.")
+    if total_seconds > (limit := limits.limit_seconds(spec, context.settings)):
+        concerns.append(f"The run would reach its compute limit of {limit / 3600:g} hours before its end.")
+    if peak_bytes > _CROWDED_MEMORY * (usable := usable_memory_bytes()):
+        concerns.append(f"The run needs most of the host's {usable / 1e9:,.1f} GB of memory. Set micro_batch_size.")
+    return concerns

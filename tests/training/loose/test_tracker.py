@@ -1,0 +1,259 @@
+"""State that is kept in plain attributes is saved, and private generators are seeded."""
+
+import pytest
+
+from steptrain.training import codec, conditions
+from tests.support.project_rig import CUT, UNCUT, ProjectRig
+
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
+NOISY_DATA = """
+    class Noisy:
+        def __init__(self, draw):
+            self.rows, self.draw = points(40, 1), draw
+        def __len__(self):
+            return 40
+        def __getitem__(self, index):
+            inputs, label = self.rows[index]
+            return inputs + float(self.draw()), label
+"""
+
+# Each names what the log must mention.
+CASES = {
+    "self.seen": """
+        class Mine(Base):
+            seen = 0
+            def shift(self, model):
+                self.seen += 1
+                return self.seen / 10
+    """,
+    "model.carried": """
+        class Carry(nn.Linear):
+            carried = None
+            def forward(self, inputs):
+                scores = super().forward(inputs) + (0 if self.carried is None else self.carried)
+                self.carried = scores.detach().mean(0)
+                return scores
+        class Mine(Base):
+            def build_model(self):
+                return Carry(4, 2)
+    """,
+    "self.teacher": """
+        class Mine(Base):
+            def build_model(self):
+                model = super().build_model()
+                self.teacher = copy.deepcopy(model).requires_grad_(False)
+                return model
+            def shift(self, model):
+                for slow, fast in zip(self.teacher.parameters(), model.parameters()):
+                    slow.data.mul_(0.5).add_(fast.data)
+                return self.teacher(torch.ones(4)).sum()
+            def metrics(self, model, batch):
+                return {"loss": F.cross_entropy(self.teacher(batch[0]), batch[1])}
+    """,
+    "self.snapshot": """
+        class Mine(Base):
+            snapshot = None
+            def build_model(self):
+                return nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.Flatten())
+            def shift(self, model):
+                if self.snapshot is None:
+                    self.snapshot, self.live = copy.deepcopy(model), list(model.state_dict().values())
+                with torch.no_grad():
+                    return self.snapshot(torch.eye(4)).std() + self.live[0].sum()
+    """,
+    "self.second": """
+        class Mine(Base):
+            def build_optimizer(self, model):
+                self.offset = nn.Parameter(torch.ones(4))
+                self.second = torch.optim.Adam([self.offset], 0.1)
+                self.scaler = torch.GradScaler("cpu", growth_interval=3)
+                self.decay, self.calls = torch.optim.lr_scheduler.ExponentialLR(self.second, 0.9), 0
+                return super().build_optimizer(model)
+            def shift(self, model):
+                self.scaler.scale(self.offset.square().sum()).backward()
+                self.calls += 1
+                if self.calls % 3 == 0:  # so gradients are left over at a cut
+                    self.scaler.step(self.second), self.scaler.update(), self.second.zero_grad(), self.decay.step()
+                return self.offset.detach() + self.scaler.get_scale() / 1e6
+    """,
+    "optimizers[0].inner": """
+        class Wrapper(torch.optim.Optimizer):
+            def __init__(self, parameters):
+                super().__init__(parameters, {"lr": 0.1})
+                self.inner = torch.optim.Adam(self.param_groups)
+                self.param_groups = self.inner.param_groups
+            def step(self):
+                self.inner.step()
+        class Mine(Base):
+            scheduler_interval = "batch"
+            def build_optimizer(self, model):
+                return Wrapper(model.parameters())
+            def build_scheduler(self, optimizer):
+                return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    """,
+    "<train.py>.HISTORY": """
+        Step = collections.namedtuple("Step", "number value")
+        HISTORY, TOTAL = collections.deque(maxlen=3), np.zeros(1)
+        class Mine(Base):
+            def shift(self, model):
+                HISTORY.append(Step(len(HISTORY), model[0].bias.sum().item()))
+                TOTAL[0] += HISTORY[0].value
+                return float(TOTAL[0])
+    """,
+    "self.recent": """
+        class Mine(Base):
+            def __init__(self):
+                self.recent = collections.OrderedDict(a=0.1, b=0.2, c=0.3)
+                self.shared = self.alias = None
+            def shift(self, model):
+                self.recent.move_to_end(next(iter(self.recent)))
+                if self.shared is None:
+                    self.shared = self.alias = [0]
+                    self.shared.append(self.shared)
+                self.alias[0] += 1
+                return next(iter(self.recent.values())) * self.shared[1][0]
+    """,
+    "self.later": """
+        class Mine(Base):
+            later = None
+            def shift(self, model):
+                self.later = self.later or np.random.default_rng(3)
+                return self.later.random()
+    """,
+    "model.1.p": """
+        class Mine(Base):
+            def build_model(self):
+                return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.9), nn.Linear(8, 2))
+            def shift(self, model):
+                model[1].p *= 0.8
+                return 0
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_loose_state_is_saved_and_named_once(folder, name):
+    cut = ProjectRig(folder, CASES[name], CUT)
+    result, _, metrics = cut.finish()
+    expected, _, expected_metrics = ProjectRig(folder, CASES[name], UNCUT).finish()
+    assert (result, metrics) == (expected, expected_metrics)
+    assert (cut.exactness().status, cut.exactness().checks, cut.warnings()) == ("verified", 3, [])
+    assert cut.log().count(name) == 1
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "np.random.default_rng(1).random",
+        "np.random.RandomState(1).rand",
+        "np.random.RandomState(np.random.Philox(1)).rand",
+        "random.Random().random",
+        "functools.partial(torch.rand, (), generator=torch.Generator())",
+        "lambda: np.random.default_rng().random()",
+    ],
+)
+def test_a_private_generator_is_seeded_for_each_batch(folder, draw):
+    source = f"""{NOISY_DATA}
+    class Mine(Base):
+        def build_datasets(self):
+            return {{"train": Noisy({draw})}}
+    """
+    expected = ProjectRig(folder, source, UNCUT).hash()
+    assert ProjectRig(folder, source, CUT).hash() == expected
+    assert ProjectRig(folder, source, {"step": {"batches": 7}, "data": {"loader_workers": 1}}).hash() == expected
+
+
+def test_seeded_generators_differ_by_batch_and_twins_stay_twins(folder, tmp_path):
+    source = f"""
+        class Mine(Base):
+            def __init__(self):
+                self.image, self.mask, self.other = (np.random.default_rng(seed) for seed in (0, 0, 1))
+            def shift(self, model):
+                with open({str(tmp_path / "drawn")!r}, "a") as file:
+                    print(self.image.random(), self.mask.random(), self.other.random(), file=file)
+                return 0
+    """
+    rig = ProjectRig(folder, source, UNCUT)
+    rig.finish()
+    image, mask, other = zip(*map(str.split, (tmp_path / "drawn").read_text().splitlines()), strict=True)
+    assert image == mask and len({*image, *other}) == 30
+    # These values are part of the weights of every run that has such a generator.
+    assert (image[0], other[14]) == ("0.5521108558801598", "0.9718352503071898")
+    assert "These generators are seeded for each batch: self.image, self.mask, self.other." in rig.log()
+
+
+def test_constant_data_stays_out_of_checkpoints(folder):
+    source = """
+        TABLE = np.ones((1000, 1000))
+        class Mine(Base):
+            def __init__(self):
+                self.table, self.words, self.count = torch.ones(1000, 1000), [str(n) for n in range(50_000)], 0
+            def shift(self, model):
+                self.count, self.in_use = self.count + 1, self.table
+                return 0
+    """
+    rig = ProjectRig(folder, source, CUT)
+    rig.finish()
+    assert rig.checkpoints()[0].size_bytes < 10_000
+    assert list(codec.decode(rig.newest().model)["loose"]["changes"]) == ["self"]
+
+
+def test_a_fork_takes_new_arguments_and_keeps_what_training_changed(folder):
+    source = """
+        class Mine(Base):
+            def __init__(self):
+                self.size, self.count = self.args["size"], 0
+            def shift(self, model):
+                self.count += 1
+                return 0
+            def metrics(self, model, batch):
+                return {"loss": 0, "size": self.size, "count": self.count}
+    """
+    rig = ProjectRig(folder, source, {"recipe": {"args": {"size": 1}}})
+    rig.finish()
+    rig.resume({"recipe": {"args": {"size": 2}}}, epochs=4)
+    assert rig.finish()[0].metrics["validation"] == {"loss": 0, "size": 2, "count": 20}
+
+
+def test_a_flag_does_not_outlive_the_file_that_it_stands_for(folder):
+    source = """
+        class Mine(Base):
+            opened = False
+            def shift(self, model):
+                if not self.opened:
+                    self.file, self.opened = __import__("io").StringIO(), True
+                self.file.write("batch")
+                return 0
+    """
+    rig = ProjectRig(folder, source, CUT)
+    assert rig.hash() == ProjectRig(folder, source, UNCUT).hash()
+    assert rig.exactness().status == "verified"
+    (warning,) = rig.warnings()
+    assert warning.startswith("self.file holds a StringIO, which no checkpoint can keep, so the other changes")
+
+
+def test_a_failed_batch_that_changed_loose_state_leaves_no_breakpoint(folder, tmp_path):
+    source = f"""
+        class Mine(Base):
+            seen = 0
+            def shift(self, model):
+                self.seen += 1
+                if self.seen == 7 and not os.path.exists(marker := {str(tmp_path / "failed")!r}):
+                    os.mkdir(marker)
+                    raise OSError("a flaky disk")
+                return self.seen / 10
+    """
+    rig = ProjectRig(folder, source, UNCUT)
+    assert rig.hash() == ProjectRig(folder, source, UNCUT).hash()
+    assert "nothing was saved" in rig.log()
+
+
+def test_a_run_of_the_first_release_keeps_losing_its_loose_state_and_is_told(folder, monkeypatch):
+    """Its weights must stay those that it would have had. The comparison with the release is in test_hashes.py."""
+    establish = conditions.establish
+    monkeypatch.setattr(conditions, "establish", lambda resources, _, *rest: establish(resources, {}, *rest))
+    rig = ProjectRig(folder, CASES["self.seen"], CUT)
+    rig.finish()
+    assert codec.decode(rig.newest().model)["loose"] is None
+    assert (rig.exactness().status, rig.exactness().batch) == ("broken", 5)

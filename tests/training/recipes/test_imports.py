@@ -1,0 +1,68 @@
+"""A step starts clean, whatever its process has done before."""
+
+import logging
+
+import pytest
+import torch
+
+from steptrain.executors.local.pool import ProcessExecutor
+from tests.support.project_rig import CUT, UNCUT, ProcessRig, ProjectRig
+
+pytestmark = pytest.mark.usefixtures("frozen_heap")
+
+
+def test_nothing_of_an_earlier_run_survives_in_the_projects_modules(folder):
+    source = """
+        from helpers.tally import BUILDS
+        class Mine(Base):
+            def __init__(self):
+                BUILDS.append(None)
+            def metrics(self, model, batch):
+                return {"loss": len(BUILDS)}
+    """
+    for _ in range(2):
+        result, *_ = ProjectRig(folder, source, CUT, **{"helpers/tally": "BUILDS = []"}).finish()
+        assert result.metrics["validation"] == {"loss": 1}
+
+
+def test_an_import_in_a_batch_does_not_shift_what_the_batch_draws(folder):
+    source = """
+        class Mine(Base):
+            def shift(self, model):
+                from table import OFFSET
+                return OFFSET + torch.rand(())
+    """
+    table = "import torch; OFFSET = torch.rand(())"
+    assert ProjectRig(folder, source, CUT, table=table).hash() == ProjectRig(folder, source, UNCUT, table=table).hash()
+
+
+def test_a_handler_that_is_added_at_import_is_not_doubled(folder):
+    source = """
+        import logging
+        logging.getLogger("project").addHandler(logging.NullHandler())
+        Mine = Base
+    """
+    ProjectRig(folder, source, CUT).finish()
+    assert len(logging.getLogger("project").handlers) == 1
+
+
+def test_torchs_settings_do_not_reach_the_next_work(folder):
+    ProjectRig(folder, "torch.set_default_dtype(torch.float64)\nMine = Base").finish()
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.slow
+def test_code_that_cannot_be_imported_twice_gets_new_processes_and_no_failure(process_store):
+    source = """
+        if hasattr(torch, "registered"):
+            raise KeyError("that name is registered already")
+        torch.registered, Mine = True, Base
+    """
+    rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
+    rig.executor = ProcessExecutor()
+    try:
+        rig.finish()
+    finally:
+        rig.executor.shutdown()
+    assert [name for name, _ in rig.calls] == ["TrainActivity", "TrainActivity", "EvaluateActivity"]
+    assert "registered" not in rig.log()
