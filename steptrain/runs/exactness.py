@@ -85,7 +85,7 @@ def _first_difference(expected: Witness, seen: Witness) -> str | None:
         likely = "the model or the loss uses state or randomness that is not saved, or the arithmetic has changed"
     else:
         first = "The update differs after the same loss"
-        likely = "an optimizer or scheduler has state that is not saved, or the arithmetic has changed"
+        likely = "an optimizer, a hook or a buffer depends on state that is not saved, or the arithmetic has changed"
     return f"{first}: {restarted or likely}."
 
 

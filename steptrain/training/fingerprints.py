@@ -8,7 +8,8 @@ import os
 import types
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,9 @@ def of_weights(tensors: list[torch.Tensor]) -> str:
 
 def of_value(value: object) -> str:
     """Of a batch, or of a table of samples."""
-    return f"{_add(value, 0, _MAX_DEPTH, _MAX_BYTES, _MAX_ITEMS):08x}"
+    with contextlib.suppress(Exception):  # users' data may be of any kind, and no fingerprint is worth a run
+        return f"{_add(value, 0, _MAX_DEPTH, _MAX_BYTES, _MAX_ITEMS):08x}"
+    return ""
 
 
 def of_iterator(iterator: Any) -> str:
@@ -57,7 +60,7 @@ def of_iterator(iterator: Any) -> str:
         return of_value(frame and [frame.f_lasti, {k: v for k, v in frame.f_locals.items() if k != "self"}])
     if counts := {name: item for name, item in getattr(iterator, "__dict__", {}).items() if type(item) is int}:
         return of_value(counts.get("_num_yielded", counts))  # a DataLoader's also holds a seed and a process id
-    with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         parts = iterator.__reduce__()[1:]  # nothing is pickled: these are the arguments that would make it again
         inner = [of_iterator(each) for each in parts[0] if isinstance(each, Iterator)]
         return of_value([parts, inner])
@@ -88,7 +91,7 @@ def of_tables(dataset: object, path: str, constant: type) -> dict[str, tuple[obj
 def _is_table(value: object) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray | list | tuple | range) or _is_frame(value):
         return True
-    return isinstance(value, Mapping) and (len(value) >= _MIN_TABLE_KEYS or all(map(_is_column, value.values())))
+    return isinstance(value, dict) and (len(value) >= _MIN_TABLE_KEYS or all(map(_is_column, value.values())))
 
 
 def _is_column(value: object) -> bool:
@@ -96,8 +99,7 @@ def _is_column(value: object) -> bool:
 
 
 def _is_frame(value: object) -> bool:
-    """As pandas' and Polars' are."""
-    return hasattr(type(value), "to_numpy")
+    return type(value).__module__.startswith(("pandas", "polars")) and hasattr(value, "to_numpy")
 
 
 def _is_dataset(value: object) -> bool:
@@ -119,9 +121,9 @@ def _add(value: Any, crc: int, depth: int, room_bytes: int, room_items: int) -> 
     if isinstance(value, torch.Tensor | np.ndarray):
         dense = value.ndim and (isinstance(value, np.ndarray) or value.layout == torch.strided)
         return of_array(value[:: value.nbytes // room_bytes + 1] if dense else value, crc)
-    if depth == 0 or not isinstance(value, Mapping | list | tuple):
+    if depth == 0 or not isinstance(value, dict | UserDict | list | tuple):  # another mapping may read a file
         return crc
-    items = list(value.items()) if isinstance(value, Mapping) else value
+    items = list(value.items()) if isinstance(value, dict | UserDict) else value
     items = items[:: len(items) // room_items + 1]
     for item in items:
         crc = _add(item, crc, depth - 1, max(room_bytes // len(items), 256), max(room_items // len(items), 16))

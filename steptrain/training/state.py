@@ -5,6 +5,7 @@ and the loose state. The optimizer state holds the rest of training: moments, sc
 the loose state of optimizers and data sets, and the other workers' state where it differs.
 """
 
+import contextlib
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -20,8 +21,8 @@ from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.learner import Learner
-from steptrain.training.loose.tracker import LooseState
-from steptrain.training.recipes import guards
+from steptrain.training.loose.tracker import LooseState, list_names
+from steptrain.training.recipes import guards, project
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.preprocessing import Preprocessing
 from steptrain.training.speed.layout import Choice
@@ -94,10 +95,23 @@ class SavedModel:
         """None if the code has changed, as in a resume that fixes a bug: the layout is then chosen again."""
         return self.layout if self.spec.project == spec.project else None
 
+    def is_built_like(self, spec: Spec) -> bool:
+        """False if the code, or what it is given, has changed. What it cached before may then be out of date."""
+        return all(getattr(self.spec, key) == getattr(spec, key) for key in ("code", "recipe", "files")) and (
+            self.spec.data.augment == spec.data.augment
+        )
+
     def load_into(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
         """The loose state comes first, so that a load_state_dict of the user's has the last word."""
+        context = recipe._recipe_context
         codec.return_to_gpu(self.on_gpu, recipe.device)
-        loose.restore(self.loose)
+        project.import_own(context, self.loose["modules"] if self.loose else [])
+        is_unchanged = self.is_built_like(context.spec)
+        if (names := loose.restore(self.loose, with_data=is_unchanged)) and not is_unchanged:
+            context.warn(
+                f"The code or its arguments have changed, and these keep what training put there before: "
+                f"{list_names(names)}. If one is a cache of what the old code computed, rename it or start a new run."
+            )
         model.load_state_dict(self.weights)
         for name, saved in self.loose_buffers.items():
             holder, _, leaf = name.rpartition(".")
@@ -129,14 +143,14 @@ class SavedTraining:
         workers = self._state.get("workers")
         return workers["own"].get(team.rank) if workers and workers["count"] == team.size else None
 
-    def load_into(self, learner: Learner) -> None:
+    def load_into(self, learner: Learner, *, with_data: bool) -> None:
         state, own = self._state, self.own_state(learner.team)
         codec.return_to_gpu(state.get("on_gpu", []), learner.device)
-        with learner.loose.keeping_links():
+        with learner.loose.keeping_links() if learner.context.keeps_loose_state else contextlib.nullcontext():
             learner.schedules.load_state_dict(state)
         if state["scaler"] and learner.scaler.is_enabled():
             learner.scaler.load_state_dict(state["scaler"])
-        learner.loose.restore(own["loose"][1] if own and "loose" in own else state.get("loose"))
+        learner.loose.restore(own["loose"][1] if own and "loose" in own else state.get("loose"), with_data=with_data)
         if own:
             learner.replica.load_own_state(own)
 
@@ -157,7 +171,7 @@ def restore(learner: Learner, model: SavedModel | None, training: SavedTraining 
             model = replace(model, loose=own["loose"][0])
         model.load_into(learner.recipe, learner.model, learner.loose)
     if training is not None:
-        training.load_into(learner)
+        training.load_into(learner, with_data=model is None or model.is_built_like(context.spec))
     if learner.schedules.interval_warning:
         context.warn(learner.schedules.interval_warning)
     conditions.reassert(context.conditions)

@@ -1,5 +1,7 @@
 """Taking the fingerprints of one batch, for a witness. runs/exactness.py compares them."""
 
+import torch
+
 from steptrain.runs.exactness import Witness
 from steptrain.training import conditions, fingerprints
 from steptrain.training.learner.learner import Learner, Loss
@@ -28,8 +30,8 @@ class Recorder:
 
     def after_update(self, loss: Loss) -> None:
         if self._wanted:
-            trained = [parameter for parameter in self._learner.model.parameters() if parameter.requires_grad]
-            update = fingerprints.of_weights([*trained, *self._learner.optimizers.outside])
+            weights = [each for each in self._learner.model.state_dict().values() if isinstance(each, torch.Tensor)]
+            update = fingerprints.of_weights([*weights, *self._learner.optimizers.outside])
             self._finish(inputs=self._inputs, loss=float(loss).hex(), update=update)
 
     def after_validation_batch(self) -> None:

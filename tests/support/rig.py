@@ -243,7 +243,9 @@ class Rig:
 
     def fork(self, which="latest", changes=None):
         record = verbs.fork(self.settings, self.record, which, changes or {}, new_run_id(), None)
-        return Rig(self.settings.store, recipe=self.recipe, record=record)
+        fork = Rig(self.settings.store, recipe=self.recipe, record=record, allow_code=self.settings.allow_code)
+        fork.project = self.project
+        return fork
 
     def delete(self):
         catalog.remove(self.settings.store, self.record)

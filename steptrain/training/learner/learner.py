@@ -135,7 +135,6 @@ class Learner(Scorer):
         roots = {f"optimizers[{place}]": each for place, each in enumerate(optimizers)}
         loose.reach(roots | {f"schedulers[{place}]": each for place, each in enumerate(schedulers)})
         if self.context.keeps_loose_state:
-            loose.adopt_generators()
             loose.mark_built()
         else:
             loose.mark_built(self.recipe._saved_by_first_release)

@@ -13,29 +13,40 @@ import torch
 from steptrain.errors import InputError
 from steptrain.training import codec, fingerprints
 from steptrain.training.loose import generators
-from steptrain.training.loose.graph import COLLECTIONS, attributes, delete_attribute, is_scalar, set_attribute
-from steptrain.training.loose.values import MissingError, Packer, Unpacker, UnsavableError
+from steptrain.training.loose.graph import COLLECTIONS, attributes, delete_attribute, hooks_of, is_scalar, set_attribute
+from steptrain.training.loose.values import HookError, MissingError, Packer, Unpacker, UnsavableError
 
 Change = dict[str, Any]
 
 _ABSENT = object()
+_NUMBERS = (int, float, torch.Tensor)
 
 
 class Baseline:
     """One object, and what it held when it was built."""
 
-    def __init__(self, value: Any, ignored: frozenset[str], *, protocol: bool, hashed: bool) -> None:
-        """`ignored` names attributes that are saved elsewhere. With `protocol`, the object's state_dict is used.
-
-        A write through `.data` or NumPy leaves no trace but the values, so they are hashed unless they are too many.
-        """
-        self._value, self._ignored, self._protocol, self._hashed = value, ignored, protocol, hashed
+    def __init__(self, value: Any, ignored: frozenset[str], *, protocol: bool, only_numbers: bool = False) -> None:
+        """`ignored` names what is saved elsewhere. With `protocol`, the object's state_dict is used."""
+        self._value, self._ignored, self._protocol, self._only_numbers = value, ignored, protocol, only_numbers
         self._attributes, self._items, self._content = self._read_attributes(), self._read_items(), self._read_content()
+        self._hooks = len(hooks_of(value))
+
+    def count_changes(self) -> int:
+        """Of its attributes, entries and items, without packing any."""
+        attributes, items = self._read_attributes(), self._read_items()
+        count = sum(not _same(self._attributes.get(name, _ABSENT), item) for name, item in attributes.items())
+        if isinstance(items, dict):
+            return count + sum(not _same(self._items.get(key, _ABSENT), item) for key, item in items.items())
+        return count + (items is not None and not _same_items(self._items, items))
 
     def change(self, packer: Packer) -> Change:
         """Empty if there is none. Raises UnsavableError."""
-        change, value = Change(), self._value
-        if patch := _patch(self._attributes, self._read_attributes(), packer, ordered=False):
+        change, value, now = Change(), self._value, self._read_attributes()
+        if self._only_numbers:
+            now = self._attributes | {name: item for name, item in now.items() if isinstance(item, _NUMBERS)}
+        elif len(hooks_of(value)) != self._hooks:
+            raise HookError
+        if patch := _patch(self._attributes, now, packer, ordered=False):
             change["attributes"] = patch
         items = self._read_items()
         if isinstance(items, dict) and (patch := _patch(self._items, items, packer, ordered=True)):
@@ -70,7 +81,7 @@ class Baseline:
         if "values" in self._ignored:
             return None
         if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufcSU"):
-            return fingerprints.of_array(value) if self._hashed else getattr(value, "_version", None)
+            return fingerprints.of_array(value)  # a write through .data or NumPy leaves no other trace
         if isinstance(value, generators.GENERATORS):
             return codec.encode(generators.state_of(value))
         try:
@@ -105,10 +116,11 @@ def apply(value: Any, change: Change, unpacker: Unpacker, device: torch.device) 
         (value.extend if isinstance(value, list | deque) else value.update)(items)
 
 
-def changed_names(change: Change) -> list[str]:
-    """As suffixes to the object's path."""
-    names = [f".{name}" for name, _ in change.get("attributes", ([], []))[1]]
-    return names if names and len(change) == 1 else [""]
+def changed_names(change: Change, *, numbers: bool = True) -> list[str]:
+    """As suffixes to the object's path. Without `numbers`, an attribute that holds only a scalar is left out."""
+    if change.keys() != {"attributes"} or not change["attributes"][1]:
+        return [""]
+    return [f".{name}" for name, item in change["attributes"][1] if numbers or not is_scalar(item)]
 
 
 def _patch(before: dict[Any, Any], now: dict[Any, Any], packer: Packer, *, ordered: bool) -> Any:
@@ -123,7 +135,6 @@ def _patch(before: dict[Any, Any], now: dict[Any, Any], packer: Packer, *, order
                 changed.append((packer.pack(key), packer.pack(item)))
             except UnsavableError as error:
                 error.place = f"[{key!r:.40}]" if ordered else f".{key}"
-                error.others = sum(not _same(before.get(name, _ABSENT), each) for name, each in now.items()) - 1
                 raise
     return ([*map(packer.pack, removed)], changed) if removed or changed else None
 

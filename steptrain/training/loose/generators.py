@@ -23,13 +23,17 @@ _MAX_SEEDED = 200
 
 
 class Generators:
-    def __init__(self, by_path: Mapping[str, Any] | None = None) -> None:
-        self.seeded = dict(list((by_path or {}).items())[:_MAX_SEEDED])
+    def __init__(self) -> None:
+        self.seeded: dict[str, Any] = {}
+        self._named: list[tuple[str, Any]] = []
+
+    def adopt(self, by_path: Mapping[str, Any]) -> None:
+        new = [(path, each) for path, each in by_path.items() if path not in self.seeded and not is_global(each)]
         # Twins, such as one for images and one for their masks, are meant to draw the same numbers. They share a name.
         names: dict[bytes, str] = {}
-        self._named = [
-            (names.setdefault(codec.encode(state_of(each)), path), each) for path, each in self.seeded.items()
-        ]
+        for path, each in new[: _MAX_SEEDED - len(self.seeded)]:
+            self.seeded[path] = each
+            self._named.append((names.setdefault(codec.encode(state_of(each)), path), each))
 
     def reseed(self, seed: int, stream: seeds.Stream, *place: int) -> None:
         """Seed the global generators, and these."""

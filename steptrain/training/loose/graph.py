@@ -40,6 +40,7 @@ _OPAQUE = (
     *(enum.Enum, io.IOBase, logging.Filterer, threading.Thread, np.memmap),
     *(torch.jit.ScriptModule, nn.UninitializedParameter, nn.UninitializedBuffer),
 )
+_PARTS = (dict, tuple, torch.Tensor, np.ndarray, types.CellType, *COLLECTIONS, *GENERATORS)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # Hooks are keyed by a counter that differs between processes. A scheduler sets the last two on its optimizer.
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
@@ -53,6 +54,8 @@ class Node:
     root: str
     tracked: bool
     """Whether its changes are saved. If not, it is only searched for generators and for objects that are."""
+    owner: "Node | None" = None
+    """For a list, dict, tensor or the like: the object whose state it is part of."""
     library_depth: int = 0
     children_prefix: str | None = None
     """For a module's table of parameters, buffers or layers: its items are named as the module's attributes."""
@@ -66,9 +69,9 @@ class Graph:
         """By the id of the object."""
         self.by_path: dict[str, Node] = {}
 
-    def walk(self, roots: Mapping[str, object], saved_elsewhere: Iterable[object] = ()) -> None:
-        """Add what the roots reach. An object keeps the path that an earlier walk gave it."""
-        elsewhere, seen = set(map(id, saved_elsewhere)), set[int]()
+    def walk(self, roots: Mapping[str, object], saved_elsewhere: Iterable[object], *, again: bool) -> None:
+        """Add what the roots reach. Objects that are known are entered only `again`, and keep their paths."""
+        elsewhere, seen = set(map(id, saved_elsewhere)), set() if again else set(self.nodes)
         # What the user's objects reach comes first, so that it is not taken for part of a library's.
         queues = {True: deque[Node](), False: deque[Node]()}
 
@@ -80,6 +83,7 @@ class Graph:
                 while path in self.by_path:
                     path += "'"
                 node = Node(path, value, parent.root if parent else path, False)
+                node.owner = parent and (parent.owner or parent) if isinstance(value, _PARTS) else None
                 self.nodes[id(value)] = self.by_path[path] = node
             node.tracked = id(value) not in elsewhere and self._is_tracked(value, parent)
             node.library_depth = 0 if node.tracked or parent is None else parent.library_depth + 1
@@ -90,10 +94,19 @@ class Graph:
             add(path, value, None)
         while queue := queues[True] or queues[False]:
             node = queue.popleft()
-            for path, value in self._children(node) if node.library_depth <= _MAX_LIBRARY_DEPTH else ():
+            for path, value in self._children(node):
                 child = add(path, value, node)
                 if child and isinstance(node.value, nn.Module) and path.endswith(_MODULE_TABLES):
                     child.children_prefix = node.path
+
+    def reached_from(self, roots: Iterable[object]) -> set[int]:
+        """The ids of the known objects that these hold, short of other roots, modules and classes."""
+        queue, found = [self.nodes[id(root)] for root in roots if id(root) in self.nodes], set[int]()
+        while queue:
+            found.add(id((node := queue.pop()).value))
+            held = (self.nodes.get(id(value)) for _, value in self._children(node) if id(value) not in found)
+            queue += [each for each in held if each and each.path != each.root and not _is_shared(each.value)]
+        return found
 
     def can_rebuild(self, kind: type) -> bool:
         """Whether an object of this class is no more than its attributes, so that one can be made from them."""
@@ -127,11 +140,15 @@ class Graph:
             return True
         if type(value).__module__.startswith("steptrain."):
             return False
-        is_value = isinstance(value, (dict, tuple, torch.Tensor, np.ndarray, types.CellType, *COLLECTIONS, *NAMESPACES))
-        is_value |= isinstance(value, (functools.partial, *GENERATORS)) or self.has_own_protocol(value)
+        is_value = isinstance(value, (functools.partial, *_PARTS, *NAMESPACES)) or self.has_own_protocol(value)
         return is_value and (parent is None or (parent.tracked and not self.has_own_protocol(parent.value)))
 
-    def _children(self, node: Node) -> Iterator[tuple[str, Any]]:
+    def _children(self, node: Node) -> list[tuple[str, Any]]:
+        with contextlib.suppress(Exception):  # an object that cannot be looked into is opaque, and fails no run
+            return list(self._look_into(node)) if node.library_depth <= _MAX_LIBRARY_DEPTH else []
+        return []
+
+    def _look_into(self, node: Node) -> Iterator[tuple[str, Any]]:
         path, value = node.path, node.value
         if _is_opaque(value) or isinstance(value, (torch.Tensor, np.ndarray, *GENERATORS)):
             return
@@ -155,9 +172,7 @@ class Graph:
         if self._has_readable_attributes(value):
             yield from ((f"{path}.{name}", item) for name, item in attributes(value).items())
         if isinstance(value, nn.Module):
-            hooks = [hook for table in ("_forward_pre_hooks", "_forward_hooks") for hook in vars(value)[table].values()]
-            own = [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("steptrain.")]
-            yield from ((f"{path}.hooks[{place}]", hook) for place, hook in enumerate(own))
+            yield from ((f"{path}.hooks[{place}]", hook) for place, hook in enumerate(hooks_of(value)))
         kinds = value.__bases__ if isinstance(value, type) else [type(value)]
         yield from ((f"{path}.<{kind.__name__}>", kind) for kind in kinds if self.is_own(kind.__module__))
 
@@ -195,6 +210,17 @@ def attributes(value: object, *, hooks: bool = False) -> dict[str, Any]:
     return {name: item for name, item in found.items() if name not in left_out and not _is_special(name)}
 
 
+def hooks_of(value: object) -> list[Any]:
+    """Those on a module or a tensor that steptrain has not put there."""
+    tables: list[Any] = []
+    if isinstance(value, nn.Module):
+        tables = [vars(value).get(name) for name in sorted(_HOOKS)]
+    elif isinstance(value, torch.Tensor):
+        tables = [value._backward_hooks, value._post_accumulate_grad_hooks]
+    hooks = [hook for table in tables if isinstance(table, dict) for hook in table.values() if callable(hook)]
+    return [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("steptrain.")]
+
+
 def set_attribute(value: object, name: str, item: object) -> None:
     """Past any __setattr__ of the object's own, as `attributes` read it."""
     (type.__setattr__ if isinstance(value, type) else object.__setattr__)(value, name, item)
@@ -207,6 +233,10 @@ def delete_attribute(value: object, name: str) -> None:
 
 def _is_special(name: object) -> bool:
     return not isinstance(name, str) or (name.startswith("__") and name.endswith("__")) or name == "_recipe_context"
+
+
+def _is_shared(value: object) -> bool:
+    return isinstance(value, nn.Module | Optimizer | type | types.ModuleType)
 
 
 def _is_opaque(value: object) -> bool:

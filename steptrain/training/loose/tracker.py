@@ -5,6 +5,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,16 @@ from torch.optim import Optimizer
 from steptrain.runs.logs import Level
 from steptrain.training import fingerprints
 from steptrain.training.loose import changes
-from steptrain.training.loose.changes import Baseline
-from steptrain.training.loose.generators import GENERATORS, Generators, is_global
+from steptrain.training.loose.changes import Baseline, Change
+from steptrain.training.loose.generators import GENERATORS, Generators
 from steptrain.training.loose.graph import COLLECTIONS, MAX_ITEMS, Graph, Node, attributes
-from steptrain.training.loose.values import Packer, Unpacker, UnsavableError
+from steptrain.training.loose.values import HookError, Packer, TooLargeError, Unpacker, UnsavableError
 from steptrain.training.speed import uncompiled
 
 # An object's changes may take this much, and as much again as a copy of every module with Adam's two moments.
 _SPARE_BYTES = 64 * 2**20
 _MODULE_COPIES = 3
-# Tensors outside modules are hashed up to this total. They are mostly data, and each checkpoint reads them all.
-_HASHED_BYTES = 256 * 2**20
+_REMEDY = "If training depends on that, make it while the recipe is built, or save it in the recipe's state_dict."
 _MAX_LISTED = 12
 _MAX_MENTIONED = 50
 # What these roots reach first is needed only for training, and stays out of the model state.
@@ -50,20 +50,36 @@ class Captured:
 class LooseState:
     """Call `reach` once the model is built, and again with the optimizers. Then `mark_built`, `restore`, `capture`."""
 
-    def __init__(self, is_own: Callable[[str], bool], device: torch.device) -> None:
-        self.generators = Generators()
-        self.last_capture = Captured()
-        self._graph, self._device = Graph(is_own), device
+    def __init__(self, own_modules: set[str], device: torch.device, *, seeding: bool) -> None:
+        self.generators, self.last_capture = Generators(), Captured()
+        self._own_modules, self._device, self._seeding = own_modules, device, seeding
+        self._graph = Graph(own_modules.__contains__)
         self._roots: dict[str, object] = {}
+        self._late_modules: list[str] = []
         self._elsewhere: list[object] = []
         self._ignored: dict[int, frozenset[str]] = {}
-        self._baselines: dict[Node, Baseline] = {}
+        self._is_wanted: Callable[[str], bool] | None = None
+        self._baselines: dict[Node, dict[Node, Baseline]] = {}
+        """By the object whose state they are part of."""
+        self._data_ids: set[int] = set()
+        self._weight_ids: set[int] = set()
         self._room_bytes = _SPARE_BYTES
 
     def reach(self, roots: Mapping[str, object]) -> None:
         """Paths that an earlier call gave are kept, so they are the same in an evaluation, which makes no second."""
         self._roots |= roots
-        self._graph.walk(self._roots, self._elsewhere)
+        self._graph.walk(self._roots, self._elsewhere, again=True)
+        self._adopt_generators()
+
+    def reach_module(self, root: str, module: ModuleType) -> None:
+        """Call it as soon as one of the user's modules has been imported, if that is after the first `reach`."""
+        self._own_modules.add(module.__name__)
+        self._late_modules.append(module.__name__)
+        self._roots[root], known = module, len(self._graph.nodes)
+        self._graph.walk({root: module}, self._elsewhere, again=False)
+        self._adopt_generators()
+        if self._is_wanted is not None:
+            self._note_baselines(list(self._graph.nodes.values())[known:], self._is_wanted)
 
     def leave_model(self, model: nn.Module) -> None:
         """Its parameters and buffers are saved elsewhere, and the loop sets its mode."""
@@ -83,62 +99,55 @@ class LooseState:
                 self._ignored[id(parameter)] = self._ignored.get(id(parameter), frozenset()) | {"grad"}
         self._elsewhere += [part for scheduler in schedulers for part in _with_inner_schedulers(scheduler)]
 
-    def adopt_generators(self) -> None:
-        """From now on, those that have been reached are seeded for each batch."""
-        reached = {node.path: node.value for node in self._graph.nodes.values() if isinstance(node.value, GENERATORS)}
-        self.generators = Generators({path: each for path, each in reached.items() if not is_global(each)})
-
     def mark_built(self, is_wanted: Callable[[str], bool] = bool) -> None:
         """Changes count from here, for the paths that are wanted."""
         nodes = list(self._graph.nodes.values())
-        modules = [node.value for node in nodes if isinstance(node.value, nn.Module)]
+        modules = [node.value for node in nodes if isinstance(node.value, nn.Module) and node.tracked]
         weights = {id(each): each for part in modules for each in (*part._parameters.values(), *part._buffers.values())}
         self._room_bytes += _MODULE_COPIES * sum(map(_size_bytes, weights.values()))
-        spare_bytes = _HASHED_BYTES
-        for node in nodes:
-            value, ignored = node.value, self._ignored.get(id(node.value), frozenset())
-            is_weight = id(value) in weights and "values" in ignored
-            if (node.tracked or is_weight) and node.path not in self.generators.seeded and is_wanted(node.path):
-                cost_bytes = 0 if id(value) in weights else _size_bytes(value)
-                hashed = cost_bytes <= min(spare_bytes, self._room_bytes)
-                spare_bytes -= cost_bytes if hashed else 0
-                protocol = self._graph.has_own_protocol(value)
-                self._baselines[node] = Baseline(value, ignored, protocol=protocol, hashed=hashed)
+        datasets = [value for root, value in self._roots.items() if root.startswith("datasets[")]
+        self._data_ids, self._weight_ids, self._is_wanted = self._graph.reached_from(datasets), set(weights), is_wanted
+        self._note_baselines(nodes, is_wanted)
 
     def capture(self) -> Captured:
-        captured = Captured()
+        """An object's changes are saved all or not at all, so that a flag cannot outlive the file it stands for."""
+        captured, is_whole = Captured(), True
         packers = {part: Packer(self._graph) for part in ("for_model", "for_training")}
         saved: dict[str, dict[str, Any]] = {part: {} for part in packers}
-        for node, baseline in self._baselines.items():
-            part = "for_training" if node.root.startswith(_TRAINING_ROOTS) else "for_model"
-            packer, size = packers[part], len(packers[part].table)
-            packer.room_bytes = self._room_bytes
-            try:
-                change = baseline.change(packer)
-            except (UnsavableError, RecursionError) as error:
-                # All of an object's changes or none: a flag that says "opened" must not outlive the file.
-                packer.take_back(size)
-                _note_unsaved(captured, node, error if isinstance(error, UnsavableError) else UnsavableError("a chain"))
-                continue
-            if change:
-                saved[part][node.path] = type(node.value).__name__, change
-                captured.changed_ids.add(id(node.value))
-                captured.names += [self._shown(node, name) for name in changes.changed_names(change)]
+        for owner, baselines in self._baselines.items():
+            part = "for_training" if owner.root.startswith(_TRAINING_ROOTS) else "for_model"
+            size = len(packers[part].table)
+            found, fault = self._changes_in(baselines, packers[part])
+            captured.changed_ids.update(id(node.value) for node in found)
+            if fault is None:
+                for node, change in found.items():
+                    saved[part][node.path] = type(node.value).__name__, id(node.value) in self._data_ids, change
+                    captured.names += [self._shown(node, name) for name in changes.changed_names(change)]
+            else:
+                packers[part].take_back(size)
+                is_whole &= not isinstance(fault[1], HookError)  # what guards a hook may be anywhere
+                has_others = len(found) > 1 or baselines[fault[0]].count_changes() > 1
+                self._note_unsaved(captured, *fault, owner.path if has_others else None)
+        captured.names = list(dict.fromkeys(captured.names)) if is_whole else []
+        self.last_capture = dataclasses.replace(captured)
         for part, packer in packers.items():
-            setattr(captured, part, {"changes": saved[part], "table": packer.table} if saved[part] else None)
-        captured.names = list(dict.fromkeys(captured.names))
-        self.last_capture = dataclasses.replace(captured, for_model=None, for_training=None)
+            modules = self._late_modules if part == "for_model" else []
+            if is_whole and (saved[part] or modules):
+                setattr(captured, part, {"changes": saved[part], "table": packer.table, "modules": list(modules)})
         return captured
 
-    def restore(self, saved: Any) -> None:
-        """Apply one part of a capture. What has not been built here, or is now of another class, is skipped."""
-        if saved is None:
-            return
-        unpacker = Unpacker(self._graph, saved["table"], self._device)
-        for path, (kind, change) in saved["changes"].items():
+    def restore(self, saved: Any, *, with_data: bool = True) -> list[str]:
+        """Apply one part of a capture, and return the names of what it held.
+
+        What has not been built here, or is now of another class, is skipped.
+        """
+        unpacker, names = Unpacker(self._graph, saved["table"] if saved else [], self._device), []
+        for path, (kind, is_data, change) in saved["changes"].items() if saved else ():
             node = self._graph.by_path.get(path)
-            if node is not None and type(node.value).__name__ == kind:
+            if node is not None and type(node.value).__name__ == kind and (with_data or not is_data):
                 changes.apply(node.value, change, unpacker, self._device)
+                names += [self._shown(node, name) for name in changes.changed_names(change, numbers=False)]
+        return list(dict.fromkeys(names))
 
     def report(self, only_new: Callable[[list[str]], list[str]] = list) -> Iterator[tuple[Level, str]]:
         """Sentences for the run's log, about the last capture."""
@@ -146,19 +155,19 @@ class LooseState:
         seeded, saved = (list(names)[:_MAX_MENTIONED] for names in (self.generators.seeded, captured.names))
         new = set(only_new([*seeded, *saved, *captured.unsaved[:_MAX_LISTED]]))
         if names := [name for name in seeded if name in new]:
-            yield "info", f"These generators are seeded for each batch: {_listed(names)}."
+            yield "info", f"These generators are seeded for each batch: {list_names(names)}."
         if names := [name for name in saved if name in new]:
-            yield "info", f"Checkpoints also hold what training has changed in: {_listed(names)}."
+            yield "info", f"Checkpoints also hold what training has changed in: {list_names(names)}."
         for sentence in filter(new.__contains__, captured.unsaved):
             if sentence in captured.losses:
-                yield "warning", f"{sentence}. If training depends on it, save it in the recipe's state_dict."
+                yield "warning", f"{sentence}. {_REMEDY}"
             else:
                 yield "info", f"{sentence}."
 
     def iterators(self) -> dict[str, str]:
         """How far each iterator has got, by path. None of them can be saved, so a witness compares this."""
         found = {}
-        for node in self._baselines:
+        for node in (node for baselines in self._baselines.values() for node in baselines):
             value = node.value
             held = {f".{name}": item for name, item in attributes(value).items()}
             if isinstance(value, (dict, tuple, *COLLECTIONS)) and len(value) <= MAX_ITEMS:
@@ -190,6 +199,56 @@ class LooseState:
                 _replace_contents(old, new)
             holder[name] = old
 
+    def _adopt_generators(self) -> None:
+        if self._seeding:
+            nodes = self._graph.nodes.values()
+            self.generators.adopt({node.path: node.value for node in nodes if isinstance(node.value, GENERATORS)})
+
+    def _note_baselines(self, nodes: list[Node], is_wanted: Callable[[str], bool]) -> None:
+        for node in nodes:
+            value, ignored = node.value, self._ignored.get(id(node.value), frozenset())
+            if (
+                (node.tracked or "values" in ignored)
+                and node.path not in self.generators.seeded
+                and is_wanted(node.path)
+            ):
+                protocol, only_numbers = self._graph.has_own_protocol(value), not self._seeding and node.path == "self"
+                with contextlib.suppress(Exception):  # an object that cannot be read is opaque, and fails no run
+                    baseline = Baseline(value, ignored, protocol=protocol, only_numbers=only_numbers)
+                    self._baselines.setdefault(node.owner or node, {})[node] = baseline
+
+    def _changes_in(
+        self, baselines: dict[Node, Baseline], packer: Packer
+    ) -> tuple[dict[Node, Change], tuple[Node, UnsavableError] | None]:
+        """The parts of one object that have changed, and the first of them that cannot be saved."""
+        found, fault = dict[Node, Change](), None
+        for node in sorted(baselines, key=self._is_bulk):
+            if self._is_bulk(node) and not found:
+                break
+            packer.room_bytes = self._room_bytes
+            try:
+                if change := baselines[node].change(packer):
+                    found[node] = change
+            except Exception as error:
+                known = error if isinstance(error, UnsavableError) else UnsavableError("something unreadable")
+                found[node], fault = {}, (node, known) if fault is None or isinstance(known, HookError) else fault
+        return found, fault
+
+    def _is_bulk(self, node: Node) -> bool:
+        """Such a tensor is too large to save, and mostly data. It is read again only if its owner has other changes."""
+        return id(node.value) not in self._weight_ids and _size_bytes(node.value) > self._room_bytes
+
+    def _note_unsaved(self, captured: Captured, node: Node, error: UnsavableError, dropped: str | None) -> None:
+        sentence = f"{node.path}{error.place} holds {error}, which no checkpoint can keep"
+        if isinstance(error, HookError):
+            sentence += ", so no loose state is kept"
+        elif dropped:
+            sentence += f", so the other changes to {dropped} are not kept either"
+        captured.unsaved.append(sentence)
+        # By itself, a handle that is opened on first use is opened again. In a data set, so is a cache.
+        if (dropped or isinstance(error, HookError | TooLargeError)) and id(node.value) not in self._data_ids:
+            captured.losses.append(sentence)
+
     def _shown(self, node: Node, suffix: str) -> str:
         """The attribute that a user would know the change by: a whole module, and not each of its tensors."""
         path = f"{node.children_prefix or node.path}{suffix}".replace(".cell_contents", "")
@@ -200,19 +259,9 @@ class LooseState:
         return f"{node.root}{first[0] if first else ''}"
 
 
-def _listed(names: Collection[str]) -> str:
+def list_names(names: Collection[str]) -> str:
     more = ", and more" if len(names) > _MAX_LISTED else ""
     return ", ".join(list(names)[:_MAX_LISTED]).replace(".cell_contents", "") + more
-
-
-def _note_unsaved(captured: Captured, node: Node, error: UnsavableError) -> None:
-    sentence = f"{node.path}{error.place} holds {error}, which no checkpoint can keep"
-    if error.others:
-        sentence += f", so the other changes to {node.path} are not kept either"
-    captured.unsaved.append(sentence)
-    captured.changed_ids.add(id(node.value))
-    if error.matters and not node.root.startswith("datasets["):  # where it is usually a cache or an open file
-        captured.losses.append(sentence)
 
 
 def _with_inner_schedulers(scheduler: object) -> Iterator[object]:

@@ -34,18 +34,16 @@ class UnsavableError(Exception):
 
     place = ""
     """The attribute or key at fault, as a suffix to the object's path."""
-    others = 0
-    """How many of the object's other attributes or keys have changed."""
-
-    @property
-    def matters(self) -> bool:
-        """By itself, a handle or a writer that is opened on first use is opened again."""
-        return bool(self.others) or isinstance(self, TooLargeError)
 
 
 class TooLargeError(UnsavableError):
     def __init__(self) -> None:
         super().__init__("too much to save")
+
+
+class HookError(UnsavableError):
+    def __init__(self) -> None:
+        super().__init__("a hook that was added or removed while training")
 
 
 class MissingError(Exception):

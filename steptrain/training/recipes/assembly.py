@@ -3,6 +3,8 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -86,21 +88,21 @@ def reach_loose_state(
 ) -> LooseState:
     """Call it as soon as the model is built. Without code of the user's there is none, and nothing is walked."""
     modules = project.own_modules(context)
-    names = {*modules, type(recipe).__module__} if modules else set()
-    loose = LooseState(lambda name: name in names and not name.startswith("steptrain."), recipe.device)
+    own = {name for name in (*modules, type(recipe).__module__) if not name.startswith("steptrain.")}
+    loose = LooseState(own, recipe.device, seeding=context.keeps_loose_state)
     if modules:
         loose.leave_model(model)
         datasets = {f"datasets[{name!r}]": dataset_of(samples) for name, samples in splits.items()}
-        sources = {
-            f"<{without_scratch(file)}>": each for each in modules.values() if (file := vars(each).get("__file__"))
-        }
+        sources = {_root_name(each): each for _, each in sorted(modules.items()) if vars(each).get("__file__")}
         # A copy of the model refers to the layout, through its hooks.
-        loose.reach(
-            {"model": model, **recipe._loose_roots(), **datasets, **dict(sorted(sources.items())), "layout": layout}
-        )
-    if context.keeps_loose_state:
-        loose.adopt_generators()
+        loose.reach({"model": model, **recipe._loose_roots(), **datasets, **sources, "layout": layout})
+        context.import_listeners.append(lambda module: loose.reach_module(_root_name(module), module))
     return loose
+
+
+def _root_name(module: ModuleType) -> str:
+    """By its file, with the same separator on every system."""
+    return f"<{PurePath(without_scratch(module.__file__ or '')).as_posix()}>"
 
 
 def _as_samples(recipe: Recipe, name: str, data: Any, given: Samples | None) -> Samples:

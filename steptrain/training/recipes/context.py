@@ -1,8 +1,10 @@
 """What a recipe is built and trained with."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -28,6 +30,8 @@ class RecipeContext:
     cursor: Cursor = field(default_factory=Cursor)
     team: Team = field(default_factory=Team)
     warnings: list[str] = field(default_factory=list)
+    import_listeners: list[Callable[[ModuleType], None]] = field(default_factory=list)
+    """Each is given every module of the user's that is imported from now on."""
     used_sections: set[str] = field(default_factory=set)
     """The sections of the spec that Recipe's default methods have read, to warn of those that have no effect."""
 

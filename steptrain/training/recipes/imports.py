@@ -6,7 +6,7 @@ import importlib
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -62,17 +62,20 @@ def isolated(*, own: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watched(folder: Path, *, isolating: bool) -> Iterator[None]:
-    """Watch every import that this thread makes. With `isolating`, each is `isolated`."""
+def watched(folder: Path, listeners: list[Callable[[ModuleType], None]], *, isolating: bool) -> Iterator[None]:
+    """Watch this thread's imports. With `isolating`, each is `isolated`. The listeners get the user's modules."""
     execute, thread = SourceFileLoader.exec_module, threading.get_ident()
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+        is_own, is_here = Path(loader.path).is_relative_to(folder), threading.get_ident() == thread
         with contextlib.ExitStack() as stack:
-            if isolating and threading.get_ident() == thread:
-                stack.enter_context(isolated(own=Path(loader.path).is_relative_to(folder)))
+            if isolating and is_here:
+                stack.enter_context(isolated(own=is_own))
             if loader.path in _forgotten_files:
                 stack.enter_context(_importing_again())
             execute(loader, module)
+        for listener in listeners if is_own and is_here else ():
+            listener(module)
 
     with mock.patch.object(SourceFileLoader, "exec_module", exec_module):
         yield

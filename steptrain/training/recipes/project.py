@@ -60,7 +60,7 @@ def entered(context: RecipeContext) -> Iterator[None]:
     imports.forget(folder)
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(folder))
-        stack.enter_context(imports.watched(folder, isolating=context.keeps_loose_state))
+        stack.enter_context(imports.watched(folder, context.import_listeners, isolating=context.keeps_loose_state))
         if context.keeps_loose_state:
             stack.enter_context(seeds.derived_entropy())
         sys.path[:0], sys.argv[1:] = _import_path(context, folder), []
@@ -68,6 +68,15 @@ def entered(context: RecipeContext) -> Iterator[None]:
             yield
         finally:
             sys.path[:], sys.argv[:] = path, arguments
+
+
+def import_own(context: RecipeContext, names: list[str]) -> None:
+    """Import those that are modules of the project, as the run had when it made a checkpoint."""
+    folder = root(context)
+    for name in names:
+        if folder is not None and _found_in(folder, name.partition(".")[0]):
+            with contextlib.suppress(ImportError):  # the code has changed since
+                importlib.import_module(name)
 
 
 def own_modules(context: RecipeContext) -> dict[str, ModuleType]:

@@ -257,3 +257,119 @@ def test_a_run_of_the_first_release_keeps_losing_its_loose_state_and_is_told(fol
     rig.finish()
     assert codec.decode(rig.newest().model)["loose"] is None
     assert (rig.exactness().status, rig.exactness().batch) == ("broken", 5)
+
+
+GUARDED = {
+    "a large cache with its flags": """
+        class Cached:
+            def __init__(self):
+                self.rows, self.have = points(40, 1), np.zeros(40, bool)
+                self.cache = np.zeros((40, 450_000), "float32")
+            def __len__(self):
+                return 40
+            def __getitem__(self, index):
+                if not self.have[index]:
+                    self.cache[index, :4], self.have[index] = self.rows[index][0], True
+                return self.cache[index, :4].copy(), self.rows[index][1]
+        class Mine(Base):
+            def build_datasets(self):
+                return {"train": Cached()}
+    """,
+    "a file in a dict": """
+        class Mine(Base):
+            def __init__(self):
+                self.opened, self.handles = False, {}
+            def shift(self, model):
+                if not self.opened:
+                    self.opened, self.handles["log"] = True, __import__("io").StringIO()
+                return self.handles["log"].write("x")
+    """,
+    "a hook on a weight": """
+        class Mine(Base):
+            hooked = False
+            def shift(self, model):
+                if not self.hooked:
+                    self.hooked, _ = True, model[0].weight.register_hook(torch.neg)
+                return 0
+    """,
+    "a hook on a layer": """
+        class Mine(Base):
+            calls = 0
+            def shift(self, model):
+                if self.calls == 0:
+                    model[0].register_forward_hook(lambda layer, _, output: output * (1 + layer.training))
+                self.calls += 1
+                return 0
+    """,
+    "objects that cannot be read": """
+        class Odd(TensorDataset):
+            def to_numpy(self, index): ...
+        class Lazy(dict):
+            def items(self):
+                raise ValueError
+        class Mine(Base):
+            def build_datasets(self):
+                self.train, self.lazy = Odd(*points(40, 1).tensors), Lazy(key=1)
+                with torch.inference_mode():
+                    self.train.frozen, self.train.lazy = torch.zeros(20_000_000), Lazy.fromkeys(range(99))
+                return {"train": self.train}
+    """,
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_code_that_starts_again_by_itself_stays_exact(folder, name):
+    rig = ProjectRig(folder, GUARDED[name], {"step": {"batches": 7}})
+    assert rig.hash() == ProjectRig(folder, GUARDED[name], UNCUT).hash()
+    assert rig.exactness().status == "verified"
+
+
+@pytest.mark.parametrize("place", ["build_optimizer", "shift"])
+def test_a_module_that_is_imported_late_has_its_state_saved_too(folder, place):
+    helper = """
+        import random
+        calls, noise = 0, random.Random(1)
+        def ramp():
+            global calls
+            calls += 1
+            return calls / 10 + noise.random()
+    """
+    source = f"""
+        class Mine(Base):
+            def build_optimizer(self, model):
+                {"import helper" if place == "build_optimizer" else ""}
+                return super().build_optimizer(model)
+            def shift(self, model):
+                import helper
+                return helper.ramp()
+    """
+    rig = ProjectRig(folder, source, CUT, helper=helper)
+    assert rig.hash() == ProjectRig(folder, source, UNCUT, helper=helper).hash()
+    assert "<helper.py>.calls" in rig.log()
+
+
+def test_new_arguments_drop_what_the_data_has_cached_and_name_the_rest(folder):
+    source = """
+        class Scaled:
+            def __init__(self, scale, caching):
+                self.rows, self.scale, self.caching, self.cache = points(40, 1), scale, caching, {}
+            def __len__(self):
+                return 40
+            def __getitem__(self, index):
+                sample = self.rows[index][0] * self.scale, self.rows[index][1]
+                return self.cache.setdefault(index, sample) if self.caching else sample
+        class Mine(Base):
+            def build_datasets(self):
+                self.train, self.losses = Scaled(**self.args), []
+                return {"train": self.train}
+            def shift(self, model):
+                return self.losses.append(0) or 0
+    """
+    hashes = []
+    for caching in (True, False):
+        rig = ProjectRig(folder, source, {"recipe": {"args": {"scale": 1, "caching": caching}}})
+        rig.finish()
+        fork = rig.fork(changes={"epochs": 4, "recipe": {"args": {"scale": 9}}})
+        hashes.append(fork.finish()[0].weights_sha256)
+        assert any("keep what training put there before: self.losses." in each for each in fork.view().warnings)
+    assert hashes[0] == hashes[1]

@@ -39,6 +39,16 @@ BROKEN = {
             optimizer.param_groups[0]["lr"] = 0.1 / self.count()
             return super().train_batch(model, batch, optimizer)
     """,
+    "The update differs after the same loss: an optimizer, a hook or a buffer": """
+    class Mine(Hiding):
+        def build_model(self):
+            model = super().build_model()
+            model.register_buffer("total", torch.zeros(()))
+            return model
+        def shift(self, model):
+            model.total += self.count()
+            return 0
+    """,
     "The data differs: the train and validation split": """
     class Mine(Base):
         def build_datasets(self):
