@@ -102,16 +102,10 @@ class SavedModel:
         )
 
     def load_into(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
-        """The loose state comes first, so that a load_state_dict of the user's has the last word."""
+        """The loose state comes last, since a load_state_dict of the user's may add to what it finds."""
         context = recipe._recipe_context
         codec.return_to_gpu(self.on_gpu, recipe.device)
         project.import_own(context, self.loose["modules"] if self.loose else [])
-        is_unchanged = self.is_built_like(context.spec)
-        if (names := loose.restore(self.loose, with_data=is_unchanged)) and not is_unchanged:
-            context.warn(
-                f"The code or its arguments have changed, and these keep what training put there before: "
-                f"{list_names(names)}. If one is a cache of what the old code computed, rename it or start a new run."
-            )
         model.load_state_dict(self.weights)
         for name, saved in self.loose_buffers.items():
             holder, _, leaf = name.rpartition(".")
@@ -124,6 +118,12 @@ class SavedModel:
                     buffers[leaf] = torch.empty_like(built).copy_(saved)
         if self.recipe is not None:
             recipe.load_state_dict(self.recipe)
+        is_unchanged = self.is_built_like(context.spec)
+        if (names := loose.restore(self.loose, with_data=is_unchanged)) and not is_unchanged:
+            context.warn(
+                f"The code or its arguments have changed, and these keep what training put there before: "
+                f"{list_names(names)}. If one is a cache of what the old code computed, rename it or start a new run."
+            )
 
 
 @dataclass(frozen=True)

@@ -66,11 +66,15 @@ CASES = {
     # 28 MB of gradients, which are reduced in several buffers.
     "three_workers_large": on(MLP, workers=3) | {"model": {"name": "mlp", "args": {"hidden": 9000}}, "batches": 20},
 }
+CARELESS = {
+    "careless_recipe": POINTS | {"recipe": "careless.py:Careless"},
+    "careless_trial": DETERMINED | {"entrypoint": "careless_trial:CarelessTrial"},
+}
 
 
 @pytest.fixture(scope="module")
 def spec_files(tmp_path_factory):
-    return write_project(tmp_path_factory.mktemp("project"), CASES)
+    return write_project(tmp_path_factory.mktemp("project"), CASES | CARELESS)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +92,7 @@ def today(tmp_path_factory):
 def settings(spec):
     """Steps that end inside epochs, with every checkpoint kept."""
     is_long = spec.get("batch_size") == MLP["batch_size"] and spec.get("batches") != 20
-    own = ["resources.threads=1"] if spec is DETERMINED else []
+    own = ["resources.threads=1"] if "entrypoint" in spec else []
     return [f"step.batches={37 if is_long else 9}", "checkpoint.keep_last=100", *own]
 
 
@@ -123,9 +127,22 @@ def test_the_weights_are_the_releases(case, spec_files, release, today):
     assert result_keys(today, new) >= result_keys(release, old)
 
     if not is_search:  # test_old_homes.py goes on with one of the release's searches
-        adopt(release, today)
-        first, *later = sorted(today.records(old, "checkpoints"), key=lambda each: each["batch"])
-        assert later
-        today.control(old, f"fork?id={old}-fork", {"checkpoint": first["id"]}, status=201)
-        result = as_then(today.await_end(f"{old}-fork")["result"], expected["result"])
-        assert result == expected["result"], "a run from the release's checkpoint differs"
+        assert_continues_alike(release, today, old, expected)
+
+
+@pytest.mark.parametrize("case", CARELESS)
+def test_a_run_that_the_release_could_not_resume_exactly_ends_as_it_would_have(case, spec_files, release, today):
+    old = case.replace("_", "-")
+    release.run(spec_files[case], old, *settings(CARELESS[case]))
+    assert_continues_alike(release, today, old, release.numbers(old), kind="step")
+    assert today.show(f"{old}-fork")["exactness"]["status"] == "broken"
+
+
+def assert_continues_alike(release, today, old, expected, kind=None):
+    adopt(release, today)
+    kept = [each for each in today.records(old, "checkpoints") if kind in (None, each["kind"])]
+    first, *later = sorted(kept, key=lambda each: each["batch"])
+    assert later
+    today.control(old, f"fork?id={old}-fork", {"checkpoint": first["id"]}, status=201)
+    result = as_then(today.await_end(f"{old}-fork")["result"], expected["result"])
+    assert result == expected["result"], "a run from the release's checkpoint differs"

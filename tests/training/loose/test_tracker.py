@@ -121,6 +121,17 @@ CASES = {
                 self.later = self.later or np.random.default_rng(3)
                 return self.later.random()
     """,
+    "self.replay": """
+        class Mine(Base):
+            def __init__(self):
+                self.replay = collections.deque(maxlen=99)
+            def shift(self, model):
+                return self.replay.append(0) or len(self.replay) / 10
+            def state_dict(self):
+                return list(self.replay)
+            def load_state_dict(self, state):
+                self.replay.extend(state)
+    """,
     "model.1.p": """
         class Mine(Base):
             def build_model(self):
@@ -197,6 +208,42 @@ def test_constant_data_stays_out_of_checkpoints(folder):
     rig.finish()
     assert rig.checkpoints()[0].size_bytes < 10_000
     assert list(codec.decode(rig.newest().model)["loose"]["changes"]) == ["self"]
+
+
+def test_the_stored_form_is_pinned(folder):
+    """Paused runs hold these paths and tags, so a later release must still read them."""
+    source = """
+        class Note:
+            pass
+        def counter(count=0):
+            def advance():
+                nonlocal count
+                count += 1
+            return advance
+        class Mine(Base):
+            def __init__(self):
+                self.table, self.advance = {"key": [0]}, counter()
+            def shift(self, model):
+                self.table["key"][0], self.note, model[0].mark = 1, Note(), (model[2], {1: {2}})
+                return self.advance() or 0
+    """
+    rig = ProjectRig(folder, source, {"batches": 1})
+    rig.finish()
+    assert codec.decode(rig.newest().model)["loose"] == {
+        "changes": {
+            "self": ("Mine", False, {"attributes": ([], [("note", ("new", 0))])}),
+            "self.table['key']": ("list", False, {"items": [1]}),
+            "self.advance.<count>": ("cell", False, {"attributes": ([], [("cell_contents", 1)])}),
+            "model.0": ("Linear", False, {"attributes": ([], [("mark", ("new", 1))])}),
+        },
+        "table": [
+            ("object", ("", "<train.py>.Note"), {}),
+            ("tuple", [("built", "model.2"), ("new", 2)], None),
+            ("mapping", "dict", [(1, ("new", 3))], None),
+            ("set", [2], None),
+        ],
+        "modules": [],
+    }
 
 
 def test_a_fork_takes_new_arguments_and_keeps_what_training_changed(folder):
