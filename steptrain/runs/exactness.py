@@ -86,6 +86,8 @@ def _first_difference(expected: Witness, seen: Witness) -> str | None:
     else:
         first = "The update differs after the same loss"
         likely = "an optimizer, a hook or a buffer depends on state that is not saved, or the arithmetic has changed"
+    if expected.iterators:
+        likely += f". The position of {', '.join(expected.iterators)} cannot be saved"
     return f"{first}: {restarted or likely}."
 
 

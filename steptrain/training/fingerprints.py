@@ -89,7 +89,7 @@ def of_tables(dataset: object, path: str, constant: type) -> dict[str, tuple[obj
 
 
 def _is_table(value: object) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray | list | tuple | range) or _is_frame(value):
+    if isinstance(value, torch.Tensor | np.ndarray | list | tuple | range) or is_frame(value):
         return True
     return isinstance(value, dict) and (len(value) >= _MIN_TABLE_KEYS or all(map(_is_column, value.values())))
 
@@ -98,7 +98,7 @@ def _is_column(value: object) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray | list)
 
 
-def _is_frame(value: object) -> bool:
+def is_frame(value: object) -> bool:
     return type(value).__module__.startswith(("pandas", "polars")) and hasattr(value, "to_numpy")
 
 
@@ -113,11 +113,10 @@ def _add(value: Any, crc: int, depth: int, room_bytes: int, room_items: int) -> 
         return zlib.crc32((os.path.basename(text) if os.path.isabs(text) else text).encode(errors="replace"), crc)  # noqa: PTH117, PTH119
     if isinstance(value, (*_SCALARS, np.generic)):
         return zlib.crc32(repr(value.item() if isinstance(value, np.generic) else value).encode() + b",", crc)
-    if _is_frame(value):
-        value = value.iloc[:: len(value) // room_items + 1] if hasattr(value, "iloc") else value
+    if is_frame(value):
         value = value.to_numpy()
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufcSU":
-        value = value[:: len(value) // room_items + 1].tolist() if value.ndim else None
+        value = value[:: value.size // room_items + 1].tolist() if value.ndim else None
     if isinstance(value, torch.Tensor | np.ndarray):
         dense = value.ndim and (isinstance(value, np.ndarray) or value.layout == torch.strided)
         return of_array(value[:: value.nbytes // room_bytes + 1] if dense else value, crc)

@@ -50,7 +50,7 @@ def verify(recipe, *options):
 
 @pytest.mark.slow
 def test_exact_code_passes_and_leaves_nothing_behind(project):
-    done = verify("Mine")
+    done = verify("Mine", "--set", "schedule=cosine")
     assert done.returncode == 0, done.stderr
     assert done.stdout == "Exact: 12 batches gave the same bits uncut and with 3 cuts, each to a new process.\n"
     assert "self.seen" in done.stderr

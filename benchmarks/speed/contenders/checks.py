@@ -32,7 +32,7 @@ TIMED = {
     Step: ["_report_loose_state"],
     assembly: ["reach_loose_state"],
     conditions: ["environment"],
-    imports: ["forget"],
+    imports: ["begin"],
 }
 
 

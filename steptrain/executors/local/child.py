@@ -68,9 +68,7 @@ class Child:
                 self._reply({"progress": True})
                 result = entry.execute(context, request)
             self._context = None
-            # After an error on a GPU, the process's CUDA context may be unusable.
-            unusable = context.spoilt or (result.error is not None and entry.uses_gpu())
-            reusable = context.interruption is None and not unusable
+            reusable = entry.clean_up(context, result)
             self._reply({"result": result.to_json(), "reusable": reusable})
             if not reusable:
                 _exit()

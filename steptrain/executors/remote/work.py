@@ -62,10 +62,16 @@ class _Worker:
         kind = EvaluateRequest if self._ticket.key.endswith("evaluate") else TrainRequest
         request = kind.model_validate(self._ticket.request)
         result = self._execute(request)
-        if isinstance(result, TrainResult) and result.status == "done" and result.model_state is not None:
+        if isinstance(result, TrainResult) and result.status == "done" and result.model_state and self._is_fit(result):
             # Another job would take a minute to start. EvaluateActivity finishes whatever is left.
             self._execute(EvaluateRequest(run=request.run, model_state=result.model_state))
         self._report(result)
+
+    def _is_fit(self, result: StepResult) -> bool:
+        from steptrain.training.work import entry
+
+        context = StepContext(self._settings)
+        return entry.agree(context, entry.clean_up(context, result))
 
     def _execute(self, request: TrainRequest | EvaluateRequest) -> StepResult:
         from steptrain.training.work import entry  # late, since importing torch takes seconds

@@ -13,7 +13,15 @@ import torch
 from steptrain.errors import InputError
 from steptrain.training import codec, fingerprints
 from steptrain.training.loose import generators
-from steptrain.training.loose.graph import COLLECTIONS, attributes, delete_attribute, hooks_of, is_scalar, set_attribute
+from steptrain.training.loose.graph import (
+    COLLECTIONS,
+    MAX_ITEMS,
+    attributes,
+    delete_attribute,
+    hooks_of,
+    is_scalar,
+    set_attribute,
+)
 from steptrain.training.loose.values import HookError, MissingError, Packer, Unpacker, UnsavableError
 
 Change = dict[str, Any]
@@ -28,6 +36,7 @@ class Baseline:
     def __init__(self, value: Any, ignored: frozenset[str], *, protocol: bool, only_numbers: bool = False) -> None:
         """`ignored` names what is saved elsewhere. With `protocol`, the object's state_dict is used."""
         self._value, self._ignored, self._protocol, self._only_numbers = value, ignored, protocol, only_numbers
+        self._is_long = _is_long_and_deep(value)
         self._attributes, self._items, self._content = self._read_attributes(), self._read_items(), self._read_content()
         self._hooks = len(hooks_of(value))
 
@@ -48,12 +57,17 @@ class Baseline:
             raise HookError
         if patch := _patch(self._attributes, now, packer, ordered=False):
             change["attributes"] = patch
-        items = self._read_items()
-        if isinstance(items, dict) and (patch := _patch(self._items, items, packer, ordered=True)):
-            change["entries"] = patch
-        elif isinstance(items, list) and not _same_items(self._items, items):
-            change["items"] = [*map(packer.pack, items)]
-        if self._read_content() != self._content:
+        items, has_other_content = self._read_items(), self._read_content() != self._content
+        if isinstance(items, dict):
+            before = dict.fromkeys(self._items, _ABSENT) if has_other_content else self._items
+            if patch := _patch(before, items, packer, ordered=True):
+                change["entries"] = patch
+        elif isinstance(items, list):
+            if has_other_content or not _same_items(self._items, items):
+                change["items"] = [*map(packer.pack, items)]
+        elif has_other_content:
+            if fingerprints.is_frame(value):
+                raise UnsavableError(f"a {type(value).__name__} that training has changed", matters=True)
             if isinstance(value, torch.Tensor | np.ndarray):
                 packer.charge(0 if getattr(value, "is_sparse", False) else value.nbytes)
                 change["values"] = value
@@ -68,7 +82,8 @@ class Baseline:
         if isinstance(value, torch.Tensor):
             found = {"requires_grad": value.requires_grad, "grad": value.grad} if value.is_leaf else {}
         else:
-            found = {} if self._protocol or isinstance(value, generators.GENERATORS) else attributes(value)
+            is_whole = self._protocol or isinstance(value, generators.GENERATORS) or fingerprints.is_frame(value)
+            found = {} if is_whole else attributes(value)
         return {name: item for name, item in found.items() if name not in self._ignored}
 
     def _read_items(self) -> Any:
@@ -82,6 +97,8 @@ class Baseline:
             return None
         if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufcSU"):
             return fingerprints.of_array(value)  # a write through .data or NumPy leaves no other trace
+        if self._is_long or fingerprints.is_frame(value):
+            return fingerprints.of_value(value)
         if isinstance(value, generators.GENERATORS):
             return codec.encode(generators.state_of(value))
         try:
@@ -135,8 +152,16 @@ def _patch(before: dict[Any, Any], now: dict[Any, Any], packer: Packer, *, order
                 changed.append((packer.pack(key), packer.pack(item)))
             except UnsavableError as error:
                 error.place = f"[{key!r:.40}]" if ordered else f".{key}"
+                error.matters |= isinstance(item, torch.nn.Module | torch.optim.Optimizer)
                 raise
     return ([*map(packer.pack, removed)], changed) if removed or changed else None
+
+
+def _is_long_and_deep(value: object) -> bool:
+    """True for a list or dict that the walk has not entered, and whose items can change."""
+    if not isinstance(value, list | dict) or len(value) <= MAX_ITEMS:
+        return False
+    return isinstance(next(iter(value.values() if isinstance(value, dict) else value)), dict | list)
 
 
 def _same(before: object, now: object) -> bool:

@@ -24,6 +24,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from steptrain.training import fingerprints
 from steptrain.training.loose.generators import GENERATORS, is_global
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
@@ -41,6 +42,7 @@ _OPAQUE = (
     *(torch.jit.ScriptModule, nn.UninitializedParameter, nn.UninitializedBuffer),
 )
 _PARTS = (dict, tuple, torch.Tensor, np.ndarray, types.CellType, *COLLECTIONS, *GENERATORS)
+_PLAIN_PACKAGES = ("torch.distributions.", "sklearn.")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # Hooks are keyed by a counter that differs between processes. A scheduler sets the last two on its optimizer.
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
@@ -83,7 +85,8 @@ class Graph:
                 while path in self.by_path:
                     path += "'"
                 node = Node(path, value, parent.root if parent else path, False)
-                node.owner = parent and (parent.owner or parent) if isinstance(value, _PARTS) else None
+                is_part = isinstance(value, _PARTS) or fingerprints.is_frame(value)
+                node.owner = parent and (parent.owner or parent) if is_part else None
                 self.nodes[id(value)] = self.by_path[path] = node
             node.tracked = id(value) not in elsewhere and self._is_tracked(value, parent)
             node.library_depth = 0 if node.tracked or parent is None else parent.library_depth + 1
@@ -112,6 +115,7 @@ class Graph:
         """Whether an object of this class is no more than its attributes, so that one can be made from them."""
         plain = inspect.getattr_static(kind, "__new__") is vars(object)["__new__"] or kind is types.SimpleNamespace
         known = issubclass(kind, nn.Module | Optimizer | torch.optim.lr_scheduler.LRScheduler) or kind in NAMESPACES
+        known |= kind.__module__.startswith(_PLAIN_PACKAGES)
         return plain and (known or self.is_own(kind.__module__)) and not issubclass(kind, _OPAQUE)
 
     def has_own_protocol(self, value: object) -> bool:
@@ -133,7 +137,7 @@ class Graph:
         return self.is_own(holder.__module__ or "")
 
     def _is_tracked(self, value: object, parent: Node | None) -> bool:
-        """A library's internals are left alone: a restored counter or flag could corrupt a pool, a file or a client."""
+        """A library's object is left alone unless it is plain: a restored flag could corrupt a pool or a client."""
         if _is_opaque(value) or isinstance(value, nn.modules.lazy.LazyModuleMixin):
             return False
         if self._is_own_object(value) or isinstance(value, nn.Module | Optimizer):
@@ -141,6 +145,7 @@ class Graph:
         if type(value).__module__.startswith("steptrain."):
             return False
         is_value = isinstance(value, (functools.partial, *_PARTS, *NAMESPACES)) or self.has_own_protocol(value)
+        is_value = is_value or fingerprints.is_frame(value) or (_is_plain(value) and not isinstance(value, Dataset))
         return is_value and (parent is None or (parent.tracked and not self.has_own_protocol(parent.value)))
 
     def _children(self, node: Node) -> list[tuple[str, Any]]:
@@ -179,9 +184,7 @@ class Graph:
     def _has_readable_attributes(self, value: object) -> bool:
         if self._is_own_object(value) or isinstance(value, (types.CellType, nn.Module, Optimizer, *NAMESPACES)):
             return True
-        package = type(value).__module__.partition(".")[0]
-        is_library = package not in sys.stdlib_module_names and package != "steptrain"
-        return is_library and not isinstance(value, type | types.ModuleType)
+        return _is_library_object(value) and not fingerprints.is_frame(value)
 
 
 def is_scalar(value: object) -> bool:
@@ -233,6 +236,25 @@ def delete_attribute(value: object, name: str) -> None:
 
 def _is_special(name: object) -> bool:
     return not isinstance(name, str) or (name.startswith("__") and name.endswith("__")) or name == "_recipe_context"
+
+
+def _is_library_object(value: object) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    is_library = package not in sys.stdlib_module_names and package != "steptrain"
+    return is_library and not issubclass(type(value), type | types.ModuleType)
+
+
+def _is_plain(value: object, depth: int = _MAX_LIBRARY_DEPTH) -> bool:
+    """True if it holds nothing but numbers, text and arrays, as a scaler or a Sobol sequence does."""
+    if is_scalar(value) or isinstance(value, torch.Tensor | np.ndarray):
+        return True
+    if type(value) in (list, tuple, dict):
+        items: Any = value.values() if isinstance(value, dict) else value
+    elif _is_library_object(value) and type(value).__dictoffset__:
+        items = attributes(value).values()
+    else:
+        return False
+    return depth > 0 and len(items) <= MAX_ITEMS and all(_is_plain(item, depth - 1) for item in items)
 
 
 def _is_shared(value: object) -> bool:

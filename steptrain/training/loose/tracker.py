@@ -19,13 +19,13 @@ from steptrain.training.loose import changes
 from steptrain.training.loose.changes import Baseline, Change
 from steptrain.training.loose.generators import GENERATORS, Generators
 from steptrain.training.loose.graph import COLLECTIONS, MAX_ITEMS, Graph, Node, attributes
-from steptrain.training.loose.values import HookError, Packer, TooLargeError, Unpacker, UnsavableError
+from steptrain.training.loose.values import HookError, Packer, Unpacker, UnsavableError
 from steptrain.training.speed import uncompiled
 
 # An object's changes may take this much, and as much again as a copy of every module with Adam's two moments.
 _SPARE_BYTES = 64 * 2**20
 _MODULE_COPIES = 3
-_REMEDY = "If training depends on that, make it while the recipe is built, or save it in the recipe's state_dict."
+_REMEDY = "If that affects training, make it while the recipe is built, or save what is lost in state_dict."
 _MAX_LISTED = 12
 _MAX_MENTIONED = 50
 # What these roots reach first is needed only for training, and stays out of the model state.
@@ -245,8 +245,7 @@ class LooseState:
         elif dropped:
             sentence += f", so the other changes to {dropped} are not kept either"
         captured.unsaved.append(sentence)
-        # By itself, a handle that is opened on first use is opened again. In a data set, so is a cache.
-        if (dropped or isinstance(error, HookError | TooLargeError)) and id(node.value) not in self._data_ids:
+        if (dropped or error.matters) and id(node.value) not in self._data_ids:  # there it is usually a cache
             captured.losses.append(sentence)
 
     def _shown(self, node: Node, suffix: str) -> str:

@@ -7,6 +7,7 @@ Nothing is imported or called by name. An object is made only without its constr
 already loaded and that `Graph.can_rebuild` allows.
 """
 
+import datetime
 import functools
 import os
 import sys
@@ -30,20 +31,17 @@ _OBJECT_BYTES = 1024
 
 
 class UnsavableError(Exception):
-    """Its text completes "it holds ..."."""
-
-    place = ""
-    """The attribute or key at fault, as a suffix to the object's path."""
-
-
-class TooLargeError(UnsavableError):
-    def __init__(self) -> None:
-        super().__init__("too much to save")
+    def __init__(self, what: str, *, matters: bool = False) -> None:
+        """`what` completes "it holds ...". A handle that is opened on first use does not matter: it is opened again."""
+        super().__init__(what)
+        self.matters = matters
+        self.place = ""
+        """The attribute or key at fault, as a suffix to the object's path."""
 
 
 class HookError(UnsavableError):
     def __init__(self) -> None:
-        super().__init__("a hook that was added or removed while training")
+        super().__init__("a hook that was added or removed while training", matters=True)
 
 
 class MissingError(Exception):
@@ -66,7 +64,7 @@ class Packer:
     def charge(self, size_bytes: int) -> None:
         self.room_bytes -= size_bytes
         if self.room_bytes < 0:
-            raise TooLargeError
+            raise UnsavableError("too much to save", matters=True)
 
     def pack(self, value: Any) -> Any:
         if is_scalar(value):
@@ -101,6 +99,12 @@ class Packer:
             return kind.__name__, [*map(self.pack, value)], getattr(value, "maxlen", None)
         if kind is types.MethodType:
             return "method", self.pack(value.__self__), value.__name__
+        if kind is datetime.datetime:
+            return "datetime", value.isoformat()
+        if kind is datetime.timedelta:
+            return "timedelta", value.days, value.seconds, value.microseconds
+        if kind.__module__ == "torch.return_types":
+            return "returned", kind.__name__, [*map(self.pack, value)]
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             return "namedtuple", self._name_class(kind), [*map(self.pack, value)]
         if self._graph.can_rebuild(kind):
@@ -181,6 +185,12 @@ class Unpacker:
                 made.extend(map(self.unpack, items))
             case ("set" | "tuple" | "frozenset" as kind, items, _):
                 made = (_IMMUTABLE | {"set": set})[kind](map(self.unpack, items))
+            case ("datetime", text):
+                made = datetime.datetime.fromisoformat(text)
+            case ("timedelta", days, seconds, microseconds):
+                made = datetime.timedelta(days, seconds, microseconds)
+            case ("returned", name, items) if issubclass(kind := self._class("torch.return_types", name), tuple):
+                made = kind([*map(self.unpack, items)])
             case ("method", owner, name):
                 made = getattr(self.unpack(owner), name)
             case ("namedtuple", name, items) if issubclass(kind := self._class(*name), tuple):

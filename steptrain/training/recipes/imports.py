@@ -6,6 +6,8 @@ import importlib
 import logging
 import sys
 import threading
+import typing
+import weakref
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -37,16 +39,32 @@ def modules_in(folder: Path) -> dict[str, ModuleType]:
     return found
 
 
-def forget(folder: Path) -> None:
-    """Drop the project's modules, so that they are imported again with none of an earlier step's state."""
-    earlier, _entered[:] = {folder, *_entered}, [folder]
-    if modules := {name: module for each in earlier for name, module in modules_in(each).items()}:
-        _forgotten_files.update(vars(module).get("__file__") or "" for module in modules.values())
-        for name in modules:
-            del sys.modules[name]
-        modules.clear()
-        gc.collect()  # they may hold the data
+class _Marker:
+    """Put among a module's globals, it lives as long as any function that the module has defined."""
+
+
+def begin(folder: Path) -> None:
+    """From now on the project's modules are imported again, with none of an earlier step's state."""
+    forget()
+    _entered.append(folder)
     importlib.invalidate_caches()
+
+
+def forget() -> bool:
+    """Drop the project's modules. False if a library still holds some of their code.
+
+    It has then been patched, or given a hook, and importing the project again would do that a second time.
+    """
+    markers = weakref.WeakSet[_Marker]()
+    for name in [name for folder in _entered for name in modules_in(folder)]:
+        _forgotten_files.add(vars(sys.modules[name]).get("__file__") or "")
+        markers.add(vars(sys.modules.pop(name)).setdefault("__steptrain_marker__", _Marker()))
+    _entered.clear()
+    if markers:
+        for clear_cache in getattr(typing, "_cleanups", ()):  # which hold every class that an annotation has named
+            clear_cache()
+        gc.collect()
+    return not markers
 
 
 @contextlib.contextmanager

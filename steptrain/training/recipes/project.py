@@ -57,7 +57,7 @@ def entered(context: RecipeContext) -> Iterator[None]:
         yield
         return
     path, arguments = list(sys.path), list(sys.argv)
-    imports.forget(folder)
+    imports.begin(folder)
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(folder))
         stack.enter_context(imports.watched(folder, context.import_listeners, isolating=context.keeps_loose_state))

@@ -21,6 +21,7 @@ from steptrain.steps.payloads import (
     WorkRequest,
 )
 from steptrain.training import failures
+from steptrain.training.recipes import imports
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.runtime import Runtime
 from steptrain.training.work import estimate, evaluation, follower, standalone, verification
@@ -30,8 +31,18 @@ from steptrain.training.workers import Team, WorkerLostError
 _REPEATED_AT_ONCE = (failures.NO_DETERMINISTIC_KERNEL, NEEDS_NEW_PROCESS)
 
 
-def uses_gpu() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+def clean_up(context: StepContext, result: StepResult) -> bool:
+    """Call it after `execute`. True if this process is fit for more work."""
+    # After an error on a GPU, the process's CUDA context may be unusable.
+    gpu_failed = result.error is not None and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return not (context.spoilt or context.interruption or gpu_failed) and imports.forget()
+
+
+def agree(context: StepContext, opinion: bool) -> bool:
+    """True if it is so for every worker. All must call it."""
+    with contextlib.suppress(WorkerLostError):
+        return all(Team(context).exchange(opinion))
+    return False
 
 
 def execute(context: StepContext, request: WorkRequest, default: type[Recipe] = Recipe) -> StepResult:

@@ -132,6 +132,35 @@ CASES = {
             def load_state_dict(self, state):
                 self.replay.extend(state)
     """,
+    "self.scaler": """
+        from sklearn.preprocessing import StandardScaler
+        class Mine(Base):
+            def __init__(self):
+                self.scaler, self.fitted, self.sobol = StandardScaler(), False, torch.quasirandom.SobolEngine(4)
+            def shift(self, model):
+                if not self.fitted:
+                    self.fitted, _ = True, self.scaler.fit([[0.0], [3.0]])
+                return self.scaler.transform([[1.0]]).item() + self.sobol.draw()
+    """,
+    "self.steps": """
+        import datetime
+        class Mine(Base):
+            steps = 0
+            def shift(self, model):
+                self.at, self.top = datetime.datetime.now(), torch.ones(2, 2).max(1)
+                self.took, self.steps = self.at - self.at, self.steps + 1
+                previous = getattr(self, "prior", torch.distributions.Normal(0, 1)).mean
+                self.prior = torch.distributions.Normal(previous + 0.1, 1)
+                return previous
+    """,
+    "self.records": """
+        class Mine(Base):
+            def __init__(self):
+                self.records = [{"seen": 0} for _ in range(3000)]
+            def shift(self, model):
+                self.records[-1]["seen"] += 1
+                return self.records[-1]["seen"] / 10
+    """,
     "model.1.p": """
         class Mine(Base):
             def build_model(self):
@@ -143,7 +172,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("sklearn" in CASES[name])) for name in CASES]
+)
 def test_loose_state_is_saved_and_named_once(folder, name):
     cut = ProjectRig(folder, CASES[name], CUT)
     result, _, metrics = cut.finish()
@@ -278,6 +309,30 @@ def test_a_flag_does_not_outlive_the_file_that_it_stands_for(folder):
     assert rig.exactness().status == "verified"
     (warning,) = rig.warnings()
     assert warning.startswith("self.file holds a StringIO, which no checkpoint can keep, so the other changes")
+
+
+@pytest.mark.parametrize(
+    ("statement", "warning"),
+    [
+        ("self.frame.loc[0, 'seen'] += 1", "self.frame holds a DataFrame that training has changed"),
+        ("self.average = AveragedModel(model, avg_fn=lambda *each: each[0])", "self.average holds a function"),
+    ],
+)
+@pytest.mark.slow
+def test_state_that_cannot_be_saved_gets_a_warning_even_if_no_check_sees_it(folder, statement, warning):
+    source = f"""
+        import pandas
+        from torch.optim.swa_utils import AveragedModel
+        class Mine(Base):
+            def __init__(self):
+                self.frame = pandas.DataFrame(dict(seen=[0], name=["a"]))
+            def shift(self, model):
+                {statement}
+                return 0
+    """
+    rig = ProjectRig(folder, source, UNCUT)
+    rig.finish()
+    assert [each.startswith(warning) for each in rig.warnings()] == [True]
 
 
 def test_a_failed_batch_that_changed_loose_state_leaves_no_breakpoint(folder, tmp_path):

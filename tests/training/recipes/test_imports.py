@@ -66,3 +66,31 @@ def test_code_that_cannot_be_imported_twice_gets_new_processes_and_no_failure(pr
         rig.executor.shutdown()
     assert [name for name, _ in rig.calls] == ["TrainActivity", "TrainActivity", "EvaluateActivity"]
     assert "registered" not in rig.log()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("patch", "processes"), [("", 1), ("nn.Linear.reset_parameters = doubled", 3)])
+def test_a_process_is_used_again_unless_the_code_has_patched_a_library(process_store, tmp_path, patch, processes):
+    source = f"""
+        import logging, typing
+        logging.getLogger("project").addHandler(logging.StreamHandler())
+        original = nn.Linear.reset_parameters
+        def doubled(layer):
+            original(layer)
+            layer.weight.data *= 2
+        {patch}
+        class Mine(Base):
+            other: typing.Optional[Base] = None
+            def build_model(self):
+                with open({str(tmp_path / "built")!r}, "a") as file:
+                    print(os.getpid(), nn.Linear(2, 2).weight.sum().item(), file=file)
+                return nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2), nn.Flatten())
+    """
+    rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
+    rig.executor = ProcessExecutor()
+    try:
+        rig.finish()
+    finally:
+        rig.executor.shutdown()
+    pids, weights = zip(*map(str.split, (tmp_path / "built").read_text().splitlines()), strict=True)
+    assert (len(pids), len(set(pids)), len(set(weights))) == (3, processes, 1)
