@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.store import FolderStore, open_store
 from tests.support.azurite import Azurite, missing_requirement
 
@@ -108,3 +109,11 @@ def frozen_heap():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def warm():
+    """An executor that keeps its step processes."""
+    executor = ProcessExecutor()
+    yield executor
+    executor.shutdown()

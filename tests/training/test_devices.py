@@ -79,12 +79,13 @@ def test_a_missing_deterministic_kernel_is_allowed_with_a_warning_and_no_failure
     class Pooling(Tiny):
         def after_forward(self, model, loss):
             if self._recipe_context.cursor.batch == 2 and not rig.job.missing_kernel:
-                raise RuntimeError("pool_backward_cuda does not have a deterministic implementation, but you set it")
+                torch.use_deterministic_algorithms(True)  # as on a GPU
+                torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
             return loss
 
     rig = Rig(folder, UNCUT, Pooling)
     assert rig.finish() == Rig(folder).finish()
-    assert "no deterministic kernel for pool_backward_cuda" in rig.view().warnings[0]
+    assert "no deterministic kernel for put_" in rig.view().warnings[0]
     assert rig.waits == [] and "Traceback" not in rig.log()
 
 

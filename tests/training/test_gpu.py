@@ -102,12 +102,14 @@ def test_restored_state_returns_to_the_device_that_it_came_from(folder):
                 self.loose = self.kept["gpu"] + (0 if self.loose is None else self.loose / 2)
                 self.on_host = self.loose.cpu()
                 return self.loose + torch.rand(4, device=self.device, generator=self.noise)
+            def collate(self, samples):  # so that the loader worker is used
+                return super().collate(samples)
             def state_dict(self):
                 return self.kept
             def load_state_dict(self, state):
                 self.kept = state
     """
-    rig = ProjectRig(folder, source, ON_GPU | CUT)
+    rig = ProjectRig(folder, source, ON_GPU | CUT | {"data": {"loader_workers": 1}})
     assert rig.hash() == ProjectRig(folder, source, ON_GPU | UNCUT).hash()
     assert rig.exactness().status == "verified"
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.runs import heartbeat
 from steptrain.spec import merge
 from tests.support.project_rig import UNCUT, ProcessRig
@@ -93,13 +92,6 @@ CASES = {
 TABLE = "import torch; ROWS = torch.randn(56, 4)"
 
 
-@pytest.fixture
-def warm():
-    executor = ProcessExecutor()
-    yield executor
-    executor.shutdown()
-
-
 def cut_and_killed(tmp_path):
     marker = {"recipe": {"args": {"marker": str(tmp_path / "killed")}}}
     return marker | {"step": {"batches": 8}, "checkpoint": {"every_batches": 10, "keep_best": 0}}
@@ -150,3 +142,22 @@ def test_each_worker_keeps_its_own_loose_state_and_generators(process_store, war
     uncut.executor = rig.executor = warm
     assert uncut.hash() == rig.hash()
     assert (rig.exactness().status, rig.exactness().checks) == ("verified", 2)
+
+
+def test_what_the_compiler_adds_to_a_module_is_not_taken_for_state(process_store):
+    source = """
+        CALLS = [0]
+        class Net(nn.Linear):
+            def forward(self, inputs):
+                return super().forward(inputs) * len(CALLS)
+        class Mine(Base):
+            def build_model(self):
+                return torch.compile(Net(4, 2), backend="eager")
+            def shift(self, model):
+                CALLS[0] += 1
+                return CALLS[0] / 10
+    """
+    rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
+    rig.finish()
+    assert (rig.exactness().status, rig.warnings()) == ("verified", [])
+    assert "what training has changed in: <train.py>.CALLS." in rig.log()

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from steptrain.training import codec, seeds
 
@@ -42,7 +43,8 @@ class Generators:
             # This repr is part of every such run's weights, so it must never change.
             value = int.from_bytes(hashlib.sha256(repr((seed, stream, *place, name)).encode()).digest()[:4], "little")
             if isinstance(generator, torch.Generator):
-                generator.manual_seed(value)
+                if generator.device.type == "cpu" or get_worker_info() is None:  # a forked process cannot call CUDA
+                    generator.manual_seed(value)
             elif isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = type(generator.bit_generator)(value).state
             elif (

@@ -235,7 +235,8 @@ def delete_attribute(value: object, name: str) -> None:
 
 
 def _is_special(name: object) -> bool:
-    return not isinstance(name, str) or (name.startswith("__") and name.endswith("__")) or name == "_recipe_context"
+    """Python's own names, and those that torch.compile adds to a module's globals."""
+    return not isinstance(name, str) or name.startswith("__") or name == "_recipe_context"
 
 
 def _is_library_object(value: object) -> bool:

@@ -5,7 +5,6 @@ import logging
 import pytest
 import torch
 
-from steptrain.executors.local.pool import ProcessExecutor
 from tests.support.project_rig import CUT, UNCUT, ProcessRig, ProjectRig
 
 pytestmark = pytest.mark.usefixtures("frozen_heap")
@@ -52,25 +51,22 @@ def test_torchs_settings_do_not_reach_the_next_work(folder):
 
 
 @pytest.mark.slow
-def test_code_that_cannot_be_imported_twice_gets_new_processes_and_no_failure(process_store):
+def test_code_that_cannot_be_imported_twice_gets_new_processes_and_no_failure(process_store, warm):
     source = """
         if hasattr(torch, "registered"):
             raise KeyError("that name is registered already")
         torch.registered, Mine = True, Base
     """
     rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
-    rig.executor = ProcessExecutor()
-    try:
-        rig.finish()
-    finally:
-        rig.executor.shutdown()
+    rig.executor = warm
+    rig.finish()
     assert [name for name, _ in rig.calls] == ["TrainActivity", "TrainActivity", "EvaluateActivity"]
     assert "registered" not in rig.log()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("patch", "processes"), [("", 1), ("nn.Linear.reset_parameters = doubled", 3)])
-def test_a_process_is_used_again_unless_the_code_has_patched_a_library(process_store, tmp_path, patch, processes):
+def test_a_process_is_used_again_unless_the_code_has_patched_a_library(process_store, warm, tmp_path, patch, processes):
     source = f"""
         import logging, typing
         logging.getLogger("project").addHandler(logging.StreamHandler())
@@ -87,10 +83,7 @@ def test_a_process_is_used_again_unless_the_code_has_patched_a_library(process_s
                 return nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2), nn.Flatten())
     """
     rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
-    rig.executor = ProcessExecutor()
-    try:
-        rig.finish()
-    finally:
-        rig.executor.shutdown()
+    rig.executor = warm
+    rig.finish()
     pids, weights = zip(*map(str.split, (tmp_path / "built").read_text().splitlines()), strict=True)
     assert (len(pids), len(set(pids)), len(set(weights))) == (3, processes, 1)
