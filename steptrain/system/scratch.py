@@ -12,15 +12,19 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 SCRATCH_PREFIX = "steptrain-scratch-"
+# It matches only from the start of a word. Trying each position within one would take quadratic time.
+_SCRATCH_PATH = re.compile(rf"""(?<![^\s"'(])[^\s"'(]*{SCRATCH_PREFIX}\w++[/\\]++\w++[/\\]+""")
 
 
 def new_scratch_folder() -> Path:
+    if not _claim()[0].is_dir():  # the system removes old temporary files, and a host may run for months
+        _claim.cache_clear()
     return Path(tempfile.mkdtemp(dir=_claim()[0])).resolve()
 
 
 def without_scratch(text: str) -> str:
     """Make paths in scratch folders relative, since those folders' names differ between processes."""
-    return re.sub(rf"""[^\s"'(]*{SCRATCH_PREFIX}\w+[/\\]+\w+[/\\]+""", "", text) if SCRATCH_PREFIX in text else text
+    return _SCRATCH_PATH.sub("", text) if SCRATCH_PREFIX in text else text
 
 
 def remove_scratch() -> None:

@@ -1,10 +1,12 @@
 """Turning exceptions into results that say whether a retry can help."""
 
 import contextlib
+import errno
 import os
 import re
 import traceback
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 from steptrain.errors import SteptrainError, UnavailableError
 from steptrain.runs.lifecycle import Failure
@@ -16,11 +18,15 @@ _MAX_MESSAGE = 1500
 _MAX_TRACEBACK = 6000
 
 NO_DETERMINISTIC_KERNEL = "no_deterministic_kernel"
+OUT_OF_MEMORY = "out_of_memory"
 
-_NO_DETERMINISTIC_KERNEL = re.compile(r"(.{1,200}) does not have a deterministic implementation")
+_NO_DETERMINISTIC_KERNEL = " does not have a deterministic implementation"
 _WRONG_SHAPE = re.compile(
     r"shape|size mismatch|must match the size|to match target|to have \d+ channels|Target \d+ is out of bounds"
 )
+# torch reports these as RuntimeError, or as a subclass of it.
+_NO_GPU_MEMORY = re.compile(r"CUDA (?:error: )?out of memory|(?:CUBLAS|CUDNN)_STATUS_ALLOC_FAILED")
+_NO_MEMORY = re.compile(r"can't allocate memory|DefaultCPUAllocator: not enough memory|std::bad_alloc")
 
 
 class DivergedError(SteptrainError):
@@ -82,21 +88,42 @@ def judge(error: BaseException, raised_before_at: str | None, mask: Callable[[st
         place, aftermath, cause = error.place, clean(error.aftermath), error.__cause__
     if isinstance(cause, FailedElsewhere):
         return cause.judged(aftermath)
-    if isinstance(cause, RuntimeError) and (kernel := _NO_DETERMINISTIC_KERNEL.search(str(cause))):
-        message = f"torch has no deterministic kernel for {clean(kernel[1])}"
+    if isinstance(cause, RuntimeError) and _NO_DETERMINISTIC_KERNEL in str(cause):
+        kernel = clean(str(cause).partition(_NO_DETERMINISTIC_KERNEL)[0]).rpartition("\n")[2][-200:]
+        message = f"torch has no deterministic kernel for {kernel}"
         return StepResult(status="retry", error=Failure(code=NO_DETERMINISTIC_KERNEL, message=message)), message
+    memory = _exhausted_memory(cause)
     # An exception in a batch may come from a flaky disk or a short lack of memory, so it gets a second try.
-    transient = isinstance(cause, OSError | MemoryError) and not isinstance(cause, FileNotFoundError)
+    transient = memory is not None or (isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError))
     may_pass = transient or (cause is not error and not _WRONG_SHAPE.search(str(cause)))
-    summary, trace = clean(f"{type(cause).__name__} in {place}: {cause}"), clean(_traceback(cause))
+    problem = str(cause)
+    if memory is not None:
+        problem = f"{_memory_advice(memory, in_batch=cause is not error)}\n{problem}".strip()
+    summary, trace = clean(f"{type(cause).__name__} in {place}: {problem}"), clean(_traceback(cause))
     failure = Failure(
-        code="exception", message=f"{summary[:_MAX_MESSAGE]}\n{aftermath}".strip(), traceback=trace[-_MAX_TRACEBACK:]
+        code="exception" if memory is None else OUT_OF_MEMORY,
+        message=f"{summary[:_MAX_MESSAGE]}\n{aftermath}".strip(),
+        traceback=trace[-_MAX_TRACEBACK:],
     )
     retry = may_pass and place != raised_before_at
     result = StepResult(status="retry" if retry else "failed", error=failure, raised_at=place)
     if cause is error and type(cause) in (ModuleNotFoundError, ImportError, SyntaxError):
         result = result.model_copy(update={"shared_fault": True})
     return result, f"{trace}{aftermath}".strip()
+
+
+def _exhausted_memory(error: BaseException) -> Literal["machine", "GPU"] | None:
+    """Whose memory ran out, if that is what the error says."""
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return "machine"
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return "GPU" if _NO_GPU_MEMORY.search(text) else "machine" if _NO_MEMORY.search(text) else None
+
+
+def _memory_advice(memory: Literal["machine", "GPU"], *, in_batch: bool) -> str:
+    less = "Lower batch_size or set micro_batch_size" if in_batch else "Build a smaller model or load less data at once"
+    other = "set precision: bf16" if memory == "GPU" else "use fewer resources.workers and data.loader_workers"
+    return f"the {memory} ran out of memory. {less}, {other}, or use a {memory} with more memory. Then resume."
 
 
 def _traceback(error: BaseException) -> str:

@@ -1,10 +1,13 @@
 """Breakpoint checkpoints, and which failures are retried."""
 
+import errno
 import math
 
 import pytest
 import torch
 
+from steptrain.system.scratch import SCRATCH_PREFIX, new_scratch_folder
+from steptrain.training.failures import judge
 from tests.support.rig import Killed, Rig, Tiny, raising, troubled
 
 EVERY_FOUR = {"checkpoint": {"every_batches": 4, "keep_last": 9}}
@@ -160,3 +163,36 @@ def test_a_signal_commits_the_batch_in_hand_and_the_step_goes_on_later(folder, c
     assert rig.finish() == Rig(folder).finish()
     assert [(kept.batch, kept.cause) for kept in rig.checkpoints()] == [(15, None), (7, cause)]
     assert (recipe.calls, rig.view().steps) == (15, [{"epochs": 3, "batches": 15}])
+
+
+@pytest.mark.parametrize(
+    ("trouble", "memory"),
+    [
+        (lambda *_: bytearray(2**60), "machine"),
+        (lambda *_: torch.empty(2**60, dtype=torch.uint8), "machine"),
+        (raising(OSError(errno.ENOMEM, "Cannot allocate memory")), "machine"),
+        (raising(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")), "GPU"),
+    ],
+)
+def test_a_lack_of_memory_is_named_with_its_fix(folder, trouble, memory):
+    rig = Rig(folder, {}, troubled({7: trouble, 8: trouble}))
+    rig.drive()
+    assert rig.view().error.code == "out_of_memory"
+    assert f"in batch 7: the {memory} ran out of memory. Lower batch_size" in rig.view().error.message.splitlines()[0]
+
+
+def test_a_lack_of_memory_in_set_up_is_not_blamed_on_the_batch_size(folder):
+    class Huge(Tiny):
+        def build_model(self):
+            return torch.nn.Linear(2**28, 2**28)
+
+    rig = Rig(folder, {}, Huge)
+    rig.drive()
+    assert "in set-up: the machine ran out of memory. Build a smaller model" in rig.view().error.message
+
+
+@pytest.mark.parametrize("word", ["x", "/", SCRATCH_PREFIX, "to have 1"])
+def test_an_error_with_megabytes_of_text_is_cleaned(word):
+    """In quadratic time this would take hours."""
+    error = RuntimeError(f"{new_scratch_folder() / 'train.py'} {word * (2_000_000 // len(word))}")
+    assert judge(error, None, str)[0].error.message.startswith(f"RuntimeError in set-up: train.py {word}")
