@@ -1,17 +1,24 @@
 """A run's log lines, warnings and timeline events. They are only for display: no decision depends on them."""
 
+import json
 import re
 import secrets
-import time
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from steptrain.errors import DamagedError, InputError
+from steptrain.runs.journal import END, NAME, Journal
 from steptrain.runs.records import Record, RunFolder, in_parallel, sha256, timestamp
 
 Level = Literal["info", "warning", "error", "output"]
 
 _CHUNKS_PER_PAGE = 200
-_NAME = r"[0-9]{20}-[0-9a-f]{4}"
+# A page's lines as JSON. With the rest of the answer that is under 1 MiB.
+_PAGE_BYTES = 1_000_000
+# A line that fits no page is cut into lines of this length. A character takes up to 12 bytes of JSON.
+_PIECE_CHARACTERS = 2**16
+# A chunk's name, and for a place within the chunk the number of lines before it.
+_POSITION = rf"{NAME}(?:\.[0-9]{{1,9}})?"
 
 AttemptKind = Literal["step", "evaluation"]
 Outcome = Literal["running", "finished", "stopped", "failed", "lost"]
@@ -41,22 +48,64 @@ def line(level: Level, message: str) -> Line:
 
 
 def write(run: RunFolder, lines: list[Line]) -> None:
-    run.write(f"logs/{time.time_ns():020}-{secrets.token_hex(2)}", Chunk(lines=lines))
+    for batch in batches(piece for each in lines for piece in _pieces(each)):
+        _log(run).append(Chunk(lines=batch))
+
+
+def batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    """Group lines so that each group fits a page. `write` stores such a group whole or not at all."""
+    batch: list[Line] = []
+    total = 0
+    for each in lines:
+        size = _size(each)
+        if batch and total + size > _PAGE_BYTES:
+            yield batch
+            batch, total = [], 0
+        batch.append(each)
+        total += size
+    if batch:
+        yield batch
 
 
 def read(run: RunFolder, cursor: str = "", before: str = "") -> LogPage:
     """Read the first page after `cursor`, or the last page before `before`: "end", or an answer's `earlier`."""
-    if cursor and not re.fullmatch(_NAME, cursor):
+    if cursor and not re.fullmatch(_POSITION, cursor):
         raise InputError("cursor: send back the cursor of an earlier answer, or none", field="cursor")
-    if before and not re.fullmatch(f"end|{_NAME}", before):
+    if before and not re.fullmatch(f"{END}|{_POSITION}", before):
         raise InputError("before: send `end`, or `earlier` from an earlier answer", field="before")
-    newer = [name for name in run.names("logs") if name > cursor]
-    older = [name for name in newer if name < before]  # "end" sorts after every digit
-    page = older[-_CHUNKS_PER_PAGE:] if before else newer[:_CHUNKS_PER_PAGE]
-    lines = [each for chunk in in_parallel(lambda name: _read_chunk(run, name), page) for each in chunk]
-    last = page[-1] if page else cursor
-    earlier = page[0] if len(older) > len(page) else None
-    return LogPage(logs=lines, cursor=last, more=bool(newer) and newer[-1] > last, earlier=earlier)
+    log = _log(run)
+    (first, skipped), (last, kept) = cursor.partition(".")[::2], before.partition(".")[::2]
+    # In the order of reading, with one chunk more than a page takes, to tell whether there are more.
+    if before:
+        names = [*([last] if kept else []), *reversed(log.before(last, _CHUNKS_PER_PAGE + 1))]
+        names = [name for name in names if name > first or (name == first and skipped)]
+    else:
+        names = [*([first] if skipped else []), *log.after(first, _CHUNKS_PER_PAGE + 1)]
+    page = _fitting(log, names[:_CHUNKS_PER_PAGE])
+
+    def lines_of(name: str) -> list[tuple[str, int, Line]]:
+        start = int(skipped) if name == first else 0
+        stop = int(kept) if name == last else None
+        try:
+            lines = _read_chunk(run, log.path(name))
+        except DamagedError as error:
+            return [(name, start, line("warning", f"Some lines are lost here: {error}"))]
+        wanted = [(name, index, each) for index, each in enumerate(lines)][start:stop]
+        return wanted[::-1] if before else wanted
+
+    found = [each for chunk in in_parallel(lines_of, page) for each in chunk]
+    lines = next(batches(each for _, _, each in found), [])
+    # Where reading stopped, if anything lies beyond.
+    edge = page[-1] if len(names) > len(page) else None
+    if len(lines) < len(found):
+        name, index, _ = found[len(lines)]
+        edge = f"{name}.{index + 1 if before else index}"
+    if not before:
+        return LogPage(logs=lines, cursor=edge or log.cursor_after(page[-1] if page else first), more=bool(edge))
+    if page and kept:
+        return LogPage(logs=lines[::-1], cursor=before, more=True, earlier=edge)
+    cursor = log.cursor_after(page[0]) if page else cursor or log.cursor_after("")
+    return LogPage(logs=lines[::-1], cursor=cursor, more=bool(log.after(cursor.partition(".")[0], 1)), earlier=edge)
 
 
 def warn(run: RunFolder, message: str) -> None:
@@ -78,12 +127,36 @@ def warnings(run: RunFolder) -> list[str]:
     return [warning.message for warning in sorted(lines, key=lambda warning: warning.time)]
 
 
-def _read_chunk(run: RunFolder, name: str) -> list[Line]:
-    try:
-        chunk = run.read(Chunk, f"logs/{name}")
-    except DamagedError as error:
-        return [line("warning", f"Some lines are lost here: {error}")]
-    return chunk.lines if chunk else []
+def _log(run: RunFolder) -> Journal:
+    return Journal(run, "log", old_folder="logs")
+
+
+def _size(line: Line) -> int:
+    """An upper bound on the bytes that a line takes in an answer."""
+    return len(json.dumps(line.message)) + len(line.time) + len('{"time": "", "level": "warning", "message": }, ')
+
+
+def _pieces(line: Line) -> list[Line]:
+    if _size(line) <= _PAGE_BYTES:
+        return [line]
+    starts = range(0, len(line.message), _PIECE_CHARACTERS)
+    return [line.model_copy(update={"message": line.message[at : at + _PIECE_CHARACTERS]}) for at in starts]
+
+
+def _fitting(log: Journal, names: list[str]) -> list[str]:
+    """The first chunks that together fit a page, and at least one."""
+    total = 0
+    for count, name in enumerate(names):
+        total += log.size(name)
+        if count and total > _PAGE_BYTES:
+            return names[:count]
+    return names
+
+
+def _read_chunk(run: RunFolder, path: str) -> list[Line]:
+    if (chunk := run.read(Chunk, path)) is None:
+        raise DamagedError(f"{run.key(path)} is missing")
+    return [piece for each in chunk.lines for piece in _pieces(each)]
 
 
 class Event(Record):
@@ -114,13 +187,31 @@ def brief(message: str) -> str:
     return message.encode(errors="replace").decode().strip().partition("\n")[0][:_MAX_MESSAGE]
 
 
+def events(run: RunFolder) -> Journal:
+    return Journal(run, "timeline", old_folder="events")
+
+
+def retries(run: RunFolder) -> Journal:
+    """The retries among the numbered events again, so that they can be counted without reading the rest."""
+    return Journal(run, "retries")
+
+
+def old_retries(events: Journal) -> list[str]:
+    """The retries among the first release's events, whose names end in their kind."""
+    return [name for name in events.old_names() if name.endswith("-retry")]
+
+
 def write_event(run: RunFolder, event: Event) -> None:
-    """Write an event. Its name holds the time and the kind, so that readers can page and count by listing."""
-    run.write(f"events/{time.time_ns():020}-{event.kind}", event)
+    events(run).append(event)
+    if event.kind == "retry":
+        retries(run).append(event)
 
 
 def retried_since(run: RunFolder, attempt: Event) -> bool:
     """Whether the newest retry came after the attempt began."""
-    retries = [name for name in run.names("events") if name.endswith("-retry")]
-    newest = run.read(Event, f"events/{retries[-1]}") if retries else None
+    journal = retries(run)
+    if not (names := journal.before(END, 1)):
+        journal = events(run)
+        names = old_retries(journal)
+    newest = run.read_intact(Event, journal.path(names[-1])) if names else None
     return newest is not None and newest.at > attempt.at

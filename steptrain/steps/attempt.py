@@ -251,7 +251,7 @@ class Attempt:
     def flush(self) -> None:
         with self._store_lock:
             self._collect_prints()
-            if lines := list(self._lines):
+            for lines in logs.batches(list(self._lines)):
                 logs.write(self.run, lines)
                 for _ in lines:
                     self._lines.popleft()

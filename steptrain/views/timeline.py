@@ -4,14 +4,16 @@ import re
 from typing import Any
 
 from steptrain.errors import InputError
-from steptrain.runs import heartbeat
+from steptrain.runs import heartbeat, logs
+from steptrain.runs.journal import END, NAME
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.logs import Event, brief
 from steptrain.runs.records import Record, RunFolder, in_parallel
 
 EVENTS_PER_PAGE = 200
 
-_NAME = r"\d{20}-[a-z]{1,20}"
+# The last event and transition seen, and the retries among the first release's events, so that they are counted once.
+_CURSOR = re.compile(rf"({NAME})?\.([0-9]{{8}})(?:\.([0-9]{{1,9}}))?")
 _KINDS: dict[str, Any] = {"paused": "pause", "cancelled": "cancel", "completed": "complete", "failed": "fail"}
 _CAUSES = {
     "interrupt": "Ctrl-C was pressed.",
@@ -31,34 +33,37 @@ class Timeline(Record):
 
 def read(run: RunFolder, cursor: str | None = None, before: str | None = None) -> Timeline:
     """Read the newest events, those after an earlier answer's `cursor`, or those before its `earlier`."""
-    if cursor and not re.fullmatch(rf"(?:{_NAME})?\.\d{{8}}", cursor):
+    seen = _CURSOR.fullmatch(cursor or ".00000000")
+    if seen is None:
         raise InputError("cursor: send back the cursor of an earlier answer, or none", field="cursor")
-    if before and not re.fullmatch(_NAME, before):
+    if before and not re.fullmatch(NAME, before):
         raise InputError("before: send back `earlier` from an earlier answer, or nothing", field="before")
     # First, so that an attempt which ends meanwhile is in the listing.
     beat = heartbeat.read(run)
-    names, transitions = run.names("events"), run.names("transitions")
-    seen_event, _, seen_transition = (cursor or ".").partition(".")
+    events, transitions = logs.events(run), run.names("transitions")
+    seen_event, seen_transition, counted = seen.groups("")
+    old_retries = int(counted) if counted else len(logs.old_retries(events))
     if cursor:
-        page, earlier = [name for name in names if name > seen_event][:EVENTS_PER_PAGE], None
+        page, earlier = events.after(seen_event, EVENTS_PER_PAGE), None
     else:
-        older = [name for name in names if not before or name < before]
+        older = events.before(before or END, EVENTS_PER_PAGE + 1)
         page = older[-EVENTS_PER_PAGE:]
         earlier = page[0] if len(older) > len(page) else None
 
     found: dict[str, Event] = {}
     if beat is not None and beat.working and beat.attempt is not None and not before:
         found[beat.attempt.id] = beat.attempt if beat.alive else beat.attempt.lost(beat.at)
-    for event in in_parallel(lambda name: run.read_intact(Event, f"events/{name}"), page):
+    for event in in_parallel(lambda name: run.read_intact(Event, events.path(name)), page):
         if event and not (event.outcome == "lost" and event.id in found):  # a duplicate's guess
             found[event.id] = event
     changes = [] if before else [_change(run, name) for name in transitions if name > seen_transition]
+    last_event = events.cursor_after(page[-1] if page else seen_event)
     return Timeline(
         events=sorted([*found.values(), *filter(None, changes)], key=lambda event: event.at),
-        cursor=f"{page[-1] if page else seen_event}.{transitions[-1] if transitions else '0' * 8}",
+        cursor=f"{last_event}.{transitions[-1] if transitions else '0' * 8}.{old_retries}",
         earlier=earlier,
         repeated_batches=beat.repeated_batches if beat else 0,
-        retries=sum(name.endswith("-retry") for name in names),
+        retries=old_retries + logs.retries(run).count,
         environment=beat.environment if beat else {},
     )
 

@@ -60,7 +60,7 @@ def test_neither_order_nor_crashes_change_the_outcome(folder, spec):
     writes = itertools.count()
 
     def die_now_and_then(_verb, key):
-        if not key.endswith("heartbeat.json") and "/logs/" not in key and next(writes) % 17 == 0:
+        if not key.endswith("heartbeat.json") and "/log/" not in key and next(writes) % 17 == 0:
             raise UnavailableError("the machine is gone")
 
     disturbed = SearchRig(folder, spec, troubled({call: raising(Killed()) for call in (2, 11, 30)}))

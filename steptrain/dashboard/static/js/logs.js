@@ -8,7 +8,9 @@ import { nothing, paramSelect, working } from "./widgets.js";
 
 // If the page falls further behind than this, it reloads the end of the log.
 const MOST_CATCH_UP_CALLS = 5;
-const MOST_LINES = 10_000;
+// Both are more than one page holds, so that the end is not reloaded at every poll.
+const MOST_LINES = 20_000;
+const MOST_CHARACTERS = 10_000_000;
 const LEVELS = [
   ["", "All lines"],
   ["problems", "Warnings and errors"],
@@ -20,21 +22,22 @@ export function logsTab() {
   const box = h("div.log", { tabindex: 0, role: "group", "aria-label": "Log lines" }, top, lines);
   let cursor = null;
   let earlier = null;
+  let characters = 0;
+
+  const hasRoom = () => lines.childElementCount < MOST_LINES && characters < MOST_CHARACTERS;
 
   async function load(run) {
     const path = runPath(run.id, "logs");
-    for (
-      let calls = 0;
-      cursor !== null && calls < MOST_CATCH_UP_CALLS && lines.childElementCount < MOST_LINES;
-      calls++
-    ) {
+    for (let calls = 0; cursor !== null && calls < MOST_CATCH_UP_CALLS && hasRoom(); calls++) {
       const answer = await get(path, { cursor });
       cursor = answer.cursor;
+      characters += lengthOf(answer.logs);
       followingEnd(box, () => lines.append(...answer.logs.map(logLine)));
       if (!answer.more) return;
     }
     const answer = await get(path, { before: "end" });
     ({ cursor, earlier } = answer);
+    characters = lengthOf(answer.logs);
     followingEnd(box, () => lines.replaceChildren(...answer.logs.map(logLine)));
   }
 
@@ -61,6 +64,8 @@ export function logsTab() {
 
   return { element: h("section.card", { "aria-label": "Logs" }, h("header", h("h2", "Logs"), tools), box), load, draw };
 }
+
+const lengthOf = (logs) => logs.reduce((total, { message }) => total + message.length, 0);
 
 function logLine({ time, level, message }) {
   const label = (level === "warning" || level === "error") && h("b", `${level}: `);
