@@ -132,7 +132,7 @@ def fork(
     id = new_run_id() if id is None else id
 
     def begin(connection: Connection) -> Run:
-        return fetch_run(connection, parent).fork(changes, checkpoint=checkpoint, id=id)
+        return fetch_run(connection, parent, patient=True).fork(changes, checkpoint=checkpoint, id=id)
 
     return _train(id, begin, host, key, detach=detach)
 
@@ -258,7 +258,9 @@ def _dry_run(source: SpecSource, host: str | None, key: str | None) -> int:
 
 def _request_estimate(connection: Connection, source: SpecSource) -> Json:
     document, id = source.upload(connection), new_run_id()
-    answer = connection.send(ApiCall("POST", "estimates", ("status",), {"id": id}, document, Need.NEW_RUN))
+    answer = connection.send(
+        ApiCall("POST", "estimates", ("status",), {"id": id}, document, Need.NEW_RUN, patient=True)
+    )
     output.note("Dry run: training a few batches on the host...")
     poller = Poller(connection)
     try:

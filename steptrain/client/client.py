@@ -15,6 +15,7 @@ from steptrain.client.display import ProgressLine
 from steptrain.client.remote import Remote
 from steptrain.client.source import GivenSpec, SpecSource
 from steptrain.embedded.launcher import Need, NoHomeError
+from steptrain.errors import UnavailableError
 from steptrain.runs.catalog import check_run_id, new_run_id
 from steptrain.spec.validation import check_document, field_error
 
@@ -88,12 +89,26 @@ class Client:
 
 
 def start_run(connection: Connection, source: SpecSource, run_id: str) -> "Run":
-    connection.send(ApiCall("POST", "runs", ("id",), {"id": run_id}, source.upload(connection), Need.NEW_RUN))
-    return fetch_run(connection, run_id)
+    call = ApiCall("POST", "runs", ("id",), {"id": run_id}, source.upload(connection), Need.NEW_RUN, patient=True)
+    with _starting(run_id):
+        connection.send(call)
+        return fetch_run(connection, run_id, patient=True)
 
 
-def fetch_run(connection: Connection, run_id: str) -> "Run":
-    return Run(connection, {"id": check_run_id(run_id)}).refresh()
+@contextlib.contextmanager
+def _starting(run_id: str) -> Iterator[None]:
+    """Name the run if the host is given up on, since a call whose answer was lost may have started it."""
+    try:
+        yield
+    except UnavailableError as error:
+        raise UnavailableError(
+            f"{error.message}\nRun {run_id} may have started. Repeat this with the id {run_id} (--id, or id= in "
+            "Python): that finds the run or starts it, and never makes a second."
+        ) from None
+
+
+def fetch_run(connection: Connection, run_id: str, *, patient: bool = False) -> "Run":
+    return Run(connection, connection.send(ApiCall("GET", f"runs/{check_run_id(run_id)}", _RUN_KEYS, patient=patient)))
 
 
 def control_call(verb: str, run_id: str, body: Json | None = None) -> ApiCall:
@@ -176,7 +191,8 @@ class Run:
         """Start a new run from one of this run's checkpoints: "latest", "best" or a checkpoint's id."""
         id = new_run_id() if id is None else check_run_id(id)
         call = self._training_call("fork", changes, new_id=id, checkpoint=checkpoint)
-        return Run(self._connection, self._connection.send(call))
+        with _starting(id):
+            return Run(self._connection, self._connection.send(replace(call, patient=True)))
 
     def cancel(self) -> Self:
         """End the run permanently. Its records are kept."""

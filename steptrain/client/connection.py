@@ -13,7 +13,15 @@ from urllib.parse import quote, urlsplit
 
 import requests
 from rich.filesize import decimal
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, stop_after_delay, wait_chain, wait_fixed
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    stop_after_delay,
+    wait_chain,
+    wait_fixed,
+)
 
 from steptrain import errors
 from steptrain.client.remote import Remote, choose_remote, with_home_key
@@ -37,11 +45,16 @@ _ERRORS = {
 T = TypeVar("T")
 
 _CHUNK_SECONDS = 120
+_COLD_START_SECONDS = 120
 _OUTAGE_DELAYS_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
 
 
 class NoConnectionError(UnavailableError):
     """The connection was refused or dropped. That fails fast, so it is cheap to retry."""
+
+
+class NoAnswerError(UnavailableError):
+    """The call was accepted, and steptrain did not answer it. That is how a host that is still starting looks."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,9 @@ class ApiCall:
     query: Mapping[str, str | int | None] = field(default_factory=dict)
     body: Json | bytes | None = None
     need: Need = Need.RECORDS
-    timeout_seconds: float = 30  # room for a cold start on Azure
+    timeout_seconds: float = 30
+    patient: bool = False
+    """The call is part of starting a run, so it waits for a cold host. It must be safe to repeat."""
 
 
 def _retrying(kind: type[Exception], delays_seconds: Sequence[float]) -> Retrying:
@@ -79,7 +94,24 @@ class Connection:
 
     def send(self, call: ApiCall) -> Json:
         """Send a call, retrying if the connection fails. That is safe: a call that creates a run carries its id."""
+        if call.patient:
+            return self._send_patiently(call)
         return _retrying(NoConnectionError, _RETRY_DELAYS_SECONDS)(self.send_once, call)
+
+    def _send_patiently(self, call: ApiCall) -> Json:
+        """Keep trying once the host has looked cold. A wrong address or a broken store still fails quickly."""
+        looked_cold = False
+
+        def should_stop(state: RetryCallState) -> bool:
+            nonlocal looked_cold
+            assert state.outcome is not None
+            looked_cold |= isinstance(state.outcome.exception(), NoAnswerError)
+            if looked_cold:
+                return stop_after_delay(OUTAGE_LIMIT_SECONDS)(state)
+            return state.attempt_number > len(_RETRY_DELAYS_SECONDS)
+
+        retrying = _retrying(UnavailableError, (*_RETRY_DELAYS_SECONDS, 1, 2, 5)).copy(stop=should_stop)
+        return retrying(self.send_once, replace(call, timeout_seconds=max(call.timeout_seconds, _COLD_START_SECONDS)))
 
     def send_once(self, call: ApiCall) -> Json:
         with self._host(call) as host:
@@ -131,8 +163,9 @@ class Connection:
                 timeout=(_CONNECT_SECONDS, call.timeout_seconds),
                 allow_redirects=False,  # the key's header would follow a redirect anywhere
             )
-        except requests.Timeout:
-            raise UnavailableError(f"{host.url} does not answer. Check that the host is up.") from None
+        except requests.Timeout as error:
+            kind = NoAnswerError if isinstance(error, requests.ReadTimeout) else UnavailableError
+            raise kind(f"{host.url} does not answer. Check that the host is up.") from None
         except requests.exceptions.SSLError as error:
             advice = "If it speaks plain HTTP, start its address with http://."
             raise SteptrainError(f"There is no secure connection to {host.url}: {explain(error)}. {advice}") from None
@@ -163,7 +196,7 @@ def _error_from(response: requests.Response, host: Remote, call: ApiCall) -> Ste
             unknown = UnavailableError if status in _BUSY_STATUSES else SteptrainError
             return _ERRORS.get(code, unknown)(message, field=error.get("field"))
     if status in _BUSY_STATUSES or status == 500:
-        return UnavailableError(f"{host.url} answered HTTP {status}. Try again, or see the host's log.")
+        return NoAnswerError(f"{host.url} answered HTTP {status}. Try again, or see the host's log.")
     if response.is_redirect:
         there = urlsplit(response.headers["Location"])
         place = f"{there.scheme}://{there.hostname}" if there.hostname else "another page"
@@ -245,7 +278,7 @@ class Transfer:
 
     def _send(self, method: str, path: str, expect: str, body: Json | bytes) -> Json:
         call = ApiCall(method, f"uploads/{path}", (expect,), {}, body, Need.NEW_RUN, _CHUNK_SECONDS)
-        return self.with_retries(self._connection.send, call)
+        return self.with_retries(self._connection.send, replace(call, patient=not self._answered))
 
     def fetch(self, digest: str) -> bytes:
         call = ApiCall("GET", f"uploads/{digest}", (), timeout_seconds=_CHUNK_SECONDS)

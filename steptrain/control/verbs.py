@@ -138,6 +138,10 @@ def fork(
     """Start a run from a checkpoint. It gets copies of all that it builds on, so it does not need its parent."""
     parent, transition = open_run(settings, source)
     spec = generations.changed_spec(transition.spec, changes)
+    existing = catalog.find(settings.store, run_id)
+    origin = existing.parent if existing and existing.spec == spec else None
+    if existing and origin and origin.id == source.id and which in ("latest", "best", origin.checkpoint):
+        return existing  # a repeated request: the parent may have trained on since, and pruned the checkpoint
     base = choose_checkpoint(parent, transition, which)
     books, standing = base.manifest.books, base.manifest.standing
     generations.check_continuation(transition.spec, spec, standing)

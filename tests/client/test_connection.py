@@ -1,11 +1,15 @@
+import functools
 import socket
 import traceback
 
 import pytest
+import requests
+import tenacity
 
 import steptrain
+from steptrain.client import connection
 from steptrain.client.remote import Remote, check_url, choose_remote, save_login
-from tests.support.scripted_host import HANG_UP, ScriptedHost, run_object
+from tests.support.scripted_host import HANG_UP, SILENCE, ScriptedHost, run_object
 
 pytestmark = pytest.mark.usefixtures("desk")
 
@@ -65,12 +69,56 @@ def test_loopback_is_never_reached_through_a_proxy(monkeypatch):
     assert host.requests and not proxy.requests
 
 
+@pytest.fixture
+def hurried(monkeypatch):
+    """Retries follow at once, and a timeout comes after half a second. Gives the timeouts that were asked for."""
+    asked, request = [], requests.Session.request
+
+    def impatient(session, *arguments, timeout, **options):
+        asked.append(timeout[1])
+        return request(session, *arguments, timeout=(timeout[0], 0.5), **options)
+
+    monkeypatch.setattr(requests.Session, "request", impatient)
+    monkeypatch.setattr(connection, "Retrying", functools.partial(tenacity.Retrying, sleep=lambda _seconds: None))
+    return asked
+
+
+def start(client):
+    return client.start()
+
+
+def fork(client):
+    return steptrain.Run(client._connection, run_object()).fork()
+
+
+@pytest.mark.parametrize("begin", [start, fork])
+@pytest.mark.parametrize("cold", [[HANG_UP], [SILENCE, (503, b""), *[HANG_UP] * 4, (502, b"")]])
 @pytest.mark.slow
-def test_a_start_whose_answer_is_lost_is_repeated_with_the_same_id():
-    with ScriptedHost(HANG_UP, (202, {"id": "r1"}), (200, run_object())) as host:
-        steptrain.Client(host.url).start()
-    assert host.requests[0].path == host.requests[1].path
-    assert "?id=" in host.requests[0].path
+def test_a_start_waits_for_a_cold_host_and_is_repeated_with_the_same_id(hurried, begin, cold):
+    with ScriptedHost(*cold, (202, run_object())) as host:
+        assert begin(steptrain.Client(host.url)).status == "running"
+    posted = [request.path for request in host.requests if request.command == "POST"]
+    assert posted == [posted[0]] * (len(cold) + 1)
+    assert "?id=" in posted[0]
+    assert min(hurried) >= 120
+
+
+@pytest.mark.parametrize(
+    ("begin", "answers"),
+    [
+        (start, [(503, b"")]),
+        (fork, [(504, b"")]),
+        (start, [HANG_UP]),
+        (start, [(503, {"error": {"code": "unavailable", "message": "The store is away."}})]),
+        (start, [(202, {"id": "r1"}), (503, b"")]),
+    ],
+)
+@pytest.mark.slow
+def test_a_start_that_is_given_up_names_its_id(hurried, monkeypatch, begin, answers):
+    monkeypatch.setattr(connection, "OUTAGE_LIMIT_SECONDS", 0.05)
+    with ScriptedHost(*answers) as host, pytest.raises(steptrain.UnavailableError) as failure:
+        begin(steptrain.Client(host.url))
+    assert f"Run {host.requests[0].path.partition('?id=')[2]} may have started" in failure.value.message
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 HANG_UP = "hang up"
+SILENCE = "say nothing until the caller hangs up"
 
 
 def run_object(**changes):
@@ -26,7 +27,7 @@ def run_object(**changes):
 
 
 class ScriptedHost:
-    """Gives its answers in turn, the last for ever. Each is HANG_UP, (status, body) or that with headers."""
+    """Gives its answers in turn, the last for ever. Each is HANG_UP, SILENCE, (status, body) or that with headers."""
 
     def __init__(self, *answers):
         self.requests = requests = []
@@ -36,7 +37,9 @@ class ScriptedHost:
                 self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 requests.append(self)
                 answer = answers[min(len(requests), len(answers)) - 1]
-                if answer == HANG_UP:
+                if answer == SILENCE:
+                    self.rfile.read()
+                if answer in (HANG_UP, SILENCE):
                     return
                 status, body, *headers = answer
                 self.send_response(status)

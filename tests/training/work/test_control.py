@@ -57,6 +57,18 @@ def test_a_fork_keeps_its_parents_best_checkpoint(folder):
     assert best[0] == best[1] != [parent.checkpoints()[0].weights_sha256]
 
 
+@pytest.mark.parametrize("by_id", [True, False])
+def test_a_repeated_fork_gives_the_same_run_though_its_parent_has_trained_on(folder, by_id):
+    parent = finished(folder, {"epochs": 1, "checkpoint": {"keep_last": 1, "keep_best": 0}})
+    which = parent.checkpoints()[0].id if by_id else "latest"
+    first = verbs.fork(parent.settings, parent.record, which, {"epochs": 2}, "child", None)
+    parent.resume(epochs=4)
+    parent.finish()
+    assert verbs.fork(parent.settings, parent.record, which, {"epochs": 2}, "child", None) == first
+    with pytest.raises(ConflictError):
+        verbs.fork(parent.settings, parent.record, "latest", {"epochs": 5}, "child", None)
+
+
 def test_a_change_that_the_step_has_outrun_pauses_the_run_and_discards_nothing(folder):
     def shorten(*_):
         lifecycle.append(rig.run, rig.now.then("restarting", next_spec=rig.now.spec.model_copy(update={"epochs": 1})))
