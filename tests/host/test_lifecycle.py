@@ -96,6 +96,21 @@ def test_a_newer_or_foreign_database_is_refused_untouched(launch, tmp_path, stat
     assert database.read_bytes() == before
 
 
+@pytest.mark.parametrize("table", ["sqlite_master", "episodes", "inbox_by_instance"])
+def test_a_damaged_database_is_refused_with_a_cure_that_works(launch, tmp_path, table):
+    launch().host.stop()
+    database = tmp_path / "home" / "host.db"
+    with closing(sqlite3.connect(database)) as connection:
+        page = dict(connection.execute("SELECT name, rootpage FROM sqlite_master")).get(table, 1)
+    with database.open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"x" * 4096)
+    with pytest.raises(DamagedError, match=r"no run is lost.* delete host\.db"):
+        launch()
+    database.unlink()
+    launch()
+
+
 def test_an_unreadable_database_is_named(launch, tmp_path):
     (tmp_path / "junk.db").write_text("not a database " * 100)
     with pytest.raises(DamagedError, match=r"junk\.db"):

@@ -11,7 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import filelock
 
-from steptrain.errors import ConflictError, DamagedError, NewerFormatError, UnavailableError
+from steptrain.errors import ConflictError, DamagedError, NewerFormatError, SteptrainError, UnavailableError
 from steptrain.host.engine import tables
 from steptrain.host.idleness import Idleness
 
@@ -70,7 +70,7 @@ CREATE INDEX tasks_by_kind ON tasks (kind, fire_at);
 
 
 class Database:
-    """Reads run on the event loop and writes on a thread. Both raise UnavailableError if SQLite fails.
+    """Reads run on the event loop and writes on a thread. If SQLite fails, both raise a SteptrainError.
 
     Each has its own connection, so that a read never waits for a write to reach the disk.
     """
@@ -93,10 +93,8 @@ class Database:
                 self._resources = stack.pop_all()
         except filelock.Timeout as error:
             raise ConflictError(f"{path} is in use by another host") from error
-        except (OSError, sqlite3.OperationalError) as error:
-            raise UnavailableError(f"the database {path} cannot be opened: {error}") from error
-        except sqlite3.Error as error:
-            raise DamagedError(f"the database {path} is damaged ({error}); move it away to start again") from error
+        except (OSError, sqlite3.Error) as error:
+            raise self._explain(error) from error
 
     def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `query` on one consistent snapshot."""
@@ -146,7 +144,10 @@ class Database:
                 f"{SCHEMA_VERSION}: upgrade steptrain"
             )
         if version < 1 and self._writer.execute("SELECT 1 FROM sqlite_master").fetchone():
-            raise DamagedError(f"the database {self._path} belongs to another program")
+            raise DamagedError(f"the database {self._path} belongs to another program. Move it away")
+        # Damage that is met only later would hold up all orchestrations, with no message but in the log.
+        if self._writer.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
+            raise self._damaged("it fails SQLite's integrity check")
         self._writer.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
             "PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 2097152;"
@@ -165,4 +166,16 @@ class Database:
                 if connection.in_transaction:
                     connection.execute("ROLLBACK")
         except sqlite3.Error as error:
-            raise UnavailableError(f"the database {self._path} cannot be used: {error}") from error
+            raise self._explain(error) from error
+
+    def _explain(self, error: OSError | sqlite3.Error) -> SteptrainError:
+        if type(error) is sqlite3.DatabaseError:  # other faults have a subclass
+            return self._damaged(str(error))
+        return UnavailableError(f"the database {self._path} cannot be used: {error}")
+
+    def _damaged(self, cause: str) -> DamagedError:
+        name = self._path.name
+        return DamagedError(
+            f"the database {self._path} is damaged: {cause}. It holds only orchestration history, so no run is lost. "
+            f"With the host stopped, delete {name} and any {name}-wal and {name}-shm, then try again"
+        )

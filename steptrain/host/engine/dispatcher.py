@@ -16,7 +16,7 @@ import tenacity
 from azure.functions.durable_functions import ActivityTriggerConverter
 from azure.functions.meta import Datum
 
-from steptrain.errors import UnavailableError
+from steptrain.errors import SteptrainError
 from steptrain.host import limits
 from steptrain.host.app import App, Invoker
 from steptrain.host.engine import tables
@@ -108,7 +108,7 @@ class Engine:
 def _log_retry(attempt: tenacity.RetryCallState) -> None:
     assert attempt.outcome is not None
     error = attempt.outcome.exception()
-    unexpected = None if isinstance(error, UnavailableError) else error
+    unexpected = None if isinstance(error, SteptrainError) else error
     logger.error("%s; trying again in %g s", error, attempt.upcoming_sleep, exc_info=unexpected)
 
 
