@@ -75,6 +75,7 @@ def apply_assignments(document: dict[str, Any], assignments: Iterable[str]) -> d
         path = tuple(field.split(".", 1 if field.startswith("tags.") else MAX_DEPTH))
         if not equals or not all(path):
             raise InputError(f"--set {assignment[:80]}: expected KEY=VALUE, such as optimizer.lr=0.01")
+        check_document({field: text})
         try:
             change = nested(path, _assigned_value(text, path))
         except (_LineError, InputError) as error:

@@ -88,8 +88,10 @@ def _check_key(key: object, path: tuple[str, ...]) -> None:
 def _check_text(text: str, path: tuple[str, ...]) -> None:
     try:
         text.encode()
-    except UnicodeEncodeError:
-        raise _error_at(path, "the text is not valid Unicode") from None
+    except UnicodeEncodeError as error:
+        shown = text[max(0, error.start - 200) : error.end + 100].encode(errors="backslashreplace").decode()
+        cure = "If it is a path, rename the folder or file whose name is not UTF-8"
+        raise _error_at(path, f"{shown} is not valid Unicode. {cure}") from None
 
 
 def _error_at(path: tuple[str, ...], problem: str) -> InputError:

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import steptrain
@@ -20,6 +22,15 @@ NO_RUNS = (200, {"runs": [], "next": None})
 def test_bad_input_exits_2_and_creates_nothing(desk, arguments, words):
     assert words in desk.json(*arguments, code=2)["error"]["message"]
     assert not list(desk.folder.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@pytest.mark.parametrize("arguments", [["--set", "data=caf\udce9/rows.csv"], ["caf\udce9/spec.yaml"]])
+def test_a_folder_whose_name_is_not_utf8_is_named_with_the_cure(desk, arguments):
+    (folder := desk.folder / "caf\udce9").mkdir()
+    (folder / "spec.yaml").write_text("model: net.py:Net")
+    message = desk.json("run", *arguments, code=2)["error"]["message"]
+    assert "caf\\udce9" in message and "rename the folder" in message
 
 
 def test_looking_and_stopping_create_nothing(desk):

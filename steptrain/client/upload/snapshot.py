@@ -138,7 +138,8 @@ def take_snapshot(project: Path, entries: Iterable[Path], elsewhere: Iterable[Pa
     for path in walk.files(project, _ignores_above(project), ()):
         name = path.relative_to(project).as_posix()
         if not is_safe_path(name):
-            warnings.warn(f"{name!r} is left out of the code, because of the characters in its name", stacklevel=1)
+            cause = "its name is not UTF-8, or has a backslash, a drive letter or a control character"
+            warnings.warn(f"{name!r} is left out of the code: {cause}. Rename it to include it", stacklevel=1)
             continue
         files[name], sizes[name] = path, path.stat().st_size
         if len(files) > CODE_LIMITS.files:
