@@ -27,7 +27,7 @@ from steptrain.client.display import printable
 from steptrain.client.remote import Remote
 from steptrain.control.findings import Finding, Health
 from steptrain.embedded import launcher
-from steptrain.embedded.home import Home, host_settings
+from steptrain.embedded.home import Home, HostSettings, host_settings
 from steptrain.embedded.serving import Serving, Terminated
 from steptrain.errors import ForbiddenError, InputError, SettingError, SteptrainError
 from steptrain.system.network import is_loopback
@@ -222,7 +222,7 @@ def _examine_embedded() -> list[Finding]:
     home = Home.from_environment()
     wanted = host_settings(home, os.environ, Path.cwd())
     findings = [
-        _check_home(home, wanted.settings_hash) or doctor.check_app(),
+        _check_home(home, wanted) or doctor.check_app(),
         _key(status="ok", detail="The embedded host keeps its own."),
     ]
     os.environ.update(wanted.environ)
@@ -233,7 +233,7 @@ def _examine_embedded() -> list[Finding]:
     return findings + doctor.examine(settings)
 
 
-def _check_home(home: Home, settings_hash: str) -> Finding | None:
+def _check_home(home: Home, wanted: HostSettings) -> Finding | None:
     """Check the home and its host. None if the home is usable and has no host."""
     stop = "End it with `steptrain stop`. Its runs continue under the next host."
     try:
@@ -247,6 +247,6 @@ def _check_home(home: Home, settings_hash: str) -> Finding | None:
         detail = f"A host holds {home.path} and does not answer. Its log is {home.log}."
         return _host(status="broken", detail=detail, remedy=stop) if locked else None
     detail = f"The embedded host answers at {live.address.url}"
-    if live.address.settings_hash != settings_hash:
+    if wanted.are_ignored_by(live.address):
         return _host(status="warning", detail=f"{detail}, with other settings than those checked here.", remedy=stop)
     return _host(status="ok", detail=f"{detail}.")

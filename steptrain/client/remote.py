@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from steptrain.embedded.home import Home
 from steptrain.errors import InputError, SettingError
 from steptrain.spec.validation import field_error
-from steptrain.system.files import write_private
+from steptrain.system.files import when_not_busy, write_private
 from steptrain.system.network import is_loopback
 
 EMBEDDED = "embedded"
@@ -97,7 +97,7 @@ def login_file() -> Path:
 def saved_login() -> Remote | None:
     path = login_file()
     try:
-        match json.loads(path.read_bytes()):
+        match json.loads(when_not_busy(path.read_bytes)):
             case {"host": str(url), "key": str() | None as key}:
                 return Remote(check_url(url), key)
     except (FileNotFoundError, NotADirectoryError):
@@ -116,7 +116,7 @@ def save_login(remote: Remote) -> None:
 def forget_login() -> bool:
     """Return whether there was a login to forget."""
     try:
-        login_file().unlink()
+        when_not_busy(login_file().unlink)
     except FileNotFoundError:
         return False
     return True

@@ -19,7 +19,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 import steptrain
 from steptrain.errors import SettingError
-from steptrain.system.files import file_start, write_private
+from steptrain.system.files import when_not_busy, write_private
 from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
 from steptrain.system.machine import usable_cores
 
@@ -29,6 +29,7 @@ _STORAGE = ("STEPTRAIN_STORE", "AZUREWEBJOBSSTORAGE")
 _SETTINGS = ("STEPTRAIN_", "AZUREWEBJOBSSTORAGE", OVERRIDE_PREFIX.upper(), "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT_NAME")
 _CLIENT_ONLY = ("STEPTRAIN_HOST", "STEPTRAIN_KEY")
 _ALLOW_CODE = "STEPTRAIN_ALLOW_CODE"
+_DATA_DIR = "STEPTRAIN_DATA_DIR"
 _AZUREML_CONFIG = "STEPTRAIN_AZUREML_CONFIG"
 
 
@@ -98,25 +99,28 @@ class Home:
 
     def withdraw(self) -> None:
         with contextlib.suppress(OSError):
-            self._address.unlink()
+            when_not_busy(self._address.unlink)
 
     def address(self) -> Address | None:
         """Return the published address, even of a dead host. Ignore one that came with a copied or moved home."""
         try:
-            address = Address(**json.loads(self._address.read_bytes()))
+            address = Address(**json.loads(when_not_busy(self._address.read_bytes)))
             return address if self.path.samefile(address.home) else None
         except (OSError, ValueError, TypeError):
             return None
 
     def key(self) -> str | None:
         try:
-            return self._key.read_text(encoding="utf-8").strip()
+            return when_not_busy(self._key.read_bytes).decode().strip()
         except (OSError, ValueError):
             return None
 
     def stop_mark(self) -> str:
         """Return a value that changes with every `steptrain stop`, so that a client can tell a stop from a crash."""
-        return file_start(self._stop_mark, 64).hex()
+        try:
+            return when_not_busy(self._stop_mark.read_bytes)[:64].hex()
+        except OSError:
+            return ""
 
     def mark_stopped(self) -> None:
         with self._translating_errors():
@@ -147,6 +151,12 @@ class HostSettings:
     environ: Mapping[str, str] = field(repr=False)
     settings_hash: str
     storage_hash: str
+    chosen_hash: str
+    """The start of `settings_hash`. It leaves out the default data folder, which follows the working folder."""
+
+    def are_ignored_by(self, host: Address) -> bool:
+        """Whether that host lacks something that the user has set."""
+        return not host.settings_hash.startswith(self.chosen_hash)
 
 
 def host_settings(home: Home, environ: Mapping[str, str], folder: Path, *, loopback: bool = True) -> HostSettings:
@@ -159,7 +169,7 @@ def host_settings(home: Home, environ: Mapping[str, str], folder: Path, *, loopb
     store = result.get("STEPTRAIN_STORE") or str(home.store)
     result["STEPTRAIN_HOME"] = str(home.path)
     result["STEPTRAIN_STORE"] = store if store.startswith("blob:") else absolute(store)
-    result["STEPTRAIN_DATA_DIR"] = absolute(result.get("STEPTRAIN_DATA_DIR") or "data")
+    chosen_data_dir = result.pop(_DATA_DIR, None)
     if config := result.get(_AZUREML_CONFIG, "").strip():
         result[_AZUREML_CONFIG] = absolute(config)
     result.setdefault(_ALLOW_CODE, "1")
@@ -173,7 +183,9 @@ def host_settings(home: Home, environ: Mapping[str, str], folder: Path, *, loopb
 
     secret_values = [result.get(name.strip()) for name in result.get("STEPTRAIN_SECRETS", "").split(",")]
     # A host left over from before an upgrade, or from another virtual environment, runs other code.
-    settings_hash = digest(_SETTINGS, steptrain.__version__, sys.prefix, *secret_values)
+    others_hash = digest(_SETTINGS, steptrain.__version__, sys.prefix, *secret_values)
+    result[_DATA_DIR] = absolute(chosen_data_dir or "data")
+    settings_hash = others_hash + digest((_DATA_DIR,))
     if not loopback and _ALLOW_CODE not in environ:  # after the hash, since the user's own settings are the same
         del result[_ALLOW_CODE]
-    return HostSettings(result, settings_hash, digest(_STORAGE))
+    return HostSettings(result, settings_hash, digest(_STORAGE), settings_hash if chosen_data_dir else others_hash)

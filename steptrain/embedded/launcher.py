@@ -211,7 +211,8 @@ class Launcher:
                 if host.address.settings_hash == settings.settings_hash or (need is Need.RECORDS and same_store):
                     return host
                 if not (may_replace and retire_if_idle(home, host)):
-                    _warn_of_other_settings(host)
+                    if settings.are_ignored_by(host.address):
+                        _warn_of_other_settings(host)
                     return host
                 may_replace = False  # or two callers could replace each other's hosts for ever
             elif self._foreground:

@@ -28,7 +28,7 @@ def replace_file(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Create or replace a text file that only its owner can read."""
+    """Create or replace a text file that only its owner can read. Its readers need `when_not_busy`."""
     replace_file(path, text.encode(), 0o600)
 
 
@@ -84,7 +84,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def when_not_busy(action: Callable[[], T]) -> T:
-    """Run a file operation. Windows refuses it while another process has the file open, so there it is retried."""
+    """Run a file operation. Windows refuses it while another process uses the file, so there it is retried."""
     if not _WINDOWS:
         return action()
     from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed

@@ -1,16 +1,23 @@
 """One host for each home, whatever happens to the folder. Nothing here trains."""
 
+import itertools
 import json
+import os
 import shutil
 import socket
 import subprocess
 import sys
+import warnings
+from pathlib import Path
 
 import psutil
 import pytest
 
+from steptrain.client.remote import Remote, save_login, saved_login
 from steptrain.embedded import launcher
-from steptrain.embedded.launcher import Launcher, Need
+from steptrain.embedded.home import Address, host_settings
+from steptrain.embedded.launcher import Launcher, LiveHost, Need
+from steptrain.system import files
 from tests.support.desk import Desk, is_gone, posix_only, until
 
 
@@ -71,6 +78,47 @@ def test_an_idle_host_with_other_settings_is_replaced_for_training_only(desk):
     second = connect(desk, Need.TRAINING)
     assert psutil.Process(second.pid).environ()["STEPTRAIN_DATA_DIR"] == str(desk.folder / "elsewhere")
     until(lambda: is_gone(first.pid))
+
+
+@pytest.mark.parametrize(
+    ("environ", "warned"), [({}, False), ({"STEPTRAIN_DATA_DIR": "data"}, True), ({"STEPTRAIN_SECRETS": "A"}, True)]
+)
+def test_another_working_folder_alone_gives_no_warning_of_other_settings(desk, monkeypatch, environ, warned):
+    theirs = host_settings(desk.home, os.environ, desk.folder / "elsewhere")
+    address = Address("", 1, str(desk.home.path), False, theirs.settings_hash, theirs.storage_hash)
+    monkeypatch.setattr(launcher, "find", lambda _home: LiveHost(address, "key"))
+    desk.environ |= environ
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert connect(desk) == address
+    assert any("other STEPTRAIN_*" in str(warning.message) for warning in caught) == warned
+
+
+def test_private_files_are_read_and_replaced_though_windows_finds_them_busy(desk, monkeypatch):
+    def busy_at_first(method):
+        tries = itertools.count()
+
+        def call(*arguments, **options):
+            if next(tries) % 2 == 0:
+                raise PermissionError("the file is being used by another process")
+            return method(*arguments, **options)
+
+        return call
+
+    home, login = desk.home, Remote("https://saved.invalid", "key")
+    home.create()
+    address = Address("", 1, str(home.path), False, "", "")
+    with desk.seated(), monkeypatch.context() as patch:
+        patch.setattr(files, "_WINDOWS", True)
+        for name in "open", "replace", "unlink":
+            patch.setattr(Path, name, busy_at_first(getattr(Path, name)))
+        home.publish(address, "key")
+        home.mark_stopped()
+        save_login(login)
+        # A host that misreads its address or the mark takes it for an order to stop.
+        assert (home.address(), home.key(), saved_login()) == (address, "key", login)
+        assert home.stop_mark() == home.stop_mark() != ""
+        home.withdraw()
+        assert home.address() is None
 
 
 @pytest.mark.slow
