@@ -8,30 +8,27 @@ import re
 import sys
 import tarfile
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path, PurePosixPath
-from urllib.parse import urlsplit
 
 import numpy as np
-import requests
 from filelock import FileLock, Timeout
 from tenacity import Retrying, retry_if_exception_type
 
 from steptrain.data.builtin import catalog
 from steptrain.data.builtin.catalog import CIFAR_ARCHIVE, FILE_NAMES, PUBLISHED, Dataset, Published, Split
+from steptrain.data.builtin.download import InterruptedDownloadError, OfflineError, OnBytes, download, public_url
 from steptrain.data.idx import parse_idx, unpack
 from steptrain.data.packed import Form, Label
 from steptrain.errors import DataError, SettingError
 from steptrain.spec.materials import BUILTIN_DATA
 from steptrain.system.files import DRAFT_PREFIX, create_file, make_folders
-from steptrain.system.network import explain
-
-OnBytes = Callable[[], None]
 
 _BASE_URL = re.compile(r"https?://(?:[^\s/@\[\]]+@)?(?:[\w.-]+|\[[0-9a-f:]+\])(?::\d+)?(?:/[^\s?#]*)?", re.I)
-SILENCE_SECONDS = 5.0
-_CHUNK_BYTES = 2**15
+# A machine that is offline should say so within seconds, which a step's retries would stretch to minutes.
+OFFLINE_DELAYS_SECONDS = (1.0, 2.0, 4.0)
 _LOCK_POLL_SECONDS = 0.5
 _UNPACKED_FOLDERS = {"cifar-10-batches-bin", "cifar-10-binary"}
 _PICKLED_COPIES = {"cifar-10-batches-py", "cifar-10-python.tar.gz"}
@@ -44,6 +41,7 @@ def load_builtin(
 
     `on_progress` is called as bytes arrive, and while another process downloads them. An exception from it
     ends the download. `mirror` replaces the public mirrors, and holds files at <mirror>/<name>/<file>.
+    The DataError for missing data is an UnavailableError too, if a later try may succeed.
     """
     if name == "mnist-sample":
         return _assemble(_read_sample, catalog.DIGITS)
@@ -84,28 +82,6 @@ def _assemble(read: Callable[[str], bytes], classes: tuple[str, ...]) -> Dataset
     )
 
 
-def download(url: str, max_bytes: int, on_progress: OnBytes) -> bytes:
-    content = bytearray()
-    try:
-        with requests.get(url, stream=True, timeout=SILENCE_SECONDS) as response:
-            if response.status_code != 200:
-                raise DataError(f"{public_url(url)} answered {response.status_code}")
-            for chunk in response.iter_content(_CHUNK_BYTES):
-                content += chunk
-                if len(content) > max_bytes:
-                    raise DataError(f"{public_url(url)} sent more than {max_bytes:,} bytes")
-                on_progress()
-    except requests.RequestException as error:
-        raise DataError(f"{public_url(url)} could not be fetched ({explain(error)})") from None
-    return bytes(content)
-
-
-def public_url(url: str) -> str:
-    """Leave out a private mirror's user name and password, since errors end up in a run's logs."""
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-
-
 class PublishedFiles:
     """Gets the four IDX files of MNIST or Fashion-MNIST, and keeps every failure for the error message."""
 
@@ -120,6 +96,7 @@ class PublishedFiles:
         self._on_progress = on_progress
         self._rejected: set[Path] = set()
         self._problems: list[str] = []
+        self._failed_mirrors: dict[str, DataError] = {}
 
     def read(self, name: str) -> bytes:
         """Return one file, unpacked."""
@@ -197,27 +174,40 @@ class PublishedFiles:
 
     def _download(self, name: str, folder: Path) -> bytes:
         file_name = name + self._suffix
-        while self._mirrors:
-            url = f"{self._mirrors[0]}/{file_name}"
+        for mirror in self._mirrors_to_try():
+            url = f"{mirror}/{file_name}"
             try:
                 packed = download(url, self._max_bytes, self._on_progress)
                 content = self._verified(name, packed, public_url(url))
             except DataError as error:
-                self._problems.append(error.message)
-                # Skip this mirror for the other files too, since each would cost a timeout.
-                del self._mirrors[0]
+                self._failed_mirrors[mirror] = error
                 continue
+            self._failed_mirrors.pop(mirror, None)
             try:
                 create_file(folder / file_name, packed, folder / ".create.lock")
             except OSError as error:
                 self._problems.append(f"{file_name} cannot be saved in {folder} ({error.strerror})")
-                break
+                raise self._failure() from None
             return content
-        raise self._failure()
+        raise self._failure(kind=InterruptedDownloadError if self._failed_with(InterruptedDownloadError) else DataError)
 
-    def _failure(self, fix: str | None = None) -> DataError:
-        problems = "".join(f"\n  {problem}" for problem in self._problems)
-        return DataError(
+    def _mirrors_to_try(self) -> Iterator[str]:
+        # A mirror that failed is skipped for the other files too, since each would cost a timeout.
+        yield from [mirror for mirror in self._mirrors if mirror not in self._failed_mirrors]
+        for delay in OFFLINE_DELAYS_SECONDS:
+            if self._failed_with(InterruptedDownloadError) or not (unreached := self._failed_with(OfflineError)):
+                return
+            time.sleep(delay)
+            self._on_progress()
+            yield from unreached
+
+    def _failed_with(self, kind: type[DataError]) -> list[str]:
+        return [mirror for mirror, error in self._failed_mirrors.items() if isinstance(error, kind)]
+
+    def _failure(self, fix: str | None = None, kind: type[DataError] = DataError) -> DataError:
+        of_mirrors = (error.message for error in self._failed_mirrors.values())
+        problems = "".join(f"\n  {problem}" for problem in (*self._problems, *of_mirrors))
+        return kind(
             f"No usable copy of {self._dataset.name} is in {self._data_dir}, and none could be downloaded:"
             f"{problems}\n{fix or self._fix}, or set STEPTRAIN_DATA_DIR to a folder that has the data. "
             "The data set mnist-sample is built in and needs no network.",

@@ -5,7 +5,15 @@ import tempfile
 
 import pytest
 
+from steptrain.data.builtin import download, loading
 from steptrain.data.builtin.catalog import FILE_NAMES, PUBLISHED
+
+
+@pytest.fixture(autouse=True)
+def _new_process(monkeypatch):
+    """No host has been reached yet, and an offline machine is not waited for."""
+    monkeypatch.setattr(download, "_reached", set())
+    monkeypatch.setattr(loading, "OFFLINE_DELAYS_SECONDS", (0, 0))
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from steptrain.data.builtin import loading
+from steptrain.data.builtin import download, loading
 from steptrain.data.builtin.catalog import FILE_NAMES, PUBLISHED
 from steptrain.data.builtin.loading import load_builtin
-from steptrain.errors import DataError, SettingError
+from steptrain.errors import DataError, SettingError, UnavailableError
+from steptrain.steps.payloads import StepResult
 
 FIRST_FILE = f"mnist/{FILE_NAMES[0]}.gz"
 ALL_FILES = [f"mnist/{name}.gz" for name in FILE_NAMES]
@@ -22,7 +23,14 @@ class Handler(BaseHTTPRequestHandler):
         self.server.asked.append(self.path[1:])
         self.server.open.wait(60)
         body = self.server.files.get(self.path[1:])
-        self.send_response(404 if body is None else 200)
+        fault = self.server.faults.pop(self.path[1:], None)
+        if fault == "hang up":
+            return
+        self.send_response(fault if isinstance(fault, int) else 404 if body is None else 200)
+        if fault == "cut":
+            self.send_header("Content-Length", str(len(body)))
+        if fault in ("cut", "cut with no length"):
+            body = body[:20]
         self.end_headers()
         self.wfile.write(body or b"")
 
@@ -36,6 +44,7 @@ def mirror(small):
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.files = {f"mnist/{name}.gz": gzip.compress(data) for name, data in small["mnist"].items()}
         server.asked, server.open = [], threading.Event()
+        server.faults = {}
         server.open.set()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -124,18 +133,19 @@ def test_a_damaged_file_is_named_and_never_overwritten(mirror, data_dir):
     [
         (None, "answered 404"),
         (b"<html>Sign in to the hotel's network</html>", "SHA-256 is wrong"),
-        (gzip.compress(b"cut short")[:-4], "damaged gzip"),
+        (gzip.compress(b"wrong length")[:-4] + bytes(4), "damaged gzip"),
         (bytes(5001), "sent more than 5,000 bytes"),
         (gzip.compress(bytes(5001)), "holds more than 5,000 bytes"),
     ],
-    ids=["missing", "portal", "truncated", "endless", "bomb"],
+    ids=["missing", "portal", "damaged", "endless", "bomb"],
 )
 @pytest.mark.slow
 def test_a_bad_download_is_named_and_not_kept(mirror, data_dir, monkeypatch, body, problem):
     monkeypatch.setattr(loading.PublishedFiles, "_max_bytes", 5000)
     mirror.files[FIRST_FILE] = body
-    with pytest.raises(DataError, match=f"{mirror.url}/{FIRST_FILE} .*{problem}"):
+    with pytest.raises(DataError, match=f"{mirror.url}/{FIRST_FILE} .*{problem}") as caught:
         load_builtin("mnist", data_dir, mirror=mirror.url)
+    assert StepResult.of_error(caught.value).status == "failed"
     assert saved(data_dir) == set()
 
 
@@ -146,14 +156,49 @@ def test_with_no_network_the_error_says_what_to_do(small, data_dir):
     for hint in (str(data_dir), "refused", "STEPTRAIN_DATA_DIR", "mnist-sample"):
         assert hint in caught.value.message
     assert "hunter2" not in caught.value.message
+    assert StepResult.of_error(caught.value).status == "failed"
+
+
+@pytest.mark.parametrize("fault", [500, 503, 429, 408, "hang up", "cut", "cut with no length"])
+@pytest.mark.slow
+def test_a_passing_fault_is_a_retry_that_keeps_the_earlier_files(mirror, data_dir, monkeypatch, fault):
+    mirrors = (f"{mirror.url}/gone", f"{mirror.url}/mnist")
+    monkeypatch.setitem(PUBLISHED, "mnist", dataclasses.replace(PUBLISHED["mnist"], mirrors=mirrors))
+    mirror.faults[ALL_FILES[1]] = fault
+    with pytest.raises(DataError, match="STEPTRAIN_DATA_DIR") as caught:
+        load_builtin("mnist", data_dir)
+    assert StepResult.of_error(caught.value).status == "retry"
+    assert load_builtin("mnist", data_dir).test.labels.tolist() == [0, 2]
+    assert mirror.asked.count(FIRST_FILE) == 1
+
+
+@pytest.mark.slow
+def test_a_mirror_that_was_reached_and_is_now_gone_is_a_retry(mirror, data_dir):
+    mirror.faults[FIRST_FILE] = "hang up"
+    with pytest.raises(UnavailableError):
+        load_builtin("mnist", data_dir, mirror=mirror.url)
+    mirror.shutdown()
+    mirror.server_close()
+    with pytest.raises(UnavailableError, match="refused"):
+        load_builtin("mnist", data_dir, mirror=mirror.url)
+
+
+@pytest.mark.slow
+def test_a_network_that_comes_up_within_the_wait_is_used(mirror, data_dir, monkeypatch):
+    def no_such_name(*arguments, **options):
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    with monkeypatch.context() as offline:
+        offline.setattr(socket, "getaddrinfo", no_such_name)
+        assert load_builtin("mnist", data_dir, offline.undo, mirror=mirror.url).test.labels.tolist() == [0, 2]
 
 
 @pytest.mark.slow
 def test_a_silent_mirror_is_given_up(small, data_dir, monkeypatch):
-    monkeypatch.setattr(loading, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(download, "SILENCE_SECONDS", 0.1)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
-        pytest.raises(DataError, match="answer in time"),
+        pytest.raises(UnavailableError, match="answer in time"),
     ):
         load_builtin("mnist", data_dir, mirror=f"http://127.0.0.1:{silent.getsockname()[1]}")
 
