@@ -253,7 +253,8 @@ def _labels(array: StoredArray) -> Iterator[str | DataProblem]:
             if np.count_nonzero(row) == 1 and row.max() == 1:
                 yield str(row.argmax())
             else:
-                yield DataProblem(f"{array.name}[{index}] is not one-hot: a sample must have exactly one class")
+                advice = f". {source.MULTI_LABEL_ADVICE}" if np.count_nonzero(row == 1) > 1 else ""
+                yield DataProblem(f"{array.name}[{index}] is not one-hot: a sample must have exactly one class{advice}")
             continue
         value = row.item()
         if isinstance(value, float) and np.isfinite(value):

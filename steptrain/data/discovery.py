@@ -9,10 +9,18 @@ from typing import Literal
 
 from steptrain.data.arrays import ArraySource, role_of, stored_arrays
 from steptrain.data.idx import starts_as_idx
-from steptrain.data.images.decoding import is_image, measure
-from steptrain.data.images.maps import find_maps, find_unnamed_maps, is_map, open_maps
-from steptrain.data.images.photos import ClassFolders, Photos, children, image_folders
-from steptrain.data.names import Shortlist, is_hidden, split_of, words_of
+from steptrain.data.images.decoding import has_image_suffix, is_image, measure
+from steptrain.data.images.label_files import (
+    LabelFile,
+    as_label_file,
+    choose,
+    find_label_files,
+    find_maps,
+    possible_label_files,
+)
+from steptrain.data.images.maps import open_maps
+from steptrain.data.images.photos import ClassFolders, Photo, Photos, children, image_folders, walk
+from steptrain.data.names import Shortlist, is_hidden, plural, split_of, words_of
 from steptrain.data.options import PackOptions
 from steptrain.data.packed import SPLITS
 from steptrain.data.source import Source
@@ -38,7 +46,8 @@ _EXPECTED = (
     "Give a folder with one subfolder of images for each class, a folder with a trainmap.txt, "
     "a folder of IDX files, or a CSV, TSV or .npz file"
 )
-_TABLES = (".csv", ".tsv", ".npz", "ubyte", ".gz")
+# Fewer images than this beside a long table are plots.
+_MANY_IMAGES = 20
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar")
 
 
@@ -64,40 +73,100 @@ def recognise(path: Path, options: PackOptions) -> Photos | Source:
         raise DataError(f"{path} is an archive. Unpack it, and give the folder", field="data")
     files = [path / name for name in children(path).files] if path.is_dir() else [path]
     lack = "has images, but no labels for them" if any(is_image(str(file)) for file in files) else "has no data"
-    raise DataError(f"{path} {lack} in a form that steptrain reads. {_EXPECTED}", field="data")
+    unread = possible_label_files(path, []) if path.is_dir() and has_photos(path) else []
+    advice = _unread_advice(unread) if unread else _EXPECTED
+    raise DataError(f"{path} {lack} in a form that steptrain reads. {advice}", field="data")
 
 
 def _open_file(file: Path, options: PackOptions) -> Photos | Source | None:
     if measure(str(file)):
         return None
-    if is_map(file):
-        return open_maps([file], options, whole_folder=False)
+    if (labels := as_label_file(file, file.name)) and not labels.is_table:
+        return open_maps([labels], options, None)
     return open_arrays(file, options)
 
 
 def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
-    if maps := find_maps(folder):
-        return open_maps(maps, options, whole_folder=True)
-    with_images, lists = image_folders(folder), find_unnamed_maps(folder)
+    """Label files come first if they are plain, and otherwise where neither tables nor folders give the labels."""
+    with_images, label_files = image_folders(folder), find_label_files(folder)
+    chosen = choose(label_files, options.label_column)
+    beside = possible_label_files(folder, label_files)
+
+    def by_label_files() -> Photos:
+        photos = open_maps(chosen, options, folder)
+        if unused := Shortlist(name for name in beside if all(name != file.name for file in chosen)):
+            photos.warnings.append(f"The labels are from {Shortlist(f.name for f in chosen)}. Not used: {unused}.")
+        return photos
+
+    # Labels for the test images alone say nothing about the class folders in train/.
+    is_complete = any(file.split in (None, "train") for file in chosen) or "train" not in map(split_of, with_images)
+    if is_complete and any(file.is_plain and (file.split or len(with_images) < 2) for file in chosen):
+        return by_label_files()
     # Before tables, since a folder of photos often has a CSV file of notes. One folder of plots makes no classes.
-    if len(with_images) < 2:
-        if len(lists) == 1 and not split_of(lists[0].name):
-            return open_maps(lists, options, whole_folder=True)
-        if (arrays := open_arrays(folder, options)) is not None:
-            return arrays
-        inner = with_images or children(folder).folders
-        if len(inner) == 1 and _is_wrapping(folder, folder / inner[0]):
-            return _open_folder(folder / inner[0], options)
-    if not with_images:
+    if len(with_images) < 2 and not _are_tables_labels(folder, chosen) and (arrays := open_arrays(folder, options)):
+        arrays.warnings += _images_left_out(folder, arrays)
+        return arrays
+    inner = _wrapped_folder(folder, with_images)
+    is_asked_for = options.label_column and any(file.has_column(options.label_column) for file in chosen)
+    has_own_labels = inner is not None and any(file.path.parent == inner for file in chosen)
+    if chosen and not has_own_labels and (is_asked_for or not _has_class_folders(folder)):
+        return by_label_files()
+    if inner and (found := _open_folder(inner, options)):
+        outside = [name for name in beside if not name.startswith(f"{inner.name}/")]
+        outside += (f"{name}/" for name in children(folder).folders if name != inner.name)
+        if outside and isinstance(found, Photos):
+            found.warnings.append(f"The data is {inner.name}/. Not used: {Shortlist(sorted(outside))}.")
+        return found
+    if inner or not with_images:
         return None
-    photos = ClassFolders(folder)
-    tables = {name for name in children(folder).files if name.lower().endswith(_TABLES)}
-    unused = sorted(tables | {file.name for file in lists})
-    if options.label_column:
-        unused.append("data.label_column")
-    if unused:
-        photos.warnings.append(f"The labels are the names of folders. Not used: {Shortlist(unused)}.")
+    return _by_class_folders(folder, beside, chosen, options)
+
+
+def _by_class_folders(folder: Path, beside: list[str], chosen: list[LabelFile], options: PackOptions) -> Photos:
+    photos = ClassFolders(folder, _unread_advice(beside) if beside else None)
+    if unused := Shortlist([*beside, "data.label_column"] if options.label_column else beside):
+        photos.warnings.append(f"The labels are the names of folders. Not used: {unused}.")
+    if labelled := [file for file in chosen if file.has_column(None)]:
+        photos.warnings.append(f"To take the labels from {labelled[0].name}, set data.label_column to their column.")
     return photos
+
+
+def _unread_advice(names: list[str]) -> str:
+    return (
+        f"No labels were read from {Shortlist(names)}. A label file is CSV or text, with a row for each image that "
+        "has its path and its label, as in: images/7.jpg,cat"
+    )
+
+
+def _are_tables_labels(folder: Path, chosen: list[LabelFile]) -> bool:
+    """True if what `open_arrays` would read as a table only labels the images."""
+    if not (labels := {file.path for file in chosen if not file.is_table and file.split in (None, "train")}):
+        return False
+    files = find_files(folder)
+    return not any(file.format in ("idx", "numpy") for file in files) and any(file.path in labels for file in files)
+
+
+def _images_left_out(folder: Path, source: Source) -> list[str]:
+    if not isinstance(source, TableSource):
+        return []
+    images = Shortlist(p.origin for p in walk(folder, "") if isinstance(p, Photo) and has_image_suffix(p.file))
+    if images.count < min(_MANY_IMAGES, max(2, (source.expected_samples or 0) // 2)):
+        return []
+    return [
+        f"Left out {plural(images.count, 'image')}, since the data was read as a table of features: {images}. "
+        "To train on the images, list their paths and labels in a trainmap.txt."
+    ]
+
+
+def _has_class_folders(folder: Path) -> bool:
+    while inner := _wrapped_folder(folder, image_folders(folder)):
+        folder = inner
+    return ClassFolders(folder).has_classes()
+
+
+def _wrapped_folder(folder: Path, with_images: list[str]) -> Path | None:
+    names = with_images or children(folder).folders
+    return folder / names[0] if len(names) == 1 and _is_wrapping(folder, folder / names[0]) else None
 
 
 def _is_wrapping(outer: Path, inner: Path) -> bool:

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from steptrain.data import source
 from steptrain.data.arrays import StoredArray, finite_sample, input_blocks, role_of, stored_arrays, stored_dtype
+from steptrain.data.cells import PLAIN_NAMES, is_label_name, name_key, whole_number
 from steptrain.data.discovery import File, find_files, has_photos
 from steptrain.data.images.decoding import Frame, is_image, quiet_pillow
 from steptrain.data.images.photos import Photo, Photos, holds_images, walk
 from steptrain.data.names import encodable
 from steptrain.data.packed import Form
 from steptrain.data.source import DataProblem, Problems, ValueLayout
-from steptrain.data.tables.cells import PLAIN_NAMES, is_label_name, name_key, whole_number
 from steptrain.data.tables.columns import data_columns, label_by_values, match_names
 from steptrain.data.tables.table import Table, spreadsheet_error
 from steptrain.data.tables.table_source import ValueReader, surveyed_values

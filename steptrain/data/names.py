@@ -73,6 +73,15 @@ def plural(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
+def quoted(cell: str) -> str:
+    text = " ".join(cell.split())
+    return f'"{text}"' if len(text) <= 40 else f'"{text[:40]}..."'
+
+
+def abridged(items: list[str]) -> str:
+    return ", ".join(items if len(items) <= 12 else [*items[:6], f"{len(items) - 8:,} more", *items[-2:]])
+
+
 class Shortlist:
     """Counts items but keeps only the first few, so that memory stays bounded."""
 

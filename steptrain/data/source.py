@@ -15,6 +15,9 @@ from steptrain.errors import DataError
 # Below 8 by 8, a square number of columns is more likely chance than a picture.
 MIN_GUESSED_PIXELS = 64
 NOT_FINITE = "a value that is NaN, infinite or too large for float32"
+MULTI_LABEL_ADVICE = (
+    "To predict several labels for a sample (multi-label), write a Recipe that reads the data through `files`"
+)
 
 
 @dataclass(frozen=True)

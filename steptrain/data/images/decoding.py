@@ -28,6 +28,8 @@ Size = tuple[int, int]
 LARGE_PIXELS = 256 * 256
 """Images with more are scaled down unless a size is asked for."""
 DEFAULT_SIDE = 224
+NEARLY_BLACK = 4096
+"""Of 65,535. Sensors with 10 or 12 bits stay below it."""
 
 # ITU-R 601, as in Pillow's conversion to grey.
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -133,6 +135,8 @@ class Decoded:
     size: Size
     """Upright, before it was fitted to the frame."""
     guess: str | None
+    brightest: float
+    """The largest stored value if 65,535 was taken as white, and otherwise 0."""
 
 
 def decode(file: str, frame: Frame) -> Decoded:
@@ -143,10 +147,11 @@ def decode(file: str, frame: Frame) -> Decoded:
             image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         with _huge_image if image.width * image.height > _HUGE_PIXELS else contextlib.nullcontext():
             image.load()
-            shown, guess = _as_shown(image)
+            is_deep = image.mode == "F" or image.mode.startswith("I")
+            shown, guess, brightest = _to_eight_bits(image) if is_deep else (_as_shown(image), None, 0.0)
             if (turn := _UPRIGHT.get(_orientation(image))) is not None:
                 shown = shown.transpose(turn)
-            return Decoded(frame.fit_image(shown), size, guess)
+            return Decoded(frame.fit_image(shown), size, guess, brightest)
 
 
 def measure(file: str) -> Size | None:
@@ -218,10 +223,8 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _as_shown(image: Image.Image) -> tuple[Image.Image, str | None]:
-    """Convert to the 8-bit grey or sRGB that a viewer shows. Any guess is worded to follow "Some images"."""
-    if image.mode == "F" or image.mode.startswith("I"):
-        return _to_eight_bits(image)
+def _as_shown(image: Image.Image) -> Image.Image:
+    """Convert to the 8-bit grey or sRGB that a viewer shows."""
     profile = image.info.get("icc_profile")
     has_palette = image.mode in {"P", "PA"}
     mode = "L" if image.mode in _GREY_MODES else "RGB"
@@ -240,7 +243,7 @@ def _as_shown(image: Image.Image) -> tuple[Image.Image, str | None]:
     # GIF has no grey mode, so a grey GIF has a palette.
     if has_palette and len({band.tobytes() for band in image.split()}) == 1:
         image = image.convert("L")
-    return image, None
+    return image
 
 
 @functools.lru_cache(maxsize=16)
@@ -261,15 +264,18 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return transform if abs(change).max() > 1 else None
 
 
-def _to_eight_bits(image: Image.Image) -> tuple[Image.Image, str | None]:
-    """Scale to 8 bits. Pillow's own conversion clips at 255, which turns most 16-bit images white."""
+def _to_eight_bits(image: Image.Image) -> tuple[Image.Image, str | None, float]:
+    """Scale to 8 bits. Pillow's own conversion clips at 255, which turns most 16-bit images white.
+
+    Also return any guess, worded to follow "Some images", and `Decoded.brightest`.
+    """
     values = np.asarray(image).astype(np.float32)
     if not np.isfinite(values).all():
         raise ValueError("some pixels are NaN or infinite")
     low, high = float(values.min()), float(values.max())
     black, white, guess = 0.0, 65535.0, None
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in {"PNG", "PPM"}):
-        if 0 < high < 4096:
+        if 0 < high < NEARLY_BLACK:
             guess = "have 16 bits but use at most 12, so they are nearly black"
     elif image.mode == "F" and low > -0.5 and high < 1.5:  # filters overshoot a little
         white = 1.0
@@ -282,4 +288,4 @@ def _to_eight_bits(image: Image.Image) -> tuple[Image.Image, str | None]:
     pixels = np.rint(np.clip((values - black) * (255 / (white - black)), 0, 255)).astype(np.uint8)
     if isinstance(transparent := image.info.get("transparency"), int):
         pixels[values == transparent] = 255
-    return Image.fromarray(pixels), guess
+    return Image.fromarray(pixels), guess, high if (black, white) == (0, 65535) else 0.0

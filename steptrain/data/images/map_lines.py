@@ -9,16 +9,18 @@ from itertools import chain
 from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
+from steptrain.data.images.map_header import DELIMITERS, ID_HEADING, LABEL_HEADINGS, Header, cells_of, flag
+from steptrain.data.images.photos import children
 from steptrain.data.names import normal, normal_label
 from steptrain.data.text import split_cells
+from steptrain.errors import DataError
 
-_DELIMITERS = "\t,;|"
 _GAP = re.compile(r"[\s,;|]+")
 _PADDING = re.compile(r"^[\s,;|\ufeff\u200b]+|[\s,;|\x1a\u200b]+$")
 _NUMBERS = re.compile(r"-?[\d.]+(\s+-?[\d.]+)+")
-_LABEL_HEADINGS = ("label", "labels", "class", "class_name", "category", "target", "class_id", "y")
 _PATH_HEADING = re.compile(r"path|file|image|img|photo", re.I)
-_ID_HEADING = re.compile(r"(.*[ _])?id|(image|img|photo|file)[ _]?(id|name)?", re.I)
+_LABEL_FOLDER = re.compile(r"label|annot|meta|csv|list|split", re.I)
+_MAX_BASES = 32
 _MAX_LINE = 4096
 _ABSOLUTE = re.compile(r"[A-Za-z]:/|/")
 
@@ -103,22 +105,59 @@ class Locator:
         return self._listings[folder]
 
 
+def locators_around(file: Path, *, by_id: bool = False) -> Iterator[list[Locator]]:
+    """Yield the places where a map's paths may start: first the near ones, then those one folder further."""
+
+    def inside(folder: Path) -> list[Path]:
+        try:
+            return [folder / name for name in children(folder).folders[:_MAX_BASES]]
+        except DataError:
+            return []
+
+    beside, above = file.parent, file.parent.parent
+    near = dict.fromkeys([beside, *inside(beside), above])
+    yield [Locator(base, by_id=by_id) for base in near]
+    far = [base for folder in inside(beside) for base in inside(folder)][:_MAX_BASES]
+    # Only a folder of labels refers to its neighbours. Those of a data set's own folder are other data sets.
+    if _LABEL_FOLDER.search(beside.name):
+        far += inside(above)
+    yield [Locator(base, by_id=by_id) for base in far if base not in near]
+
+
 class LineParser:
-    def __init__(self, locator: Locator, label_column: str | None = None) -> None:
+    def __init__(self, locator: Locator, header: Header | None, label_column: str | None = None) -> None:
         self._find, self._by_id = locator.find, locator.by_id
-        self._id_index = 0
-        self._headings = (label_column.casefold(),) if label_column else _LABEL_HEADINGS
+        self._header, self._label_column = header, label_column
+        self.image_index = header.image_column(locator.find) if header else None
+        self._id_index = self.image_index or 0
+        self._headings = (label_column.casefold(),) if label_column else LABEL_HEADINGS
         self.label_index: int | None = None
+        self.one_hot: dict[int, str] = {}
+        """The class of each column, if the labels are one-hot."""
         self._columns = 0
 
     def take_header(self, line: str) -> bool:
-        """True if the line is a header. If it names the label column, later lines may have more than two columns."""
+        """True if the line is a header. If it shows the label's column, later lines may have more than two."""
+        is_named = self._take_named_label(line)
+        if (header := self._header) is None or line != header.line:
+            return is_named
+        if self.image_index is not None:
+            self._id_index = self.image_index
+        if self._label_column is None and len(header.names) > 2:
+            image = self._id_index if self._by_id else self.image_index
+            self._columns = len(header.names)
+            self.one_hot = {column: header.names[column] for column in header.one_hot_columns(image)}
+            if self.label_index is None and len(candidates := header.label_candidates(image)) == 1:
+                self.label_index = candidates[0]
+        return True
+
+    def _take_named_label(self, line: str) -> bool:
         for fields in self._splittings(line):
             names = [field.casefold() for field in fields]
             if heading := next((heading for heading in self._headings if heading in names), None):
                 self.label_index, self._columns = names.index(heading), len(names)
                 others = [index for index, name in enumerate(names) if name and name != heading] or [0]
-                self._id_index = next((index for index in others if _ID_HEADING.fullmatch(names[index])), others[0])
+                self._id_index = next((index for index in others if ID_HEADING.fullmatch(names[index])), others[0])
                 return True
         words = _GAP.split(trimmed(line).casefold())
         return len(words) == 2 and bool(_PATH_HEADING.search(line)) and any(word in self._headings for word in words)
@@ -131,6 +170,8 @@ class LineParser:
             for index, written in enumerate(fields):
                 # The label 1 would pass for 1.png, so an id is looked for in its own column only.
                 if written and (not self._by_id or index == self._id_index) and (file := self._find(written)):
+                    if self.one_hot:
+                        return self._one_hot_entry(written, file, fields)
                     if self.label_index not in (None, index) and len(fields) == self._columns:
                         return MapEntry(written, file, normal_label(fields[self.label_index or 0]))
                     rest = [field for field in fields[:index] + fields[index + 1 :] if field]
@@ -145,10 +186,37 @@ class LineParser:
         return None
 
     def id_in(self, line: str) -> str:
-        return "".join(fields_of(line)[self._id_index : self._id_index + 1])
+        return "".join(self._id_fields(line)[self._id_index : self._id_index + 1])
+
+    def _one_hot_entry(self, written: str, file: str, fields: list[str]) -> MapEntry:
+        cells = {name: "".join(fields[column : column + 1]) for column, name in self.one_hot.items()}
+        classes = [name for name, cell in cells.items() if cell and flag(cell) is not False]
+        is_readable = len(fields) <= self._columns and all(flag(cells[name]) for name in classes)
+        return MapEntry(written, file, normal_label(", ".join(classes)) if is_readable else "", len(classes) > 1)
 
     def _splittings(self, line: str) -> Iterable[list[str]]:
-        return [fields_of(line)] if self._by_id else _delimited(line)
+        return [self._id_fields(line)] if self._by_id else _delimited(line)
+
+    def _id_fields(self, line: str) -> list[str]:
+        delimiter = self._header.delimiter if self._header else " "
+        is_spaced_table = self._header is not None and len(self._header.names) > 2
+        return (
+            cells_of(line, delimiter)
+            if delimiter in line and (delimiter != " " or is_spaced_table)
+            else fields_of(line)
+        )
+
+
+def count_found(locator: Locator, lines: list[str], header: Header | None) -> int:
+    """Count the lines whose file exists."""
+    parser, count = LineParser(locator, header), 0
+    for line in lines:
+        if parser.parse(line) is not None:
+            count += 1
+        elif not count:
+            parser.take_header(line)
+    locator.moved_from = None  # counting must not fix the prefix for the real read
+    return count
 
 
 def fields_of(line: str) -> list[str]:
@@ -168,7 +236,7 @@ def named_image(line: str) -> str | None:
 
 
 def _delimited(line: str) -> Iterator[list[str]]:
-    for delimiter in _DELIMITERS:
+    for delimiter in DELIMITERS:
         if delimiter in line:
             fields = [field.strip() for field in split_cells(line, delimiter)]
             yield fields

@@ -3,86 +3,69 @@
 A map states neither its encoding nor where its paths start. Both are chosen by which files exist.
 """
 
+import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
-from steptrain.data.images.map_lines import LineParser, Locator, fields_of, named_image, trimmed
-from steptrain.data.images.photos import Photo, Photos, children, walk
-from steptrain.data.names import Shortlist, plural, split_of
+from steptrain.data.images.extras import names_extras
+from steptrain.data.images.label_files import LabelFile, find_maps
+from steptrain.data.images.map_header import Header, find_header, sample_lines
+from steptrain.data.images.map_lines import LineParser, Locator, count_found, locators_around, named_image, trimmed
+from steptrain.data.images.photos import Photo, Photos, walk
+from steptrain.data.names import Shortlist, abridged, plural, quoted, split_of
 from steptrain.data.options import PackOptions
-from steptrain.data.source import DataProblem
+from steptrain.data.source import MULTI_LABEL_ADVICE, DataProblem
 from steptrain.data.text import candidate_encodings, read_lines
 from steptrain.errors import DataError
-from steptrain.system.files import file_start
 
-_NAME = re.compile(r"(?:map[-_ ]?)?(.+?)[-_ .]?(?:map|list|labels)?(?:\.(?:txt|csv|tsv|lst|map))+", re.I)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
-_SNIFF_BYTES = 8192
-_TRIAL_LINES = 200
-_MAX_BASES = 32
-# A few images may be missing, which is then reported.
-_MIN_ID_SHARE = 0.8
 
 
-def find_maps(folder: Path) -> list[Path]:
-    return [folder / name for name in children(folder).files if _split_of_map(name) and is_map(folder / name)]
-
-
-def find_unnamed_maps(folder: Path) -> list[Path]:
-    """Find the maps whose name gives no split, such as labels.csv."""
-    texts = (folder / name for name in children(folder).files if _NAME.fullmatch(name) and not _split_of_map(name))
-    return [file for file in texts if is_map(file)]
-
-
-def is_map(file: Path) -> bool:
-    """True if it is named as a map, or its first lines name images or their ids beside only a few other values."""
-    if _split_of_map(file.name) and "map" in file.name.lower():
-        return True
-    start = file_start(file, _SNIFF_BYTES)
-    # Suffixes are ASCII in every encoding, once UTF-16 has lost its zeros.
-    lines = start.replace(b"\0", b"").decode("latin-1").splitlines()[:20]
-    return any(len(re.findall(r"[,;\t]", line)) < 8 and named_image(line) for line in lines) or _lists_ids(file, lines)
-
-
-def open_maps(files: list[Path], options: PackOptions, *, whole_folder: bool) -> Photos:
-    """`whole_folder`: whether the user gave the maps' folder, and so may expect all its images to be used."""
+def open_maps(files: list[LabelFile], options: PackOptions, folder: Path | None) -> Photos:
+    """`folder`: the data's folder, if the user gave that, and so may expect all its images to be used."""
     warnings: list[str] = []
+    by_split: dict[str, LabelFile] = {}
     found: list[Photo | DataProblem] = []
-    seen: dict[str, str] = {}
+    training = next((file for file in files if file.split in (None, "train")), None)
     for file in files:
-        split = _split_of_map(file.name) or "train"
-        if seen.setdefault(split, file.name) != file.name:
-            found.append(DataProblem(f"{seen[split]} and {file.name} both list {split} data. Move one away", False))
+        split = file.split or "train"
+        if (first := by_split.setdefault(split, file)) is not file:
+            problem = f"{first.name} and {file.name} both list {split} data. Move one away, or give one as the data"
+            found.append(DataProblem(problem, skippable=False))
             continue
         try:
-            found += _read_map(file, split, options, warnings)
+            found += _read_map(file, training.header if training else None, options, warnings)
         except DataError as error:
             found.append(DataProblem(error.message, skippable=False))
     found = _without_contradictions(_with_plain_integers(found))
-    if whole_folder:
-        listed = {photo.file for photo in found if isinstance(photo, Photo)}
-        present = (photo for photo in walk(files[0].parent, "") if isinstance(photo, Photo))
+    if folder:
+        listed = {os.path.normpath(photo.file) for photo in found if isinstance(photo, Photo)}
+        present = (photo for photo in walk(folder, "") if isinstance(photo, Photo))
         if rest := Shortlist(p.origin for p in present if p.file not in listed and has_image_suffix(p.file)):
             warnings.append(f"Left out {plural(rest.count, 'image')} that no map gives a label: {rest}.")
-    elif "train" in seen and (others := Shortlist(f.name for f in find_maps(files[0].parent) if f != files[0])):
-        warnings.append(f"The data is {files[0].name} alone. Give its folder to have {others} found too.")
+    elif training and (others := Shortlist(f.name for f in find_maps(training.path.parent) if f != training.path)):
+        warnings.append(f"The data is {training.name} alone. Give its folder to have {others} found too.")
     return Photos(lambda: found, warnings)
 
 
-def _split_of_map(name: str) -> str | None:
-    match = _NAME.fullmatch(name)
-    return split_of(match[1]) if match else None
-
-
-def _read_map(file: Path, split: str, options: PackOptions, warnings: list[str]) -> list[Photo | DataProblem]:
+def _read_map(
+    file: LabelFile, training_header: Header | None, options: PackOptions, warnings: list[str]
+) -> list[Photo | DataProblem]:
+    split = file.split or "train"
     lines = _decoded_lines(file, options.encoding, warnings)
-    locator = _find_base(file, split, _sample_lines(lines), warnings)
-    parser = LineParser(locator, options.label_column)
+    header = find_header(lines)
+    if split != "train" and _lacks_labels(header, training_header, options.label_column):
+        warnings.append(f"{file.name} has no labels, so it is not used.")
+        return []
+    locator = _find_base(file, sample_lines(lines), header, warnings)
+    parser = LineParser(locator, header, options.label_column)
     found: list[Photo | DataProblem] = []
-    unlabelled, last_title = 0, ""
+    unlabelled, surplus, last_title = 0, 0, ""
     for number, line in enumerate(lines, 1):
         if not (content := trimmed(line)):
             continue
@@ -109,7 +92,9 @@ def _read_map(file: Path, split: str, options: PackOptions, warnings: list[str])
             names = " or ".join(Path(image).name for image in images)
             found.append(DataProblem(f'{place}: "{entry.written}" could be {names}. Keep one, or write the suffixes'))
         elif entry.surplus:
-            advice = "Keep only the label, or add a header that calls its column `label`"
+            surplus += 1
+            fix = "set data.label_column" if header else "add a header that calls its column `label`"
+            advice = MULTI_LABEL_ADVICE if parser.one_hot else f"Keep only the label, or {fix}"
             found.append(DataProblem(f'{place}: "{entry.label[:80]}" is more than one label. {advice}'))
         elif not entry.label:
             unlabelled += 1
@@ -120,7 +105,17 @@ def _read_map(file: Path, split: str, options: PackOptions, warnings: list[str])
     if locator.moved_from is not None:
         warnings.append(f"The absolute paths in {file.name} lead nowhere, so their ends were looked up beside it.")
     if (label_column := options.label_column) and parser.label_index is None:
-        raise DataError(f'{file.name} has no header with the column "{label_column}" that data.label_column names')
+        problem = f'{file.name} has no header with the column "{label_column}" that data.label_column names'
+        raise DataError(f"{problem}. {_column_advice(header)}" if header else problem)
+    if 2 * surplus > len(found):
+        may_be_tags = header is None or len(header.names) == 2 or header.flag_columns(parser.image_index)
+        advice = _column_advice(header) + (f". {MULTI_LABEL_ADVICE}" if may_be_tags else "")
+        if split == "train" or training_header is None:
+            raise DataError(f"{file.name}: no column is clearly the label. {advice}")
+        warnings.append(f"{file.name} is not used, since no column is clearly the label. {advice}.")
+        return []
+    if header and len(header.names) > 2:
+        warnings += _unused_columns(file, header, parser, by_id=locator.by_id)
     if unlabelled == len(found):
         lack = "has no labels" if found else "lists no images"
         advice = "Each line needs a path and a label, as in: cats/7.jpg cat"
@@ -132,6 +127,36 @@ def _read_map(file: Path, split: str, options: PackOptions, warnings: list[str])
         warnings.append(f"{file.name} {lack}, so it is not used.")
         return []
     return found
+
+
+def _unused_columns(file: LabelFile, header: Header, parser: LineParser, *, by_id: bool) -> Iterator[str]:
+    if (column := header.split_column()) is not None and column != parser.label_index:
+        yield (
+            f"{file.name}: the column {quoted(header.names[column])} is not used, so all rows are "
+            f"{file.split or 'train'} data. To keep those splits, save their rows as train.csv, val.csv and test.csv."
+        )
+    if by_id and not parser.one_hot and header.holds_features(parser.image_index):
+        yield (
+            f"{file.name} gives the images their labels, and its other columns are not used. To train on those "
+            "columns instead, move it away from the images."
+        )
+
+
+def _lacks_labels(header: Header | None, training: Header | None, label_column: str | None) -> bool:
+    """True if it has the training file's columns but for the label's, as a competition's test.csv does."""
+    if header is None or training is None or not set(header.names) < set(training.names):
+        return False
+    label = training.column_named(label_column)
+    candidates = training.label_candidates(None) if label is None else [label]
+    kept = [column for column in candidates if training.names[column] in header.names]
+    # Without a label's name, the candidates include the images' column.
+    return len(kept) <= (1 if label is None else 0)
+
+
+def _column_advice(header: Header | None) -> str:
+    if header is None:
+        return "Each line has more than one label. Keep only one, or add a header that calls its column `label`"
+    return f"Set data.label_column to one of {abridged([quoted(name) for name in header.names if name])}"
 
 
 def _with_plain_integers(found: list[Photo | DataProblem]) -> list[Photo | DataProblem]:
@@ -155,23 +180,25 @@ def _without_contradictions(found: list[Photo | DataProblem]) -> list[Photo | Da
         if isinstance(photo, DataProblem) or photo.file not in other:
             return photo
         rival = other[photo.file] if photo.label == first[photo.file].label else first[photo.file]
-        return DataProblem(f'{photo.origin} has the label "{photo.label}", but {rival.origin} has "{rival.label}"')
+        problem = f'{photo.origin} has the label "{photo.label}", but {rival.origin} has "{rival.label}"'
+        is_first_of_several = len(other) > 1 and photo is first[next(iter(other))]
+        return DataProblem(f"{problem}. {MULTI_LABEL_ADVICE}" if is_first_of_several else problem)
 
     return [*map(checked, found)]
 
 
-def _decoded_lines(file: Path, stated: str | None, warnings: list[str]) -> list[str]:
+def _decoded_lines(file: LabelFile, stated: str | None, warnings: list[str]) -> list[str]:
     """Decode a map in the candidate encoding in which most of its files exist."""
-    locators = _locators(file)
+    locators = next(locators_around(file.path))
 
     def decoded(encoding: str) -> list[str]:
-        return [line.removesuffix("\n") for line in read_lines(file, encoding, file.name)]
+        return [line.removesuffix("\n") for line in read_lines(file.path, encoding, file.name)]
 
     def hits(lines: list[str]) -> int:
-        lines = _sample_lines([line for line in lines if not line.isascii()])
-        return next((count for locator in locators if (count := _hits(locator, lines))), 0)
+        lines = sample_lines([line for line in lines if not line.isascii()])
+        return next((count for locator in locators if (count := count_found(locator, lines, None))), 0)
 
-    (encoding, warning), *others = candidate_encodings(file, file.name, stated)
+    (encoding, warning), *others = candidate_encodings(file.path, file.name, stated)
     lines = decoded(encoding)
     # Even valid UTF-8 is no proof: the two bytes of 猫 in GBK are also è.
     if not all(map(str.isascii, lines)):
@@ -187,51 +214,26 @@ def _decoded_lines(file: Path, stated: str | None, warnings: list[str]) -> list[
     return lines
 
 
-def _lists_ids(file: Path, lines: list[str]) -> bool:
-    """True if these first lines are a header, then ids of one folder's images with a label each."""
-    lines = [line for line in lines if line.strip()]
-    if len(lines) < 3 or any(len(fields_of(line)) != 2 for line in lines) or len(set(lines)) < len(lines):
-        return False
-    return any(_hits(locator, lines) >= _MIN_ID_SHARE * (len(lines) - 1) for locator in _locators(file, by_id=True))
-
-
-def _locators(file: Path, *, by_id: bool = False) -> list[Locator]:
-    bases = [file.parent, *(file.parent / name for name in children(file.parent).folders[:_MAX_BASES])]
-    return [Locator(base, by_id=by_id) for base in dict.fromkeys([*bases, file.parent.parent])]
-
-
-def _find_base(file: Path, split: str, lines: list[str], warnings: list[str]) -> Locator:
-    """Find where the paths start: beside the map, else in a folder there or in the one above."""
-    locators = _locators(file)
-    if not any(map(named_image, lines)) and not any(_hits(locator, lines) for locator in locators):
-        locators = _locators(file, by_id=True)
-    if _hits(locators[0], lines):
-        return locators[0]
-    hits = {locator: _hits(locator, lines) for locator in locators[1:]}
-    best = [locator for locator, count in hits.items() if count == max(hits.values()) > 0]
-    best = [locator for locator in best if split_of(locator.base.name) == split] or best
-    if not best:
-        return Locator(file.parent)
-    if len(best) > 1:
-        one, other = (locator.base.name for locator in best[:2])
-        raise DataError(f"the paths in {file.name} fit both {one}/ and {other}/. Start them with the folder's name")
-    where = "the folder above it" if best[0].base == file.parent.parent else f"{best[0].base.name}/"
-    warnings.append(f"The paths in {file.name} were taken to start in {where}.")
-    return best[0]
-
-
-def _sample_lines(lines: list[str]) -> list[str]:
-    lines = [line for line in lines if line.strip()]
-    return lines[:: len(lines) // _TRIAL_LINES + 1]
-
-
-def _hits(locator: Locator, lines: list[str]) -> int:
-    """Count the lines whose file exists."""
-    parser, count = LineParser(locator), 0
-    for line in lines:
-        if parser.parse(line) is not None:
-            count += 1
-        elif not count:
-            parser.take_header(line)
-    locator.moved_from = None  # counting must not fix the prefix for the real read
-    return count
+def _find_base(file: LabelFile, lines: list[str], header: Header | None, warnings: list[str]) -> Locator:
+    """Find where the paths start: beside the map, else in the nearest folder in which they exist."""
+    beside = file.path.parent
+    tiers = [locators_around(file.path)]
+    if not any(map(named_image, lines)):
+        tiers.append(locators_around(file.path, by_id=True))
+    locators: list[Locator]
+    for locators in chain.from_iterable(zip(*tiers, strict=True)):
+        if locators and locators[0].base == beside and count_found(locators[0], lines, header):
+            return locators[0]
+        hits = {locator: count_found(locator, lines, header) for locator in locators}
+        best = [locator for locator, count in hits.items() if count == max(hits.values()) > 0]
+        shown = {locator: Path(os.path.relpath(locator.base, beside)).as_posix() for locator in best}
+        best = [locator for locator in best if split_of(locator.base.name) == (file.split or "train")] or best
+        best = [locator for locator in best if not names_extras(locator.base.name)] or best
+        if len(best) > 1:
+            one, other = (shown[locator] for locator in best[:2])
+            raise DataError(f"the paths in {file.name} fit both {one}/ and {other}/. Start them with the folder's name")
+        if best:
+            where = "the folder above it" if best[0].base == beside.parent else f"{shown[best[0]]}/"
+            warnings.append(f"The paths in {file.name} were taken to start in {where}.")
+            return best[0]
+    return Locator(beside)

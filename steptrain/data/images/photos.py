@@ -1,5 +1,6 @@
 """Lists image files, labels them by their class and split folders, and decodes a listing on several threads."""
 
+import math
 import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from steptrain.data.images import decoding
 from steptrain.data.images.decoding import BadImageError, Decoded, Frame, Size, decode
+from steptrain.data.images.extras import describe_extras, names_no_class
 from steptrain.data.names import Shortlist, is_hidden, normal_label, plural, split_of
 from steptrain.data.source import DataProblem, RawSample
 from steptrain.errors import DataError
@@ -47,12 +49,14 @@ class Photos:
 
     def read(self, frame: Frame) -> Iterator[RawSample | DataProblem]:
         others = Shortlist()
+        brightest = 0.0
         guesses: defaultdict[str, Shortlist] = defaultdict(Shortlist)
         for photo, result in _decode_all(iter(self.listing()), frame):
             if isinstance(photo, DataProblem):
                 yield photo
             elif isinstance(result, Decoded):
                 self.sizes[result.size] += 1
+                brightest = max(brightest, result.brightest)
                 if result.guess:
                     guesses[result.guess].add(photo.origin)
                 yield RawSample(result.values, photo.label, photo.origin, photo.split, photo.file)
@@ -63,6 +67,13 @@ class Photos:
         if others:
             self.warnings.append(f"Passed over {plural(others.count, 'file')} with no image inside: {others}.")
         self.warnings += (f"Some images {guess}: {names}." for guess, names in guesses.items())
+        if 0 < brightest < decoding.NEARLY_BLACK:
+            factor = 2 ** (16 - math.ceil(brightest).bit_length())
+            self.warnings.append(
+                f"The brightest pixel is {brightest:,.0f}, where white is 65,535, so most detail is lost, and "
+                f"data.normalize cannot bring it back. Multiply the values of every image by {factor}, and save them "
+                "as 16-bit PNG or TIFF files. Do the same to the images for `predict`."
+            )
 
 
 _Outcome = tuple[Photo | DataProblem, Decoded | BadImageError | None]
@@ -149,8 +160,10 @@ def image_folders(folder: Path) -> list[str]:
 
 
 class ClassFolders(Photos):
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, advice: str | None = None) -> None:
+        """`advice` is added to the error if the folders give no labels."""
         super().__init__(self._walk_classes)
+        self._advice = advice
         self._root = root
         self._classes: list[tuple[Path, str]] = []
         self._problems: list[str] = []
@@ -169,6 +182,19 @@ class ClassFolders(Photos):
             )
         else:
             self._add_classes(root, "train")
+        if advice and len(self._classes) == 1 and not splits and names_no_class(names[0]):
+            self._problems.append(f"the images in {names[0]}/ have no labels. {advice}")
+
+    def has_classes(self) -> bool:
+        """True if several folders have names that could be classes, unlike images/ and masks/."""
+        names = {folder.name for folder, _ in self._classes}
+        return len(names) > 1 and not all(map(names_no_class, names))
+
+    def read(self, frame: Frame) -> Iterator[RawSample | DataProblem]:
+        yield from super().read(frame)
+        photos = (photo for photo in self._walk_classes() if isinstance(photo, Photo))
+        classes = [self._shown(folder) for folder, _ in self._classes]
+        self.warnings += describe_extras(classes, (photo.origin for photo in photos))
 
     def _walk_classes(self) -> Iterator[Photo | DataProblem]:
         yield from (DataProblem(message, skippable=False) for message in self._problems)
@@ -183,7 +209,7 @@ class ClassFolders(Photos):
             has_classes = bool(image_folders(folder))
             if not has_classes and split == "train":
                 advice = "Put them in one folder for each class, or list them in a trainmap.txt"
-                self._problems.append(f"the images in {name}/ have no labels. {advice}")
+                self._problems.append(f"the images in {name}/ have no labels. {self._advice or advice}")
             elif not has_classes:
                 self.warnings.append(f"{name}/ has no class folders, so its images have no labels and are not used.")
             elif seen.setdefault(split, name) != name:

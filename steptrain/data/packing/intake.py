@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -15,6 +16,7 @@ from steptrain.data.images.photos import Photo, Photos
 from steptrain.data.names import Shortlist
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packed import SPLITS, Form, Label
+from steptrain.data.packing.label_kinds import describe_labels
 from steptrain.data.packing.spool import Spool
 from steptrain.data.source import DataProblem, Problems, RawSample, Source
 from steptrain.errors import DataError
@@ -210,14 +212,18 @@ class Labels:
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
         self._first_seen: dict[str, dict[str, str]] = defaultdict(dict)
+        self._training_counts: Counter[str] = Counter()
 
     def number(self, sample: RawSample, split: str) -> int:
         self._first_seen[split].setdefault(sample.label, sample.origin)
+        if split == "train":
+            self._training_counts[sample.label] += 1
         number = self._numbers.setdefault(sample.label, len(self._numbers))
         if number >= MAX_CLASSES:
             raise DataError(
                 f"{sample.origin} brings the number of labels over the limit of {MAX_CLASSES:,} classes. "
-                "Are these labels, and not ids or measurements?",
+                "Are these labels, and not ids or measurements? "
+                "To predict a quantity or several tags, write a Recipe that reads the data through `files`",
                 field="data",
             )
         return number
@@ -230,6 +236,9 @@ class Labels:
             trained.sort(key=int)
         if len(trained) == 1:
             problems.fatal.add(f'all training samples have the label "{trained[0]}", and it takes two classes or more')
+
+        unlike_classes = describe_labels(self._training_counts)
+        warnings += unlike_classes
 
         spellings = defaultdict(list)
         for label in trained:
@@ -244,12 +253,16 @@ class Labels:
             for label, origin in origins.items():
                 if label in indices:
                     continue
-                if len(alike := spellings.get(_spelling_key(label), [])) == 1:
+                alike = spellings.get(_spelling_key(label), [])
+                alike = [other for other in alike if _case_key(other) == _case_key(label)] or alike
+                if len(alike) == 1:
                     indices[label] = indices[alike[0]]
                     respelt.add(f'"{label}" as "{alike[0]}"')
                 elif trained:
                     problem = f'the class "{label}" is in the {split} data but not in the training data'
-                    problems.fatal.add(f"{origin}: {problem}")
+                    # Warnings are not shown with an error, and this one is its cause.
+                    cause = f". {unlike_classes.pop()}" if unlike_classes else ""
+                    problems.fatal.add(f"{origin}: {problem}{cause}")
         if respelt:
             warnings.append(f"Some labels were read as the training data spells them: {respelt}.")
         classes: list[Label] = [int(label) if are_integers else label for label in trained]
@@ -257,6 +270,11 @@ class Labels:
 
 
 def _spelling_key(label: str) -> str:
+    """Ignore the width of characters and a trailing dot, besides what `_case_key` ignores."""
+    return _case_key(unicodedata.normalize("NFKC", label).rstrip(".\u3002 ") or label)
+
+
+def _case_key(label: str) -> str:
     if match := _ANY_INTEGER.fullmatch(label):
         return str(int(match[1]))
     return " ".join(label.casefold().replace("_", " ").split())

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from steptrain.data.images.maps import find_maps
+from steptrain.data.images.label_files import find_maps
 from steptrain.data.packing.pack import CheckedData
 from steptrain.data.packing.spool import Rows
 from steptrain.errors import DataError

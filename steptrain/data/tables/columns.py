@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from steptrain.data.names import words_of
+from steptrain.data.cells import LIKELY_NAMES, PLAIN_NAMES, is_label_name, is_number, name_key, whole_number
+from steptrain.data.names import abridged, quoted, words_of
 from steptrain.data.source import MIN_GUESSED_PIXELS, square_shape
-from steptrain.data.tables.cells import LIKELY_NAMES, PLAIN_NAMES, is_label_name, is_number, name_key, whole_number
-from steptrain.data.tables.table import Table, quoted
+from steptrain.data.tables.table import Table
 from steptrain.errors import DataError
 
 _ROW_NAME = re.compile(r"id|unnamed: \d+(\.\d+)?|row[ _.]?(id|names?|number)")
@@ -64,7 +64,7 @@ def match_names(table: Table, features: list[str], label: str | None) -> Columns
     """Find the training table's columns in another table that has a header."""
     positions = _positions(table, features)
     if missing := [quoted(name) for name in features if name_key(name) not in positions]:
-        raise DataError(f"{table.name} lacks columns that training has: {_abridged(missing)}")
+        raise DataError(f"{table.name} lacks columns that training has: {abridged(missing)}")
     used = [positions[name_key(name)] for name in features]
     names = table.names or []
     spare = sorted(set(range(table.width)) - set(used))
@@ -72,7 +72,7 @@ def match_names(table: Table, features: list[str], label: str | None) -> Columns
     labels = labels or [column for column in spare if is_label_name(names[column], PLAIN_NAMES)]
     found = labels[0] if len(labels) == 1 else None
     if unused := [table.title(column) for column in spare if column != found and column not in table.blank]:
-        table.warnings.append(f"{table.name}: not used: {_abridged(unused)}.")
+        table.warnings.append(f"{table.name}: not used: {abridged(unused)}.")
     return Columns(used, found)
 
 
@@ -201,9 +201,5 @@ def _positions(table: Table, needed: list[str]) -> dict[str, int]:
 def _label_error(table: Table, problem: str, advice: str = "") -> DataError:
     fix = f"It has no header, so set data.label_column to first, last, or a number from 1 to {table.width}."
     if table.names:
-        fix = f"Set data.label_column to one of {_abridged([quoted(name) for name in table.names if name])}."
+        fix = f"Set data.label_column to one of {abridged([quoted(name) for name in table.names if name])}."
     return DataError(f"{problem}. {fix}{advice}", field="data.label_column")
-
-
-def _abridged(items: list[str]) -> str:
-    return ", ".join(items if len(items) <= 12 else [*items[:6], f"{len(items) - 8:,} more", *items[-2:]])

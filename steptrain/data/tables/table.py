@@ -10,9 +10,9 @@ from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 
-from steptrain.data.names import is_missing
+from steptrain.data.cells import PLAIN_NAMES, decimal_marks, is_label_name, is_number, name_key
+from steptrain.data.names import is_missing, quoted
 from steptrain.data.source import DataProblem
-from steptrain.data.tables.cells import PLAIN_NAMES, decimal_marks, is_label_name, is_number, name_key
 from steptrain.data.text import candidate_encodings, read_lines, split_cells
 from steptrain.data.unpacking import check_download, first_bytes
 from steptrain.errors import DataError
@@ -48,11 +48,6 @@ class Row:
 
 def spreadsheet_error(name: str) -> DataError:
     return DataError(f"{name} is a spreadsheet workbook, which is not read. Save it as CSV.")
-
-
-def quoted(cell: str) -> str:
-    text = " ".join(cell.split())
-    return f'"{text}"' if len(text) <= 40 else f'"{text[:40]}..."'
 
 
 class Table:

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steptrain.data import source
-from steptrain.data.names import is_missing, normal
+from steptrain.data import cells, source
+from steptrain.data.names import is_missing, normal, quoted
 from steptrain.data.options import PackOptions
 from steptrain.data.source import DataProblem, RawSample, Source, ValueLayout
-from steptrain.data.tables import cells
 from steptrain.data.tables.columns import Columns, choose_columns, data_columns, match_names
-from steptrain.data.tables.table import Row, Table, quoted
+from steptrain.data.tables.table import Row, Table
 from steptrain.errors import DataError
 
 _PIXEL_NAME = re.compile(r"(pixels?|pix|px)[\W_]*\d+([\W_]+\d+)*|\d+x\d+", re.I)

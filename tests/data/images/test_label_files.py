@@ -1,0 +1,144 @@
+"""A file of labels beside the images is used or named, and so is whatever else the folder holds."""
+
+import pytest
+
+from steptrain.errors import DataError
+from tests.support.photos import Packed, fill, noise, save
+
+KINDS = ["cat", "dog", "eel"]
+COUNT = 6
+
+
+def write(file, header, row, numbers=range(COUNT)):
+    """Write a row for each image. {hot} is its class in three one-hot columns."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    rows = (
+        row.format(n=n, back=COUNT - n - 1, kind=KINDS[n % 3], odd=n % 2, hot=",".join("100010001"[n % 3 * 3 :][:3]))
+        for n in numbers
+    )
+    file.write_text("\n".join([header, *rows]), encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def right(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classes")
+    for n in range(COUNT):
+        save(noise(n), folder / KINDS[n % 3] / f"{n}.png")
+    return Packed(folder).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("folders", "name", "header", "row"),
+    [
+        ("images", "train.csv", "image_id,label,fold", "{n},{kind},{odd}"),
+        ("images", "train.csv", ",fold,id,breed", "{back},{odd},{n},{kind}"),
+        ("images", "train.csv", "id_code,grade", "{n},{kind}"),
+        ("images", "train.csv", "image,cat,dog,eel", "{n},{hot}"),
+        ("images", "train.txt", "Image Id", "{n}.png {kind}"),
+        ("images", "images/labels.csv", "Bild;Art", "{n}.png;{kind}"),
+        ("images", "annotations/train.csv", "file,label", "{n}.png,{kind}"),
+        ("images masks", "labels.csv", "id,label", "{n},{kind}"),
+        ("train test", "labels.csv", "id,breed", "{n},{kind}"),
+        ("train", "train/_classes.csv", "filename, cat, dog, eel", "{n}.png, {hot}"),
+        ("pets/train", "pets/train/metadata.csv", "file_name,label", "{n}.png,{kind}"),
+        ("train/train", "train.csv", "Image,Id", "{n}.png,{kind}"),
+    ],
+)
+def test_a_label_file_is_used_wherever_it_lies(tmp_path, right, folders, name, header, row):
+    write(fill(tmp_path, dict.fromkeys(folders.split(), COUNT)) / name, header, row)
+    packed = Packed(tmp_path)
+    assert packed.fingerprint == right
+    assert "title" not in packed.warnings
+
+
+def test_each_split_folder_may_have_its_own(tmp_path):
+    for split in ("train", "valid", "test"):
+        write(fill(tmp_path, {split: COUNT}, len(split)) / split / "metadata.csv", "file_name,label", "{n}.png,{kind}")
+    assert Packed(tmp_path).counts == {split: [2, 2, 2] for split in ("train", "validation", "test")}
+
+
+def test_a_first_row_whose_image_is_missing_is_no_header(tmp_path):
+    write(fill(tmp_path, {"images": COUNT}) / "trainmap.txt", "rex,dog", "{n},{kind}")
+    assert '"rex,dog"' in Packed(tmp_path).warnings
+
+
+def test_an_unclear_label_column_is_one_error_and_no_other_column_stands_in_for_it(tmp_path, right):
+    write(fill(tmp_path, {"images": COUNT}) / "train.csv", "Site,Kind,Path", "{odd},{kind},images/{n}.png")
+    write(tmp_path / "test.csv", "Site,Path", "{odd},images/{n}.png")
+    write(tmp_path / "sample_submission.csv", "Path,Kind", "images/{n}.png,cat")
+    with pytest.raises(DataError, match=r'1 problem:\n.*data.label_column to one of "Site", "Kind", "Path"$'):
+        Packed(tmp_path)
+    packed = Packed(tmp_path, label_column="kind")
+    assert packed.fingerprint == right
+    assert "test.csv has no labels" in packed.warnings
+    assert "Not used: sample_submission.csv" in packed.warnings
+
+
+@pytest.mark.parametrize(("header", "row"), [("id,a,b,c", "{n},{odd},1,0"), ("id,label", "{n},{kind}\n{n},x")])
+def test_several_labels_for_an_image_are_called_multi_label(tmp_path, header, row):
+    write(fill(tmp_path, {"images": COUNT}) / "trainmap.txt", header, row)
+    with pytest.raises(DataError, match=r"multi-label.*Recipe"):
+        Packed(tmp_path)
+
+
+def test_a_column_of_splits_is_named(tmp_path):
+    (fill(tmp_path, {"images": 2}) / "data.csv").write_text("file,label,part\n0.png,a,train\n1.png,b,test\n")
+    assert 'the column "part" is not used' in Packed(tmp_path).warnings
+
+
+def test_a_table_of_measurements_stays_a_table_and_names_the_images(tmp_path):
+    write(fill(tmp_path, {"images": COUNT}) / "train.csv", "image_id,label,a,b", "{n},{kind},0.{n},1.{n}")
+    packed = Packed(tmp_path)
+    assert packed.form.columns == ["a", "b"]
+    assert "Left out 6 images" in packed.warnings
+
+
+@pytest.mark.parametrize(
+    ("inside", "name", "row"),
+    [
+        ("train", "train/metadata.csv", "{kind}/{n}.png,{odd}"),
+        ("train", "test.csv", "train/{kind}/{n}.png,{odd}"),
+        ("images", "meta/train.csv", "{kind}/{n}.png,{odd}"),
+        (".", "labels.csv", "{kind}/{n}.png,{odd}"),
+    ],
+)
+def test_class_folders_come_first_unless_a_column_is_asked_for(tmp_path, right, inside, name, row):
+    for n in range(COUNT):
+        save(noise(n), tmp_path / inside / KINDS[n % 3] / f"{n}.png")
+    write(tmp_path / name, "file,label", row)
+    packed = Packed(tmp_path)
+    assert packed.fingerprint == right
+    assert name in packed.warnings
+    if name != "test.csv":
+        assert Packed(tmp_path, label_column="label").form.classes == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"), [("train", "train/metadata.jsonl"), ("images", "labels.json"), (".", "imagelabels.mat")]
+)
+def test_labels_in_a_format_that_is_not_read_are_named(tmp_path, folder, name):
+    (fill(tmp_path, {folder: 2}) / name).write_text("{}")
+    with pytest.raises(DataError, match=f"No labels were read from {name}"):
+        Packed(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("folders", "named"),
+    [
+        (["images", "annotations"], "annotations/"),
+        (["a", "b", "a/masks"], "a/masks/"),
+        (["a", "b", "pets/a", "pets/b"], "pets/"),
+        (["a", "b", "a - Copy"], "a - Copy/"),
+        (["colour/a", "colour/b", "grey/a", "grey/b"], "grey/"),
+        (["mask", "no_mask"], None),
+        (["face", "face_mask", "face/2023"], None),
+    ],
+)
+def test_folders_that_hold_no_samples_are_noticed(tmp_path, folders, named):
+    warnings = Packed(fill(tmp_path, dict.fromkeys(folders, 1))).warnings
+    assert f"a second copy: {named}." in warnings if named else "second copy" not in warnings
+
+
+def test_a_mask_beside_its_image_is_noticed(tmp_path):
+    save(noise(9), fill(tmp_path, {"a": 2, "b": 2}) / "a" / "1_mask.png")
+    assert "copies of others: a/1_mask.png." in Packed(tmp_path).warnings
