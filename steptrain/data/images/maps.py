@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
@@ -217,11 +216,11 @@ def _decoded_lines(file: LabelFile, stated: str | None, warnings: list[str]) -> 
 def _find_base(file: LabelFile, lines: list[str], header: Header | None, warnings: list[str]) -> Locator:
     """Find where the paths start: beside the map, else in the nearest folder in which they exist."""
     beside = file.path.parent
-    tiers = [locators_around(file.path)]
+    tiers = list(locators_around(file.path))
     if not any(map(named_image, lines)):
-        tiers.append(locators_around(file.path, by_id=True))
-    locators: list[Locator]
-    for locators in chain.from_iterable(zip(*tiers, strict=True)):
+        near_ids, far_ids = locators_around(file.path, by_id=True)
+        tiers = [tiers[0], near_ids, tiers[1], far_ids]
+    for locators in tiers:
         if locators and locators[0].base == beside and count_found(locators[0], lines, header):
             return locators[0]
         hits = {locator: count_found(locator, lines, header) for locator in locators}
