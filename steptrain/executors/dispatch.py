@@ -5,16 +5,19 @@ import time
 from typing import Any
 
 from steptrain.errors import SteptrainError, UnavailableError
-from steptrain.executors.local.pool import ProcessExecutor
+from steptrain.executors.local.pool import ProcessExecutor, StepDiedError
 from steptrain.executors.remote import supervision
 from steptrain.runs import checkpoints, lifecycle, logs
-from steptrain.runs.lifecycle import Failure
+from steptrain.runs.lifecycle import Failure, Transition
 from steptrain.runs.records import RunFolder
-from steptrain.settings import current_settings
+from steptrain.settings import Settings, current_settings
 from steptrain.spec.schema import LimitsSpec
-from steptrain.steps import generations
+from steptrain.steps import generations, output
+from steptrain.steps.attempt import clear_if_deleted
 from steptrain.steps.payloads import (
+    MAX_PRINTED,
     EstimateRequest,
+    EstimateResult,
     EvaluateRequest,
     RetryRequest,
     RetryResult,
@@ -63,17 +66,43 @@ def _in_run(request: TrainRequest | EvaluateRequest, ref: RunRef) -> StepResult:
                 return generations.last_result(transition, ref)
             if transition.generation > 1:
                 supervision.abandon_jobs(settings, RunFolder(settings.store, ref.nonce))
-            return _executor.run(
-                request,
-                transition.spec.project,
-                slots=settings.activity_slots,
-                stall_seconds=transition.spec.limits.stall_seconds,
-                waited_seconds=time.monotonic() - began,
-                workers=transition.spec.resources.processes,
-                arithmetic=transition.spec.resources.arithmetic,
-            )
+            return _on_this_machine(settings, request, ref, transition, time.monotonic() - began)
     except SteptrainError as error:
         return StepResult.of_error(error)
+
+
+def _on_this_machine(
+    settings: Settings, request: TrainRequest | EvaluateRequest, ref: RunRef, transition: Transition, waited: float
+) -> StepResult:
+    run, spec = RunFolder(settings.store, ref.nonce), transition.spec
+
+    def is_wanted() -> bool:
+        with contextlib.suppress(SteptrainError):  # training goes on through an outage
+            return generations.is_wanted(lifecycle.current(run), ref)
+        return True
+
+    try:
+        return _executor.run(
+            request,
+            spec.project,
+            slots=settings.activity_slots,
+            stall_seconds=spec.limits.stall_seconds,
+            waited_seconds=waited,
+            workers=spec.resources.processes,
+            arithmetic=spec.resources.arithmetic,
+            is_wanted=is_wanted,
+        )
+    except StepDiedError as error:
+        lines = [logs.line("output", line) for line in output.shown_lines(settings.mask(error.printed))]
+        current = lifecycle.current(run)
+        wanted = generations.is_wanted(current, ref)
+        if not wanted:  # so no retry will note it
+            lines.append(logs.line("warning", f"An attempt was lost: {error.message}. The checkpoints stand."))
+        if current is not None and lines:
+            with contextlib.suppress(UnavailableError):
+                logs.write(run, lines)
+        clear_if_deleted(run, ref.id)
+        return StepResult.of_error(error) if wanted else generations.last_result(current, ref)
 
 
 def dry_run(request: EstimateRequest) -> dict[str, Any]:
@@ -89,6 +118,9 @@ def dry_run(request: EstimateRequest) -> dict[str, Any]:
             fresh=True,
             arithmetic=spec.resources.arithmetic,
         )
+    except StepDiedError as error:
+        printed = settings.mask(error.printed)[-MAX_PRINTED:]
+        result = EstimateResult(status="failed", error=Failure.of(error), printed=printed)
     except SteptrainError as error:
         result = StepResult(status="failed", error=Failure.of(error))
     return result.to_json()

@@ -1,24 +1,22 @@
-"""What every process that computes a step needs, local or remote: its environment, and the capture of its output."""
+"""What every process that computes a step needs, local or remote: its environment and its logging."""
 
-import contextlib
 import logging
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 
 from steptrain.steps.arithmetic import PORTABLE_ENVIRONMENT
-from steptrain.system.scratch import new_scratch_folder
 
 _DEFAULTS = {
     # Otherwise glibc maps and unmaps every large activation, which costs a third of a small model's time.
     "MALLOC_MMAP_THRESHOLD_": str(256 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "PYTHONIOENCODING": "utf-8",
+    # Otherwise Python writes to a Windows console with calls that fail once the descriptor is redirected to a file.
+    "PYTHONLEGACYWINDOWSSTDIO": "1",
+    # What Python or C has in a buffer is lost in a crash.
+    "PYTHONUNBUFFERED": "1",
 }
-
-# The most output that is kept between two reads, which are a second apart.
-_MAX_BYTES = 200_000
 
 
 def environment(inherited: Mapping[str, str], arithmetic: str = "native") -> dict[str, str]:
@@ -28,47 +26,10 @@ def environment(inherited: Mapping[str, str], arithmetic: str = "native") -> dic
     return _DEFAULTS | dict(inherited) | required
 
 
-@contextlib.contextmanager
-def captured_output() -> Iterator[Callable[[], str]]:
-    """Capture stdout and stderr for the run's log. Yields a function that returns the lines since its last call.
-
-    The descriptors are redirected, so C code and loader workers are captured too. They go to a file, since a
-    pipe that fills while its reader waits for the GIL would deadlock.
-    """
-    file, lock = new_scratch_folder() / "output", threading.Lock()
-    saved, last_end = os.dup(2), 0
-    with file.open("ab") as sink, file.open("rb") as source:
-
-        def drain() -> str:
-            nonlocal last_end
-            with lock:
-                sys.stderr.flush()
-                start, end = source.tell(), file.stat().st_size
-                data = source.read(min(end - start, _MAX_BYTES))
-                whole = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-                # A line that has not grown since the last read may never be ended.
-                if end == last_end:
-                    whole = data
-                last_end = end
-                if end - start <= _MAX_BYTES:
-                    source.seek(start + len(whole))
-                    return whole.decode(errors="replace")
-                sink.truncate(0)
-                source.seek(0)
-                return f"{whole.decode(errors='replace')}[{end - start - len(whole):,} bytes of output left out]\n"
-
-        for descriptor in (1, 2):
-            os.dup2(sink.fileno(), descriptor)
-        try:
-            yield drain
-        finally:
-            sys.stderr.flush()
-            for descriptor in (1, 2):
-                os.dup2(saved, descriptor)
-            os.close(saved)
-    with contextlib.suppress(OSError):
-        file.unlink()
-        file.parent.rmdir()
+def command(module: str) -> list[str]:
+    """Runs the module's `main`. On Azure the packages are on the worker's sys.path alone, so that is handed on."""
+    boot = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main()"
+    return [sys.executable, "-c", boot, *(os.path.abspath(entry) for entry in sys.path)]  # noqa: PTH100
 
 
 def enable_info_logging() -> None:

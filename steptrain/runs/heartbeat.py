@@ -11,7 +11,8 @@ from steptrain.runs.records import Record, RunFolder
 
 INTERVAL_SECONDS = 1.0
 _SILENCE_SECONDS = 5.0
-_SETTLE_SECONDS = 20
+GRACE_SECONDS = 20.0
+"""How long a step that was told to stop may take over its batch."""
 
 
 class Heartbeat(Record):
@@ -53,7 +54,7 @@ def is_working(run: RunFolder) -> bool:
 
 def wait_for_step(run: RunFolder) -> None:
     """Wait for a step that was told to stop to commit. This saves work, and exactness does not depend on it."""
-    deadline = time.monotonic() + _SETTLE_SECONDS
+    deadline = time.monotonic() + GRACE_SECONDS
     while (beat := read(run)) and beat.alive and time.monotonic() < deadline:
         transition = lifecycle.current(run)
         if transition is None or transition.state == "running":  # someone else has resumed the run meanwhile

@@ -6,8 +6,9 @@ import platform
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Self
 
 import steptrain
@@ -20,6 +21,7 @@ from steptrain.runs.logs import AttemptKind, Event
 from steptrain.runs.records import RunFolder, timestamp
 from steptrain.settings import Settings
 from steptrain.steps import limits
+from steptrain.steps.output import Output, shown_lines
 
 # The share of functionTimeout that is kept for the last batch, the commit and the reply.
 _TIMEOUT_RESERVE = 0.2
@@ -35,8 +37,8 @@ class StepContext:
     """How long the activity had been running when the work began."""
     project: str | None = None
     """The users' code that this process is meant for."""
-    printed: Callable[[], str] = str
-    """Returns what that code has printed since the last call."""
+    output: Output = field(default_factory=Output)
+    """What that code prints."""
     interruption: str | None = None
     """Set from a signal handler or another thread: why the process must stop at the next batch boundary."""
     spoilt: bool = False
@@ -44,6 +46,7 @@ class StepContext:
     missing_kernel: str | None = None
     """Set when the work is repeated because torch has no deterministic kernel for an operation: says which."""
     ticks: int = 0
+    committing: bool = False
     started: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,6 +55,15 @@ class StepContext:
     def tick(self) -> None:
         """Report progress. Without a tick for limits.stall_seconds, the process is killed."""
         self.ticks += 1
+
+    @contextlib.contextmanager
+    def while_committing(self) -> Iterator[None]:
+        """A large checkpoint may take longer than a pause's grace, and the process is not killed for that."""
+        self.committing = True
+        try:
+            yield
+        finally:
+            self.committing = False
 
     @property
     def elapsed_seconds(self) -> float:
@@ -64,6 +76,12 @@ class StepContext:
         return timeout * (1 - _TIMEOUT_RESERVE) - self.waited_seconds - self.elapsed_seconds
 
 
+def clear_if_deleted(run: RunFolder, run_id: str) -> None:
+    """Remove what was written after a delete. Check three times: a disk that is being remounted looks empty too."""
+    if lifecycle.current(run) is None and not catalog.owns_id(run, run_id) and lifecycle.current(run) is None:
+        run.clear()
+
+
 class Trace:
     """An attempt's timeline event. The heartbeat carries it, so that the next attempt can record one that died."""
 
@@ -71,6 +89,7 @@ class Trace:
         # First, so that it is dated before the attempt.
         self.redelivery = logs.new_event("retry", "The host delivered the step again.")
         self._event = logs.new_event(kind)
+        self.id = self._event.id
         self.lost_before = earlier.attempt.lost(earlier.at) if earlier and earlier.working and earlier.attempt else None
         self._furthest, self._repeated = (earlier.furthest_batch, earlier.repeated_batches) if earlier else (0, 0)
         self._environment = earlier.environment if earlier else {}
@@ -135,7 +154,12 @@ class Attempt:
         self._limit_seconds = limits.limit_seconds(self.spec, context.settings)
         if transition.leg is not None and transition.leg.compute_seconds is not None:
             self._limit_seconds = transition.leg.compute_seconds
+        self._in_force_seconds = 0.0
+        """How long the attempt had lasted when it last saw that it was in force."""
+        self._late = False
+        """It was frozen or overtaken while the run ended, so its time since then is not the run's."""
         self._lines: deque[logs.Line] = deque()
+        self._lines_lock = threading.Lock()
         self._muted = False
         self._mentioned: set[str] = set()
         self._store_lock = threading.RLock()
@@ -167,13 +191,11 @@ class Attempt:
                     with contextlib.suppress(SteptrainError):
                         logs.write_event(self.run, event)
                 self._beat(working=False)
-            # Remove what was written after a delete. Check three times: a disk that is being remounted looks empty too.
-            if self.look() is None and not catalog.owns_id(self.run, self.run_id) and self.look() is None:
-                self.run.clear()
+            clear_if_deleted(self.run, self.run_id)
 
     @property
     def compute_seconds(self) -> float:
-        return self._spent_before + self.context.elapsed_seconds
+        return self._spent_before + (self._in_force_seconds if self._late else self.context.elapsed_seconds)
 
     @property
     def in_force(self) -> bool:
@@ -199,8 +221,13 @@ class Attempt:
 
     def look(self) -> Transition | None:
         with self._store_lock:
-            self.current = lifecycle.current(self.run)
-            return self.current
+            seconds, current = self.context.elapsed_seconds, lifecycle.current(self.run)
+            if current is not None and current.number == self.transition.number:
+                self._in_force_seconds = seconds
+            elif current is not None and self.in_force:
+                self._late = self._is_late_for(current)
+            self.current = current
+            return current
 
     def stop_cause(self) -> str | None:
         """Return why the work must stop now, or None. Cheap enough to ask before every batch."""
@@ -213,6 +240,7 @@ class Attempt:
     def end(self, state: lifecycle.State, **details: object) -> None:
         with self._store_lock:
             self.flush()
+            self.look()  # another attempt may have ended the run already
             self.current = lifecycle.end(self.run, self.transition.generation, state, **details)
 
     def follow(self, step: int, standing: Callable[[], Standing], rows: Callable[[], list[Row]] = list) -> None:
@@ -255,12 +283,25 @@ class Attempt:
                 logs.write(self.run, lines)
                 for _ in lines:
                     self._lines.popleft()
+            with self._lines_lock:
+                if not self._lines:
+                    self.context.output.mark_logged()
+
+    def _is_late_for(self, end: Transition) -> bool:
+        """Asked when the attempt first sees an end that it did not bring about."""
+        if (
+            end.state == "completed"
+            or time.time() - datetime.fromisoformat(end.at).timestamp() > heartbeat.GRACE_SECONDS
+        ):
+            return True
+        beat = heartbeat.read(self.run)
+        return beat is not None and beat.attempt is not None and beat.attempt.id != self.trace.id
 
     def _collect_prints(self) -> None:
-        for printed in self.context.settings.mask(self.context.printed()).split("\n"):
-            # Of a progress bar that redraws itself, only the last state is of use.
-            if (shown := printed.rstrip().rpartition("\r")[2]) and not self._muted:
-                self._lines.append(logs.line("output", shown))
+        with self._lines_lock:
+            printed = self.context.settings.mask(self.context.output.drain())
+            if not self._muted:
+                self._lines.extend(logs.line("output", line) for line in shown_lines(printed))
 
     def _watch(self) -> None:
         while not self._over.wait(heartbeat.INTERVAL_SECONDS):
@@ -271,7 +312,7 @@ class Attempt:
                     self.flush()
 
     def _beat(self, *, working: bool) -> None:
-        if self.current is None or self.current.generation != self.transition.generation:
+        if self._late or self.current is None or self.current.generation != self.transition.generation:
             return
         standing = self._standing()
         if self._pace_from and standing.batches_total and standing.position.batch > self._pace_from[1]:

@@ -26,6 +26,8 @@ from steptrain.uploads.chunks import Hash, store_fetch
 
 # In base64 this leaves a message under 1 MiB, the most that every Durable backend takes.
 MAX_INLINE_BYTES = 750_000
+# The characters of output that work without a log returns. This keeps its result well inside a message.
+MAX_PRINTED = 2000
 
 # An error code between a step process and its executor, which repeats the request in a new process.
 NEEDS_NEW_PROCESS = "needs_new_process"

@@ -13,7 +13,6 @@ import os
 import struct
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from torch import distributed
 from steptrain.errors import SettingError, UnavailableError
 from steptrain.spec.schema import ResourcesSpec
 from steptrain.steps.attempt import StepContext
+from steptrain.steps.output import shown_lines
 from steptrain.steps.payloads import StepResult
 from steptrain.training.failures import FailedElsewhere
 
@@ -129,11 +129,9 @@ class Team:
         """Set while a reduction comes next. It takes part in that one, only to vote for an exchange."""
         self.lost: WorkerLostError | None = None
         self._step, self._over = step, self.size == 1
-        self._printed: deque[str] = deque()
+        self._printed = ""
+        """What a follower has yet to send to the leader."""
         self._printed_at = time.monotonic()
-        if step is not None and self.size > 1 and self.rank == 0:
-            own = step.printed
-            step.printed = lambda: self._take_printed() + own()
 
     def needs_sync(self) -> bool:
         """True if the workers should sync after this batch."""
@@ -195,14 +193,17 @@ class Team:
             self.leave_reductions()
         if self.rank > 0:
             self._note_printed(step)
-            message |= {"printed": self._take_printed(), "interruption": step.interruption}
+            message |= {"printed": self._printed, "interruption": step.interruption}
         messages = [json.loads(data) for data in self._gather(json.dumps(message).encode())]
         self._over = any(each.get("over") for each in messages)
-        if self.rank > 0 and self._over:
-            raise WorkFinished
+        if self.rank > 0:
+            self._printed = ""
+            step.output.mark_logged()
+            if self._over:
+                raise WorkFinished
         for rank, each in enumerate(messages[1:], 1) if self.rank == 0 else ():
-            shown = (line.rstrip().rpartition("\r")[2] for line in each["printed"].split("\n"))
-            self._printed.extend(f"[worker {rank}] {line}\n" for line in shown if line)
+            if lines := shown_lines(each["printed"]):
+                step.output.add("".join(f"[worker {rank}] {line}\n" for line in lines))
             step.interruption = step.interruption or each["interruption"]
         for rank, each in enumerate(messages):
             if failure := each.get("failure"):
@@ -234,13 +235,4 @@ class Team:
 
     def _note_printed(self, step: StepContext) -> None:
         self._printed_at = time.monotonic()
-        if text := step.settings.mask(step.printed()):
-            self._printed.append(text)
-
-    def _take_printed(self) -> str:
-        """The heartbeat's thread calls it too."""
-        pieces = []
-        with contextlib.suppress(IndexError):
-            while True:
-                pieces.append(self._printed.popleft())
-        return "".join(pieces)
+        self._printed += step.settings.mask(step.output.drain())

@@ -141,7 +141,7 @@ def test_a_recipe_with_random_augmentation_killed_mid_epoch_ends_with_the_undist
 
     assert (run.result, run.metrics()) == (expected.result, expected.metrics())
     assert re.search(r"starts from checkpoint g1-b(7|14|21|28|35)-", host.log(run.id))
-    assert workers
+    assert len(workers) > 1  # one is the guardian
     until(lambda: all(is_gone(worker.pid) for worker in workers))
 
 

@@ -1,11 +1,14 @@
 """The step process. It takes one request at a time from its parent, and stays warm between them.
 
 Both pipes carry one JSON value to a line. In: `{"kind", "request", "waited_seconds", "project"}` or `{"stop": cause}`.
-Out: `{"progress": true}` as a heartbeat, then `{"result": ..., "reusable": bool}`.
+Out: `{"output": folder}` after any progress, `{"committing": true}` again and again while a checkpoint is being
+written, then `{"result": ..., "reusable": bool}`.
 """
 
 import contextlib
+import faulthandler
 import gc
+import io
 import json
 import os
 import queue
@@ -44,7 +47,9 @@ class Child:
         gc.disable()  # importing makes no garbage, and collecting would take a seventh of the time
         # Imported only now, so that a parent's death during these seconds is seen at once.
         from steptrain.executors import step_process
+        from steptrain.executors.guardian import Guardian
         from steptrain.settings import current_settings
+        from steptrain.steps import output
         from steptrain.steps.attempt import StepContext
         from steptrain.steps.payloads import WORK_KINDS, SpecRequest
         from steptrain.training import workers
@@ -55,20 +60,25 @@ class Child:
         if rendezvous_file := os.environ.pop(RENDEZVOUS_FILE, None):
             workers.join_on_this_machine(rendezvous_file)
         step_process.enable_info_logging()
-        settings = current_settings()
+        settings, guardian = current_settings(), None
         threading.Thread(target=self._send_progress, daemon=True).start()
         while True:
             command, received = self._requests.get()
             request = WORK_KINDS[command["kind"]].model_validate(command["request"])
             waited = command["waited_seconds"] + time.monotonic() - received
             project = command["project"]
+            if project is not None and guardian is None:
+                guardian = Guardian()
             capture = project is not None and (isinstance(request, SpecRequest) or request.run is not None)
-            with step_process.captured_output() if capture else contextlib.nullcontext(str) as printed:
-                context = self._context = StepContext(settings, waited_seconds=waited, project=project, printed=printed)
-                self._reply({"progress": True})
+            with output.captured() if capture else contextlib.nullcontext(output.Output()) as printed:
+                context = self._context = StepContext(settings, waited_seconds=waited, project=project, output=printed)
+                self._report_progress(context)
                 result = entry.execute(context, request)
             self._context = None
             reusable = entry.clean_up(context, result)
+            # They are not ended here, since a library may count on its helper for as long as this process lives.
+            if guardian is not None and guardian.has_leftovers():
+                reusable = False
             self._reply({"result": result.to_json(), "reusable": reusable})
             if not reusable:
                 _exit()
@@ -102,7 +112,13 @@ class Child:
             time.sleep(_PROGRESS_SECONDS)
             if (context := self._context) is not None and (context.started, context.ticks) != seen:
                 seen = (context.started, context.ticks)
-                self._reply({"progress": True})
+                self._report_progress(context)
+            elif context is not None and context.committing:
+                self._reply({"committing": True})
+
+    def _report_progress(self, context: "StepContext") -> None:
+        folder = context.output.folder
+        self._reply({"output": folder and str(folder)})
 
     def _reply(self, message: dict[str, Any]) -> None:
         with self._reply_lock, contextlib.suppress(OSError):  # the parent may be gone
@@ -122,6 +138,8 @@ def _detach_fork(*pipes: BinaryIO) -> None:
         os.dup2(os.open(os.devnull, os.O_RDWR), pipe.fileno(), inheritable=False)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    if isinstance(sys.stderr, io.TextIOWrapper):  # whole lines, so that those of two workers do not mix
+        sys.stderr.reconfigure(line_buffering=True, write_through=False)
 
 
 def main() -> None:
@@ -130,6 +148,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+    faulthandler.enable()  # a segfault prints where it happened
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: _detach_fork(commands, replies))
     Child(commands, replies).serve()

@@ -8,16 +8,18 @@ import queue
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from steptrain.errors import InputError, UnavailableError
 from steptrain.executors import step_process
 from steptrain.executors.local.child import RENDEZVOUS_FILE
+from steptrain.runs import heartbeat
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
+from steptrain.steps import output
 from steptrain.steps.payloads import NEEDS_NEW_PROCESS, WORK_KINDS, StepResult, WorkRequest
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.system.scratch import new_scratch_folder
@@ -25,11 +27,16 @@ from steptrain.system.scratch import new_scratch_folder
 IDLE_SECONDS = 120
 _START_SECONDS = 300
 _SHUTDOWN_SECONDS = 20
+_KILL_SECONDS = 2
 # The least memory that a process takes once it has imported torch, beyond the pages that it shares.
 _WORKER_BYTES = 200 * 2**20
 
-# On Azure the packages are on the worker's sys.path and not in site-packages, so the child is handed it.
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from steptrain.executors.local.child import main; main()"
+
+class StepDiedError(UnavailableError):
+    def __init__(self, message: str, printed: str) -> None:
+        super().__init__(message)
+        self.printed = printed
+        """What users' code had printed that is not in the run's log. Secrets are not masked yet."""
 
 
 class StepProcess:
@@ -44,6 +51,8 @@ class StepProcess:
         self._warm = False
         self._replies: queue.SimpleQueue[tuple[int, dict[str, Any] | None]] = queue.SimpleQueue()
         self._children: list[subprocess.Popen[bytes]] = []
+        self._progress: dict[int, dict[str, Any]] = {}
+        """Each worker's last report."""
         self._rendezvous = new_scratch_folder() if workers > 1 else None
         try:
             for rank in range(workers):
@@ -57,31 +66,27 @@ class StepProcess:
         return all(child.poll() is None for child in self._children)
 
     def run(
-        self, request: WorkRequest, project: str | None, stall_seconds: float, waited_seconds: float = 0
+        self,
+        request: WorkRequest,
+        project: str | None,
+        stall_seconds: float,
+        waited_seconds: float = 0,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> tuple[dict[str, Any], bool]:
         """Return the result, and whether the process can take another request."""
-        self.project = project
+        self.project, self._progress = project, {}
         kind = next(name for name, known in WORK_KINDS.items() if isinstance(request, known))
         self._send({"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project})
         answers: dict[int, dict[str, Any]] = {}
         while len(answers) < self.workers:
-            timeout = stall_seconds if self._warm else max(stall_seconds, _START_SECONDS)
-            try:
-                rank, reply = self._replies.get(timeout=min(timeout, threading.TIMEOUT_MAX))
-            except queue.Empty:
-                self._kill()
-                raise UnavailableError(
-                    f"the step process made no progress for {timeout:g} s (limits.stall_seconds) and was killed"
-                ) from None
+            limit = stall_seconds if self._warm else max(stall_seconds, _START_SECONDS)
+            rank, reply = self._next_reply(limit, is_wanted)
             if reply is not None:
                 self._warm = True
-                if "result" in reply:
-                    answers[rank] = reply
+                (answers if "result" in reply else self._progress)[rank] = reply
             elif rank not in answers:
-                reason = _describe_exit(self._children[rank].wait())
-                self._kill()
                 which = f"of worker {rank} " if self.workers > 1 else ""
-                raise UnavailableError(f"the step process {which}{reason}")
+                raise self._abort(f"the step process {which}{_describe_exit(self._children[rank].wait())}")
         return answers[0]["result"], all(each["reusable"] for each in answers.values())
 
     def stop(self) -> None:
@@ -93,6 +98,36 @@ class StepProcess:
             for child in self._children:
                 child.wait(max(0, deadline - time.monotonic()))
 
+    def _next_reply(self, stall_seconds: float, is_wanted: Callable[[], bool]) -> tuple[int, dict[str, Any] | None]:
+        """Wait for progress. The run is watched from here, since code that hangs may hold the child's GIL."""
+        began = wanted_at = time.monotonic()
+        while True:
+            committing = False
+            with contextlib.suppress(queue.Empty):
+                rank, reply = self._replies.get(timeout=min(stall_seconds, heartbeat.INTERVAL_SECONDS))
+                if not (committing := reply == {"committing": True}):
+                    return rank, reply
+            now = time.monotonic()
+            if now - began >= stall_seconds:
+                raise self._abort(
+                    f"the step process made no progress for {stall_seconds:g} s (limits.stall_seconds) and was killed"
+                )
+            if committing or is_wanted():
+                wanted_at = now
+            elif now - wanted_at >= heartbeat.GRACE_SECONDS and self._replies.empty():
+                raise self._abort(f"the step process did not stop within {heartbeat.GRACE_SECONDS:g} s and was killed")
+
+    def _abort(self, message: str) -> StepDiedError:
+        """Kill all workers, and collect their last output."""
+        self._kill()
+        self.wait(time.monotonic() + _KILL_SECONDS)
+        lines = []
+        for rank, report in sorted(self._progress.items()):
+            if report["output"]:
+                printed = output.unlogged(Path(report["output"]))
+                lines += [f"[worker {rank}] {line}" if rank else line for line in output.shown_lines(printed)]
+        return StepDiedError(message, "\n".join(lines))
+
     def _start(self, rank: int) -> None:
         environment = dict(self._environment)
         if self._rendezvous is not None:
@@ -101,7 +136,7 @@ class StepProcess:
             environment[RENDEZVOUS_FILE] = str(self._rendezvous / "rendezvous")
         # In a group of its own, so that Ctrl-C reaches only the host, which decides what it means.
         child = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *(os.path.abspath(entry) for entry in sys.path)],  # noqa: PTH100
+            step_process.command("steptrain.executors.local.child"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
@@ -155,14 +190,18 @@ class ProcessExecutor:
         fresh: bool = False,
         workers: int = 1,
         arithmetic: str = "native",
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> StepResult:
-        """Run the request, in a new process if `fresh`. Raise UnavailableError if the process dies or stalls."""
+        """Run the request, in a new process if `fresh`.
+
+        Raise StepDiedError if the process dies, stalls, or hangs once the work is no longer wanted.
+        """
         _check_memory(workers)
         while True:
             single_use = project in self._single_use
             process, reusable = self._acquire(project, slots, fresh or single_use, workers, arithmetic), False
             try:
-                answer, reusable = process.run(request, project, stall_seconds, waited_seconds)
+                answer, reusable = process.run(request, project, stall_seconds, waited_seconds, is_wanted)
                 result: StepResult = request.result_type.model_validate(answer)
                 if single_use or result.error is None or result.error.code != NEEDS_NEW_PROCESS:
                     return result
@@ -235,6 +274,6 @@ def _check_memory(workers: int) -> None:
 
 def _describe_exit(exit_code: int) -> str:
     if exit_code >= 0:
-        return f"exited with code {exit_code}; the host's log may say why"
+        return f"exited with code {exit_code}; the run's log or the host's may say why"
     name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
     return f"was killed by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")

@@ -6,18 +6,20 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from steptrain.errors import SettingError, SteptrainError, UnavailableError
 from steptrain.executors import step_process
+from steptrain.executors.guardian import Guardian
 from steptrain.executors.remote import package
 from steptrain.executors.remote.refusals import refusal
 from steptrain.runs import lifecycle
 from steptrain.runs.records import RunFolder
 from steptrain.settings import Settings, current_settings
 from steptrain.spec import Spec
-from steptrain.steps import tickets
+from steptrain.steps import output, tickets
 from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest, TrainResult
 from steptrain.steps.tickets import Ticket
@@ -52,6 +54,15 @@ def _settings() -> Settings:
     return current_settings()
 
 
+@contextlib.contextmanager
+def _guarded_output() -> Iterator[output.Output]:
+    """Capture the output. After a crash its end goes to the job's own, which the host copies to the run's log."""
+    with contextlib.closing(Guardian()) as guardian, output.captured() as printed:
+        assert printed.folder is not None
+        guardian.print_after_crash(printed.folder)
+        yield printed
+
+
 class _Worker:
     def __init__(self, settings: Settings, run: RunFolder, ticket: Ticket, spec: Spec, rank: int) -> None:
         self._settings, self._run, self._ticket, self._spec, self._rank = settings, run, ticket, spec, rank
@@ -78,9 +89,9 @@ class _Worker:
 
         project = self._spec.project
         step_process.enable_info_logging()
-        with step_process.captured_output() if project else contextlib.nullcontext(str) as printed:
+        with _guarded_output() if project else contextlib.nullcontext(output.Output()) as printed:
             context = StepContext(
-                self._settings, waited_seconds=time.time() - self._started_at, project=project, printed=printed
+                self._settings, waited_seconds=time.time() - self._started_at, project=project, output=printed
             )
             finished = threading.Event()
             if self._rank == 0:

@@ -62,9 +62,10 @@ class Committer:
         self._context.tick()
 
         def write() -> None:
-            self._attempt.look()
-            if self._attempt.counts:
-                self._write(capture, standing, self._books_after(rows, standing, ends_step), kind, cause, note)
+            with self._context.while_committing():
+                self._attempt.look()
+                if self._attempt.counts:
+                    self._write(capture, standing, self._books_after(rows, standing, ends_step), kind, cause, note)
             self.seconds = self._context.clock() - self.began_at
 
         self._writing = self._writer.submit(write)

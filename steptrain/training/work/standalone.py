@@ -10,7 +10,7 @@ from steptrain.spec import Spec
 from steptrain.spec.changes import check_continuable
 from steptrain.steps import payloads
 from steptrain.steps.attempt import StepContext
-from steptrain.steps.payloads import State, StepResult, TrainRequest, TrainResult
+from steptrain.steps.payloads import MAX_PRINTED, State, StepResult, TrainRequest, TrainResult
 from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
 from steptrain.training.failures import judge
@@ -18,9 +18,6 @@ from steptrain.training.loop import Loop
 from steptrain.training.runtime import Runtime
 from steptrain.training.work import evaluation
 from steptrain.uploads.chunks import hold
-
-# This keeps a result well inside a message.
-_MAX_PRINTED = 2000
 
 Result = TypeVar("Result", bound=StepResult)
 
@@ -122,4 +119,4 @@ def without_a_log(context: StepContext, kind: type[Result], work: Callable[[], R
         result = work()
     except (Exception, SystemExit) as error:
         result = kind.model_validate(judge(error, None, mask)[0].to_json())
-    return result.model_copy(update={"printed": mask(context.printed())[-_MAX_PRINTED:]})
+    return result.model_copy(update={"printed": mask(context.output.drain())[-MAX_PRINTED:]})

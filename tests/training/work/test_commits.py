@@ -273,7 +273,7 @@ def test_a_step_that_is_overtaken_by_its_duplicate_is_harmless(store, folder):
 
 
 def test_what_an_older_generation_commits_late_is_ignored(store, folder, monkeypatch):
-    monkeypatch.setattr("steptrain.runs.heartbeat._SETTLE_SECONDS", 0)
+    monkeypatch.setattr("steptrain.runs.heartbeat.GRACE_SECONDS", 0)
     faster = {"optimizer": {"lr": 0.05}}
     rig = Rig(store, CUT)
     assert overtake(rig, lambda: rig.resume(faster))["result"] == {"status": "superseded"}

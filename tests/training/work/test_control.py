@@ -6,8 +6,8 @@ import pytest
 
 from steptrain.control import verbs
 from steptrain.errors import ConflictError, InputError, NotFoundError
-from steptrain.runs import lifecycle
-from steptrain.steps.attempt import StepContext
+from steptrain.runs import heartbeat, lifecycle
+from steptrain.steps.attempt import Attempt, StepContext
 from tests.support.rig import Killed, Rig, raising, troubled
 
 
@@ -187,3 +187,18 @@ def test_the_hosts_ceiling_bounds_every_run(folder, hourly):
     rig = Rig(folder, {}, hourly, max_compute_hours=2)
     assert rig.drive() == {"status": "paused"}
     assert rig.view().progress.batches_done == 2
+
+
+@pytest.mark.parametrize("end", ["completed by another", "paused in another", "cancelled long ago"])
+def test_a_step_that_wakes_after_the_runs_end_leaves_its_compute_time_alone(folder, monkeypatch, end):
+    monkeypatch.setattr(heartbeat, "INTERVAL_SECONDS", 3600)
+    rig, now = Rig(folder), [0.0]
+    with Attempt(StepContext(rig.settings, lambda: now[0]), rig.record.id, rig.run, rig.now) as sleeper:
+        if end == "cancelled long ago":
+            lifecycle.end(rig.run, 1, "cancelled", at="2020-01-01T00:00:00.000000Z")
+        else:
+            rig.recipe = troubled({7: lambda *_: rig.pause()} if end == "paused in another" else {})
+            rig.drive()
+        before, now[0] = (rig.view().progress, heartbeat.read(rig.run)), 7200
+    assert (rig.view().progress, heartbeat.read(rig.run)) == before
+    assert sleeper.compute_seconds == 0, "which a late checkpoint would hold"
