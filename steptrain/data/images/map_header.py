@@ -18,7 +18,7 @@ _ROW_NUMBER_HEADING = re.compile(r"|#|unnamed: \d+|index", re.I)
 _BOOKKEEPING_HEADING = re.compile(r"k?fold|split|subset|usage|is_valid|width|height", re.I)
 _MAX_LINES_ABOVE = 10
 _SAMPLED_LINES = 200
-# A few rows may have no class or two, which is then reported.
+# A few rows may have no class, two, or a bad cell, which is then reported.
 _MIN_ONE_HOT_SHARE = 0.9
 
 
@@ -65,7 +65,8 @@ class Header:
 
     def flag_columns(self, image: int | None) -> list[int]:
         """Return the columns that hold only 0 and 1, if there are several."""
-        flags = [column for column in self.label_candidates(image) if None not in map(flag, self._cells(column))]
+        read = {column: [*map(flag, self._cells(column))] for column in self.label_candidates(image)}
+        flags = [column for column, cells in read.items() if cells.count(None) <= (1 - _MIN_ONE_HOT_SHARE) * len(cells)]
         return flags if len(flags) > 1 else []
 
     def one_hot_columns(self, image: int | None) -> list[int]:

@@ -77,7 +77,9 @@ class Locator:
             for name in sorted(name for names in self._listing(folder).values() for name in names):
                 if has_image_suffix(name):
                     stems.setdefault(_folded(name.rpartition(".")[0]), []).append(name)
-        names = self._stems[folder].get(_folded(stem), [])
+        stems = self._stems[folder]
+        # pandas writes the id 7 as 7.0 once its column has had a missing value.
+        names = stems.get(_folded(stem)) or stems.get(stem.removesuffix(".0"), [])
         exact = [name for name in names if name.rpartition(".")[0] == stem]
         return [folder + os.sep + name for name in exact or names]
 

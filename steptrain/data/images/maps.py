@@ -10,19 +10,22 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from steptrain.data.cells import whole_number
 from steptrain.data.images.decoding import has_image_suffix
 from steptrain.data.images.extras import names_extras
 from steptrain.data.images.label_files import LabelFile, find_maps
 from steptrain.data.images.map_header import Header, find_header, sample_lines
 from steptrain.data.images.map_lines import LineParser, Locator, count_found, locators_around, named_image, trimmed
 from steptrain.data.images.photos import Photo, Photos, walk
-from steptrain.data.names import Shortlist, abridged, plural, quoted, split_of
+from steptrain.data.names import Shortlist, abridged, is_missing, plural, quoted, split_of
 from steptrain.data.options import PackOptions
 from steptrain.data.source import MULTI_LABEL_ADVICE, DataProblem
 from steptrain.data.text import candidate_encodings, read_lines
 from steptrain.errors import DataError
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
+# As numpy.savetxt writes it. Without the sign, 1e5 may be a code.
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")
 
 
 def open_maps(files: list[LabelFile], options: PackOptions, folder: Path | None) -> Photos:
@@ -86,7 +89,9 @@ def _read_map(
             else:
                 last_title = f'line {number}, "{content[:80]}"'
                 if len(warnings) < 20:
-                    warnings.append(f'{place} names no image, and was taken for a title: "{content[:80]}".')
+                    is_below_header = header is not None and header.line in lines[: number - 1]
+                    outcome = "is left out" if is_below_header else "was taken for a title"
+                    warnings.append(f'{place} names no image, and {outcome}: "{content[:80]}".')
         elif locator.by_id and len(images := locator.images_called(entry.written)) > 1:
             names = " or ".join(Path(image).name for image in images)
             found.append(DataProblem(f'{place}: "{entry.written}" could be {names}. Keep one, or write the suffixes'))
@@ -159,12 +164,25 @@ def _column_advice(header: Header | None) -> str:
 
 
 def _with_plain_integers(found: list[Photo | DataProblem]) -> list[Photo | DataProblem]:
-    """Read 3.0 as 3 if all labels are whole. pandas writes floats once a column has had a missing value."""
+    """Read 3.0 as 3 if all labels are whole or missing. pandas writes floats once a column has had a missing value."""
     labels = {photo.label for photo in found if isinstance(photo, Photo)}
-    plain = {label: match[1] for label in labels if (match := _WHOLE_NUMBER.fullmatch(label))}
-    if len(plain) < len(labels) or labels == set(plain.values()):
+    plain = {label: number for label in labels if (number := _plain_integer(label))}
+    missing = {label for label in labels if is_missing(label)} if len(plain) > 1 else set()
+    if len(plain) + len(missing) < len(labels) or labels == set(plain.values()):
         return found
-    return [replace(photo, label=plain[photo.label]) if isinstance(photo, Photo) else photo for photo in found]
+
+    def converted(photo: Photo) -> Photo | DataProblem:
+        if photo.label in missing:
+            return DataProblem(f'{photo.origin} has "{photo.label}" for a label. If that is a class, rename it')
+        return replace(photo, label=plain[photo.label])
+
+    return [converted(photo) if isinstance(photo, Photo) else photo for photo in found]
+
+
+def _plain_integer(label: str) -> str | None:
+    if _EXPONENT.fullmatch(label) and (number := whole_number(label, ".")) is not None:
+        return str(number)
+    return match[1] if (match := _WHOLE_NUMBER.fullmatch(label)) else None
 
 
 def _without_contradictions(found: list[Photo | DataProblem]) -> list[Photo | DataProblem]:

@@ -33,6 +33,7 @@ def right(tmp_path_factory):
         ("images", "train.csv", "image_id,label,fold", "{n},{kind},{odd}"),
         ("images", "train.csv", ",fold,id,breed", "{back},{odd},{n},{kind}"),
         ("images", "train.csv", "id_code,grade", "{n},{kind}"),
+        ("images", "train.csv", "id,label\ngone,cat", "{n}.0,{kind}"),
         ("images", "train.csv", "image,cat,dog,eel", "{n},{hot}"),
         ("images", "train.txt", "Image Id", "{n}.png {kind}"),
         ("images", "images/labels.csv", "Bild;Art", "{n}.png;{kind}"),
@@ -79,6 +80,20 @@ def test_several_labels_for_an_image_are_called_multi_label(tmp_path, header, ro
     write(fill(tmp_path, {"images": COUNT}) / "trainmap.txt", header, row)
     with pytest.raises(DataError, match=r"multi-label.*Recipe"):
         Packed(tmp_path)
+
+
+def test_numbers_are_labels_in_any_spelling_and_a_missing_one_is_no_class(tmp_path):
+    (fill(tmp_path, {"images": 3}) / "train.csv").write_text("0.png,0.00e+00\n1.png,1.0E+01\n2.png,NaN\n")
+    with pytest.raises(DataError, match=r'line 3: "2\.png" has "NaN" for a label'):
+        Packed(tmp_path)
+    assert Packed(tmp_path, skip_bad=True).form.classes == [0, 10]
+
+
+def test_a_bad_cell_among_one_hot_labels_spoils_only_its_row(tmp_path):
+    write(fill(tmp_path, {"images": 13}) / "train.csv", "id,cat,dog,eel\n12,yes?,0,0", "{n},{hot}", range(12))
+    packed = Packed(tmp_path, skip_bad=True)
+    assert packed.totals == [4, 4, 4]
+    assert 'line 2: "12" has no label' in packed.warnings
 
 
 def test_a_column_of_splits_is_named(tmp_path):
