@@ -23,11 +23,11 @@ DOOMED = QUICK | {"data": "mnist"}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=90, interval_seconds=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        time.sleep(interval_seconds)
     return value
 
 
