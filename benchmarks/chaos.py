@@ -14,7 +14,7 @@ import threading
 import time
 import zlib
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -141,7 +141,10 @@ def main() -> None:
                     chaos.wreak(server, count, seed, spec, expected[kind], partial(totals.update, name))
 
         with ThreadPoolExecutor(len(stores)) as pool:
-            list(pool.map(wreak_on, stores, split(options.kills, [1, 1])))
+            for lane in as_completed(map(partial(pool.submit, wreak_on), stores, split(options.kills, [1, 1]))):
+                if error := lane.exception():
+                    print(f"FAULT: the kills on one store have stopped: {error!r}", flush=True)
+                    raise error
 
     for name, report in sorted(totals.reports.items()):
         print(f"{name}: {describe([report])}")

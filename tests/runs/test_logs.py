@@ -189,7 +189,43 @@ def test_a_follower_gets_each_line_of_racing_writers_once_and_in_their_order(sto
     assert sorted(read, key=lambda message: message[0]) == [f"{who} {number}" for who in "abcd" for number in range(8)]
 
 
-@pytest.mark.parametrize("spoil", [lambda store, key: store.delete(key), lambda store, key: store.write(key, b"{")])
+each_damage = pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda store, key: store.delete(key),
+        lambda store, key: store.write(key, b""),
+        lambda store, key: store.write(key, store.read(key)[:-20]),
+    ],
+    ids=["missing", "empty", "cut short"],
+)
+
+
+@each_damage
+def test_whichever_record_is_lost_the_other_lines_and_events_survive(folder, spoil):
+    run, events = Rig(folder).run, [logs.new_event(kind) for kind in ("step", "retry", "step", "retry")]
+    for message, event in zip("ab", events[:2], strict=True):
+        write_as_first_release(run, message)
+        write_event_as_first_release(run, event)
+    for message, event in zip("cd", events[2:], strict=True):
+        write(run, message)
+        logs.write_event(run, event)
+    cursors = logs.read(run).cursor, timeline.read(run).cursor
+    keys = [
+        each.key for name in ("logs", "log", "events", "timeline") for each in folder.entries(f"{run.prefix}{name}/")
+    ]
+    assert len(keys) == 8
+
+    for key in keys:
+        whole = folder.read(key)
+        spoil(folder, key)
+        shown = [event for event in timeline.read(run).events if event in events]
+        for pages in forwards(run), backwards(run):
+            assert len(shown) + len(set(messages(pages)) & set("abcd")) == 7
+        assert logs.read(run, cursors[0]).logs == timeline.read(run, cursors[1]).events == []
+        folder.write(key, whole)
+
+
+@each_damage
 def test_a_lost_chunk_is_reported_and_hides_nothing_else(run, spoil):
     for message in "abc":
         write(run, message)
