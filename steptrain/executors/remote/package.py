@@ -18,6 +18,7 @@ REQUIREMENTS = [
     "azure-identity>=1.19",
     "azure-storage-blob>=12.28",
     "charset-normalizer>=3.4",
+    "cloudpickle>=3",
     "filelock>=3.16",
     "numpy>=1.26",
     "packaging>=24",

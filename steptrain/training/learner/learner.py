@@ -9,7 +9,7 @@ from steptrain.errors import InputError
 from steptrain.training import fingerprints, seeds
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import DivergedError
-from steptrain.training.learner import fine_tuning
+from steptrain.training.learner import fine_tuning, spawning
 from steptrain.training.learner.optimizers import Optimizers
 from steptrain.training.learner.replica import LayoutAbandoned, Replica, check_replicable
 from steptrain.training.learner.schedules import Schedules
@@ -18,7 +18,7 @@ from steptrain.training.learner.undo import Undo
 from steptrain.training.recipes import guards
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
-from steptrain.training.samples.batches import Batches, Batching, MicroBatches
+from steptrain.training.samples.batches import Batches, Batching, MicroBatches, in_workers
 from steptrain.training.samples.preprocessing import Preprocessed
 from steptrain.training.speed.layout import Choice
 from steptrain.uploads.bundles import WEIGHTS_FILE
@@ -89,7 +89,11 @@ class Learner(Scorer):
             raise InputError(f"the training data has shrunk to {len(train):,} samples since the checkpoint")
         position = seed, cursor.epoch, cursor.batch, self.team.place
         batches = Batches(train, order, self.batching, self._micro_batching, self.loose.generators, *position)
-        return batches.load(self.device, self.spec.data.loader_workers)
+        if not (workers := self.spec.data.loader_workers) or not batches.suits_workers:
+            return batches.load(self.device)
+        if spawning.is_needed():
+            return spawning.load(batches, self.recipe, workers)
+        return in_workers(batches, self.device, workers)
 
     def enter_train_mode(self) -> None:
         self.model.train()

@@ -17,7 +17,7 @@ from steptrain.training import codec, seeds
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
-_GLOBAL = (torch.default_generator, vars(random)["_inst"], vars(np.random.mtrand)["_rand"])
+GLOBAL_GENERATORS = (torch.default_generator, vars(random)["_inst"], vars(np.random.mtrand)["_rand"])
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 # Seeding one takes about 15 microseconds, twice in each batch. Any more are saved with their state instead.
 _MAX_SEEDED = 200
@@ -58,7 +58,7 @@ class Generators:
 
 def is_global(value: object) -> bool:
     """True also for one that has no state."""
-    return any(value is each for each in _GLOBAL) or type(value) is random.SystemRandom
+    return any(value is each for each in GLOBAL_GENERATORS) or type(value) is random.SystemRandom
 
 
 def state_of(generator: Any) -> tuple[str, Any]:

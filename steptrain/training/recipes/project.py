@@ -20,6 +20,8 @@ from steptrain.training import seeds
 from steptrain.training.recipes import imports
 from steptrain.training.recipes.context import RecipeContext
 
+_STAND_IN_NAME = "steptrain_project"
+
 
 def check_requirements(lines: list[str]) -> None:
     problems, wanted = [], []
@@ -60,14 +62,35 @@ def entered(context: RecipeContext) -> Iterator[None]:
     imports.begin(folder)
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.chdir(folder))
-        stack.enter_context(imports.watched(folder, context.import_listeners, isolating=context.keeps_loose_state))
-        if context.keeps_loose_state:
-            stack.enter_context(seeds.derived_entropy())
+        stack.enter_context(_repeatable(context, folder))
         sys.path[:0], sys.argv[1:] = _import_path(context, folder), []
         try:
             yield
         finally:
             sys.path[:], sys.argv[:] = path, arguments
+
+
+@contextlib.contextmanager
+def joined(context: RecipeContext, folder: Path, files: dict[str, str | None]) -> Iterator[None]:
+    """For a spawned child, which has the step's folder and import path: import the step's modules, by name."""
+    with _repeatable(context, folder):
+        for name, file in reversed(files.items()):  # a module comes after those that it imports
+            with imports.isolated(own=True):
+                if file is not None and name.startswith(_STAND_IN_NAME):
+                    _import(folder, Path(file))
+                else:
+                    importlib.import_module(name)
+        yield
+
+
+@contextlib.contextmanager
+def _repeatable(context: RecipeContext, folder: Path) -> Iterator[None]:
+    seeded = context.keeps_loose_state
+    with (
+        imports.watched(folder, context.import_listeners, isolating=seeded),
+        seeds.derived_entropy() if seeded else contextlib.nullcontext(),
+    ):
+        yield
 
 
 def import_own(context: RecipeContext, names: list[str]) -> None:
@@ -147,7 +170,7 @@ def _import(folder: Path, file: Path) -> ModuleType:
     if file.suffix == ".py" and all(part.isidentifier() for part in parts) and _found_in(folder, parts[0]):
         return importlib.import_module(".".join(parts))
     # Its name cannot be imported, as with `my-net.py`, or is taken, as with `code.py`.
-    name = "_".join(("steptrain_project", *parts)).replace(".", "_")
+    name = "_".join((_STAND_IN_NAME, *parts)).replace(".", "_")
     if getattr(sys.modules.get(name), "__file__", None) != str(file):
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None and spec.loader is not None

@@ -71,16 +71,16 @@ class Batches(Dataset[MicroBatches]):
     def __getitem__(self, index: int) -> MicroBatches:
         return self._fetch(index, CPU)
 
-    def load(self, device: torch.device, loader_workers: int) -> Iterator[MicroBatches]:
+    @property
+    def suits_workers(self) -> bool:
         """Loader workers help only with a user's own data set. Ours are cut from tensors faster than they are sent."""
         source = self.samples
         while isinstance(source, Subset):
             source = source.source
-        if not loader_workers or not isinstance(source, DatasetSamples):
-            yield from (self._fetch(index, device) for index in range(len(self)))
-            return
-        for parts in DataLoader(self, None, num_workers=loader_workers, collate_fn=_unchanged):
-            yield [(to_device(part, device), size) for part, size in parts]
+        return isinstance(source, DatasetSamples)
+
+    def load(self, device: torch.device) -> Iterator[MicroBatches]:
+        return (self._fetch(index, device) for index in range(len(self)))
 
     def _fetch(self, index: int, device: torch.device) -> MicroBatches:
         start = index * self.batching.size
@@ -88,6 +88,11 @@ class Batches(Dataset[MicroBatches]):
         self.generators.reseed(self.seed, "fetch", self.epoch, self.first_batch + index, self.place.rank)
         indices = self.batching.share(indices, self.place.rank, self.place.size)
         return [(self.samples.fetch(part, device), len(part)) for part in self.micro_batching.split(indices)]
+
+
+def in_workers(batches: Dataset[MicroBatches], device: torch.device, loader_workers: int) -> Iterator[MicroBatches]:
+    for parts in DataLoader(batches, None, num_workers=loader_workers, collate_fn=_unchanged):
+        yield [(to_device(part, device), size) for part, size in parts]
 
 
 def _unchanged(parts: Any) -> Any:

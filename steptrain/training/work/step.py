@@ -41,6 +41,7 @@ class Step(Driver):
         self._start, self._epoch = self._loop.cursor.position, self._loop.cursor.epoch
         self._deadline = self._context.clock() + (self._spec.step.seconds or math.inf)
         self._stop_cause: str | None = None
+        self._warnings_reported = 0
 
     def run(self) -> TrainResult:
         with contextlib.closing(self._loop), contextlib.closing(self._commits):
@@ -106,15 +107,17 @@ class Step(Driver):
             self._commit("breakpoint", cause=self._stop_cause, ends_step=not self._attempt.in_force)
 
     def _commit(self, kind: Kind, *, cause: str | None = None, ends_step: bool = False) -> None:
-        warnings = self._loop.learner.context.warnings
-        known = len(warnings)
         self._team.order("gather")
         self._loop.learner.replica.gather()
         self._commits.begin(kind, cause=cause, ends_step=ends_step)
         self._witnessing.after_commit()
-        for warning in warnings[known:]:
-            self._attempt.warn(warning)
+        self._report_warnings()
         self._report_loose_state()
+
+    def _report_warnings(self) -> None:
+        for warning in self._loop.learner.context.warnings[self._warnings_reported :]:
+            self._attempt.warn(self._context.settings.mask(warning))
+            self._warnings_reported += 1
 
     def _report_loose_state(self) -> None:
         learner, attempt = self._loop.learner, self._attempt
@@ -170,8 +173,7 @@ class Step(Driver):
             attempt.warn(change)
         if self._spec.checkpoint.inline_limit_bytes > MAX_INLINE_BYTES:
             attempt.warn(f"checkpoint.inline_limit_bytes acts as {MAX_INLINE_BYTES:,}, the most that fits a message.")
-        for warning in learner.context.warnings:
-            attempt.warn(warning)
+        self._report_warnings()
         if learner.new_head is not None:
             attempt.log("info", f"The weights are loaded, but for a new head: {learner.new_head}.")
         attempt.follow(len(self._commits.books.steps) + 1, self._loop.metrics.standing, self._commits.recent_rows)
