@@ -70,7 +70,7 @@ def undisturbed(server, spec):
 def wreak(server, kills, seed, spec=BUILT_IN, expected=None, on_progress=lambda _report: None):
     """Run the spec again and again until that many kills are made.
 
-    One kill in six comes at any time, a step's start-up included. The rest come once a step is at work.
+    One kill in six comes at any time, a step's start-up included. The rest come once the run has trained further.
     """
     chance, report = random.Random(seed), Report()
     expected = expected or undisturbed(server, spec)
@@ -114,11 +114,11 @@ def _await_moment(server, run_id, chance):
     if chance.random() < 1 / 6:
         time.sleep(chance.uniform(0, 4))
     else:
-        spent = server.show(run_id)["progress"]["compute_seconds"]
+        done = server.show(run_id)["progress"]["batches_done"]
 
         def has_moved_on():
             run = server.show(run_id)
-            return run["progress"]["compute_seconds"] > spent or run["status"] in ENDED
+            return run["progress"]["batches_done"] > done or run["status"] in ENDED
 
         until(has_moved_on, 200, interval_seconds=0.25)
         time.sleep(chance.uniform(0, 0.35))
