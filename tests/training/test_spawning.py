@@ -1,10 +1,13 @@
 """Loader workers that are spawned, as on macOS and Windows, give the weights of forked ones."""
 
 import multiprocessing
+from unittest import mock
 
 import pytest
 
+from steptrain.training.learner import spawning
 from tests.support.project_rig import UNCUT, ProcessRig, ProjectRig
+from tests.training.adapters.test_determined_trials import BASE as TRIAL
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("frozen_heap")]
 
@@ -74,6 +77,12 @@ class Mine(Base):
 """
 
 
+def spawn(monkeypatch):
+    monkeypatch.setattr(
+        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
+    )
+
+
 def test_ordinary_code_gives_the_same_weights_when_spawned(process_store):
     forked = ProjectRig(process_store, ORDINARY.replace("multiprocessing.set", "# "), WORKERS, helper=HELPER)
     spawned = ProcessRig(process_store, ORDINARY, WORKERS, helper=HELPER)
@@ -92,9 +101,19 @@ def test_ordinary_code_gives_the_same_weights_when_spawned(process_store):
 def test_a_data_set_that_cannot_be_spawned_is_fetched_by_the_step(folder, monkeypatch, trouble, reason):
     source = STUBBORN.replace("TROUBLE", trouble)
     expected = ProjectRig(folder, source, WORKERS).hash()
-    monkeypatch.setattr(
-        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
-    )
+    spawn(monkeypatch)
     rig = ProjectRig(folder, source, WORKERS)
     assert rig.hash() == expected
     assert sum(reason in warning for warning in rig.view().warnings) == 1
+
+
+def test_a_determined_trials_workers_can_import_determined(folder, monkeypatch):
+    source = TRIAL.replace("shuffle=True", "shuffle=True, num_workers=1").replace('"accuracy"', '"loss"')
+    recipe = {"name": "train.py:Plain", "args": {"lr": 0.01, "global_batch_size": 8}}
+    spec = {"epochs": 1, "recipe": recipe, "determined": {}, "resources": {"threads": 2}}
+    expected = ProjectRig(folder, source, spec).hash()
+    spawn(monkeypatch)
+    monkeypatch.setattr(spawning, "load", load := mock.Mock(wraps=spawning.load))
+    rig = ProjectRig(folder, source, spec)
+    assert rig.hash() == expected
+    assert load.called and "loader_workers" not in rig.log()

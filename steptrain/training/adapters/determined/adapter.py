@@ -86,7 +86,7 @@ class TrialRecipe(Recipe):
     def _effective_spec(self) -> Spec:
         """The loaders' own batch sizes hold, whatever the config says."""
         spec, train = self._recipe_context.spec, self._train
-        # Only a forked worker can import `determined`, and trials side by side leave no core for one.
+        # Only forked workers are quick to start in each epoch, and trials side by side leave no core for one.
         workers = min(train.num_workers, 64) if sys.platform == "linux" and spec.resources.threads != 1 else 0
         reading = spec.data.model_copy(update={"drop_last": train.drop_last, "loader_workers": workers})
         return spec.model_copy(update={"batch_size": train.batch_size, "data": reading})
