@@ -50,7 +50,7 @@ def train_wave(context: df.DurableOrchestrationContext, wave: list[Json]) -> Gen
     calls = [context.call_sub_orchestrator(training.NAME, trial, trial["run"]["id"]) for trial in wave]
     outputs = yield context.task_all(calls)
     return [
-        {"run": trial["run"], "message": output["message"]}
+        {"run": trial["run"], "message": output["message"], "code": output.get("code")}
         for trial, output in zip(wave, outputs, strict=True)
         if output.get("status") == "failed"
     ]

@@ -18,6 +18,14 @@ MAX_BACKOFF_SECONDS = 60
 blueprint = df.Blueprint()
 
 
+class GaveUpError(RuntimeError):
+    """Too many attempts have failed. `code` is the last one's, or None if its worker died."""
+
+    def __init__(self, message: str, code: str | None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 def train_run(context: df.DurableOrchestrationContext) -> Generator[Any, Any, Json | None]:
     plan = Plan.from_json(context.get_input())
     try:
@@ -25,7 +33,8 @@ def train_run(context: df.DurableOrchestrationContext) -> Generator[Any, Any, Js
     except RuntimeError as error:
         if not plan.trial:
             raise
-        return {"status": "failed", "message": str(error)[:500]}  # raising would cut the trial's wave short
+        # Raising would cut the trial's wave short.
+        return {"status": "failed", "message": str(error)[:500], "code": getattr(error, "code", None)}
 
 
 def take_steps(context: df.DurableOrchestrationContext, plan: Plan) -> Generator[Any, Any, Json | None]:
@@ -66,7 +75,8 @@ def back_off(context: df.DurableOrchestrationContext, plan: Plan, reply: Json) -
         if position != plan.failed_at:
             plan.failures, plan.failed_at = 1, position
     if plan.failures >= plan.max_failures:
-        raise RuntimeError(f"{plan.failures} attempts in a row failed without progress. The last: {message}")
+        message = f"{plan.failures} attempts in a row failed without progress. The last: {message}"
+        raise GaveUpError(message, reply["error"].get("code"))
     context.set_custom_status(plan.custom_status(retrying=message))
     yield sleep(context, backoff_seconds(plan.failures))
     # Even after a failed evaluation: a step with nothing left to train checks the final checkpoint.

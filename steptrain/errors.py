@@ -86,9 +86,11 @@ class DamagedError(SteptrainError):
     """Stored bytes are not what was written."""
 
     code = "damaged"
+    http_status = 409
 
 
 class NewerFormatError(SteptrainError):
     """Stored data was written by a later release. Unlike damaged data, it is never moved aside."""
 
     code = "newer_format"
+    http_status = 409

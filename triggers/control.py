@@ -19,8 +19,9 @@ from steptrain.search import trial_runs
 from steptrain.search.trial_runs import TrialRun
 from steptrain.spec.fields import Count
 from steptrain.spec.validation import Strict
-from triggers.reconcile import check_id_is_free, look_up, reconcile, reconciled_view, terminate_run, wait_until_stopped
-from triggers.web import AnyRun, ApiRequest, Deleted, NewId, route
+from triggers.hub import HubError, look_up
+from triggers.reconcile import check_id_is_free, reconcile, reconciled_view, terminate_run, wait_until_stopped
+from triggers.web import AnyRun, ApiRequest, Deleted, NewId, in_own_thread, route
 
 blueprint = df.Blueprint()
 
@@ -48,7 +49,7 @@ async def pause_run(request: ApiRequest, record: RunRecord, body: PauseBody) -> 
     """Pause a run at its next batch"""
     _refuse_for_a_trial(record, "paused")
     await reconcile(request, record)
-    await asyncio.to_thread(verbs.pause, request.settings, record, body.cause)
+    await in_own_thread(verbs.pause, request.settings, record, body.cause)
     await wait_until_stopped(request, record, spare_working=True)
     return await reconciled_view(request, record)
 
@@ -58,8 +59,8 @@ async def resume_run(request: ApiRequest, record: RunRecord, body: ResumeBody) -
     """Resume a run, perhaps with changes to its spec"""
     _refuse_for_a_trial(record, "resumed")
     await reconcile(request, record)
-    await asyncio.to_thread(verbs.resume, request.settings, record, body.spec)
-    _, orchestration = await reconcile(request, record)
+    await in_own_thread(verbs.resume, request.settings, record, body.spec)
+    _, orchestration = await reconcile(request, record, starting=True)
     if orchestration.state == "Suspended":
         with contextlib.suppress(Exception):  # resumed by someone else meanwhile
             await request.durable.resume(record.id, "resumed")
@@ -73,8 +74,8 @@ async def extend_run(request: ApiRequest, record: RunRecord, body: ExtendBody) -
     await reconcile(request, record)
     if record.spec.search is not None:
         raise ConflictError(f"run {record.id} is a search, which cannot be extended. Fork it to train its winner on")
-    await asyncio.to_thread(verbs.resume, request.settings, record, body.spec, body.epochs)
-    return await reconciled_view(request, record)
+    await in_own_thread(verbs.resume, request.settings, record, body.spec, body.epochs)
+    return await reconciled_view(request, record, starting=True)
 
 
 @route(blueprint, "POST", "runs/{id}/fork", status=201)
@@ -82,8 +83,8 @@ async def fork_run(request: ApiRequest, record: RunRecord, query: NewId, body: F
     """Start a new run from a checkpoint of this one"""
     source, settings = await asyncio.to_thread(trial_runs.winner_of, request.store, record), request.settings
     await check_id_is_free(request, query.id)
-    fork = await asyncio.to_thread(verbs.fork, settings, source, body.checkpoint, body.spec, query.id, request.owner)
-    return await reconciled_view(request, fork)
+    fork = await in_own_thread(verbs.fork, settings, source, body.checkpoint, body.spec, query.id, request.owner)
+    return await reconciled_view(request, fork, starting=True)
 
 
 @route(blueprint, "POST", "runs/{id}/cancel")
@@ -91,7 +92,8 @@ async def cancel_run(request: ApiRequest, record: RunRecord) -> AnyRun:
     """Cancel a run"""
     _refuse_for_a_trial(record, "cancelled")
     await asyncio.to_thread(verbs.cancel, request.settings, record)
-    await terminate_run(request, record, "cancelled")
+    with contextlib.suppress(HubError):  # its steps read the cancel from the store
+        await terminate_run(request, record, "cancelled")
     await wait_until_stopped(request, record)
     return await reconciled_view(request, record)
 
@@ -102,7 +104,7 @@ async def delete_run(request: ApiRequest) -> Deleted:
     run_id, store = check_run_id(request.path["id"]), request.store
     try:
         record = await asyncio.to_thread(catalog.get, store, run_id)
-    except DamagedError:
+    except DamagedError:  # nothing but the damaged claim is left
         await asyncio.to_thread(catalog.release, store, run_id)
         return Deleted(id=run_id)
     if record.search is not None and await asyncio.to_thread(catalog.find, store, record.search) is not None:
@@ -121,9 +123,9 @@ async def remove_run(request: ApiRequest, record: RunRecord) -> None:
     for start in range(0, len(trials), _PURGES_AT_ONCE):
         some = trials[start : start + _PURGES_AT_ONCE]
         await asyncio.gather(*(_purge(request, trial.id, trial.folder.nonce) for trial in some))
-        await asyncio.to_thread(in_parallel, TrialRun.remove, some)
+        await in_own_thread(in_parallel, TrialRun.remove, some)
     await _purge(request, record.id)
-    await asyncio.to_thread(catalog.remove, request.store, record)
+    await in_own_thread(catalog.remove, request.store, record)
 
 
 async def _purge(request: ApiRequest, run_id: str, nonce: str | None = None) -> None:

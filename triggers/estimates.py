@@ -1,6 +1,5 @@
 """Dry runs. Each is an orchestration and nothing more: the store gets no run."""
 
-import asyncio
 import contextlib
 from typing import Literal
 
@@ -15,8 +14,8 @@ from steptrain.runs.records import Record, sha256
 from steptrain.spec import Spec
 from steptrain.steps.payloads import Estimate, EstimateRequest
 from steptrain.uploads.chunks import receive_chunk
-from triggers.reconcile import Orchestration, look_up
-from triggers.web import ApiRequest, Deleted, NewId, route
+from triggers.hub import Orchestration, look_up, start
+from triggers.web import ApiRequest, Deleted, NewId, in_own_thread, route
 
 blueprint = df.Blueprint()
 
@@ -32,15 +31,13 @@ class DryRun(Record):
 @route(blueprint, "POST", "estimates", status=202)
 async def start_estimate(request: ApiRequest, query: NewId, body: Spec) -> DryRun:
     """Start a dry run, which estimates a spec's time and memory"""
-    await asyncio.to_thread(admission.admit, body, request.settings)
+    await in_own_thread(admission.admit, body, request.settings)
     document, instance = body.model_dump_json().encode(), _instance(query.id)
     # As a chunk, the spec stays out of history, and garbage collection removes it in time.
-    await asyncio.to_thread(receive_chunk, request.store, sha256(document), document)
-    try:
-        await request.durable.start_new(estimate.NAME, instance, EstimateRequest(spec=sha256(document)).to_json())
-    except Exception:  # the SDK has no type for "it exists already", which is what a repeated request meets
-        if (await look_up(request.durable, instance)).state is None:
-            raise UnavailableError("the dry run could not be started. Try again") from None
+    await in_own_thread(receive_chunk, request.store, sha256(document), document)
+    refusal = await start(request, estimate.NAME, instance, EstimateRequest(spec=sha256(document)).to_json())
+    if refusal and (await look_up(request.durable, instance)).state is None:  # a repeated request finds its own
+        raise UnavailableError(f"the dry run could not be started ({refusal}). Try again")
     return _view(query.id, Orchestration("Pending"))
 
 

@@ -1,6 +1,7 @@
 """Looking after the host: its health check, and garbage collection."""
 
 import asyncio
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import azure.durable_functions as df
@@ -12,32 +13,46 @@ from steptrain.control.findings import Finding, Health
 from steptrain.control.garbage import Collected, Collector
 from steptrain.errors import DamagedError, InputError, NewerFormatError
 from steptrain.runs import catalog
+from steptrain.runs.catalog import IndexEntry
 from steptrain.spec.validation import Strict
 from triggers.control import remove_run
-from triggers.web import ApiRequest, route
+from triggers.hub import look_up
+from triggers.web import ApiRequest, in_own_thread, route
 
 blueprint = df.Blueprint()
 
 _HISTORY_SECONDS = 60
-
-
 _PAGE_RUNS = 20
 
 
 @route(blueprint, "GET", "health")
 async def check_health(request: ApiRequest) -> Health:
-    """Check the host's task hub, store, torch, limits and executors
+    """Check the host's task hub, store, runs, torch, limits and executors
 
     The answer is 200 whatever they find. It loads torch in a new process, so it takes seconds.
     """
-    hub, findings = await asyncio.gather(_check_hub(request), asyncio.to_thread(doctor.examine, request.settings))
+    return await _health(request, repair=False)
+
+
+@route(blueprint, "POST", "repair")
+async def repair_runs(request: ApiRequest) -> Health:
+    """Rebuild the lost records that follow from others, and check the host's health"""
+    return await _health(request, repair=True)
+
+
+async def _health(request: ApiRequest, *, repair: bool) -> Health:
+    examination = in_own_thread(doctor.examine, request.settings, repair=repair)
+    hub, findings = await asyncio.gather(_check_hub(request), examination)
     hidden = [doctor.without_values(finding, request.settings) for finding in findings]
     return Health(version=steptrain.__version__, findings=[hub, *hidden])
 
 
 async def _check_hub(request: ApiRequest) -> Finding:
     try:
-        await asyncio.wait_for(request.durable.get_status("steptrain-doctor"), _HISTORY_SECONDS)
+        async with asyncio.timeout(_HISTORY_SECONDS):
+            await look_up(request.durable, "steptrain-doctor")
+            # Unlike the call above, a query also raises for a 500 that has no body.
+            await request.durable.get_status_by(created_time_from=datetime.now(UTC) + timedelta(days=1))
     except Exception:  # the SDK has no types for its errors, and their text may hold the hub's key
         return Finding(
             check="hub",
@@ -68,31 +83,33 @@ async def collect_garbage(request: ApiRequest, body: GarbageBody) -> GarbagePage
     following: str | None  # runs come first, so that the uploads which only they needed go too
     match (body.cursor or "runs").split(".", 1):
         case ["runs", *position]:
-            page = await asyncio.to_thread(request.store.page, "index/", _PAGE_RUNS, next(iter(position), None))
-            parts = await asyncio.gather(*(_collect_run(request, collector, key) for key in page.keys))
-            collected, following = sum(parts, Collected()), f"runs.{page.cursor}" if page.cursor else "uploads"
+            entries, cursor = await asyncio.to_thread(
+                catalog.page, request.store, _PAGE_RUNS, next(iter(position), None)
+            )
+            parts = await asyncio.gather(*(_collect_run(request, collector, entry) for entry in entries))
+            collected, following = sum(parts, Collected()), f"runs.{cursor}" if cursor else "uploads"
         case ["uploads"]:
-            collected, done = await asyncio.to_thread(collector.clear_uploads)
+            collected, done = await in_own_thread(collector.clear_uploads)
             following = "states" if done else "uploads"
         case ["states"]:
-            collected, done = await asyncio.to_thread(collector.clear_states)
+            collected, done = await in_own_thread(collector.clear_states)
             following = "holds" if done else "states"
         case ["holds"]:
-            collected, done = Collected(), await asyncio.to_thread(collector.clear_holds)
+            collected, done = Collected(), await in_own_thread(collector.clear_holds)
             following = None if done else "holds"
         case _:
             raise InputError("cursor is not one that this route returned; start again without it", field="cursor")
     return GarbagePage(**dict(collected), next=following)
 
 
-async def _collect_run(request: ApiRequest, collector: Collector, index_key: str) -> Collected:
-    record = await asyncio.to_thread(catalog.listed, request.store, index_key)
-    if record is None:
-        return Collected()
+async def _collect_run(request: ApiRequest, collector: Collector, entry: IndexEntry) -> Collected:
+    record = None
     try:
-        collected = await asyncio.to_thread(collector.collect_run, record)
+        if (record := await asyncio.to_thread(catalog.listed, request.store, entry)) is None:
+            return await in_own_thread(collector.collect_unlisted, entry)
+        collected = await in_own_thread(collector.collect_run, record)
         if collected.runs and not collector.dry_run:
             await remove_run(request, record)
     except (DamagedError, NewerFormatError) as error:
-        return Collected(warnings=[f"Run {record.id} was left alone: {error.message}"])
+        return Collected(warnings=[f"Run {record.id if record else entry.name} was left alone: {error.message}"])
     return collected

@@ -7,63 +7,31 @@ orchestration is repaired by the next request that touches the run.
 import asyncio
 import contextlib
 import functools
-import json
 import time
-from dataclasses import dataclass
-from typing import Any
-
-import azure.durable_functions as df
 
 from orchestrators import search, training
 from steptrain.control import verbs
-from steptrain.errors import ConflictError, NotFoundError, UnavailableError
+from steptrain.errors import ConflictError, DamagedError, NewerFormatError, NotFoundError, UnavailableError
 from steptrain.executors.remote import supervision
 from steptrain.runs import catalog, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
-from steptrain.runs.lifecycle import Failure, Transition
-from steptrain.runs.records import in_parallel
+from steptrain.runs.lifecycle import Failure, State, Transition
+from steptrain.runs.records import RunFolder, in_parallel, timestamp
 from steptrain.search import trial_runs
+from steptrain.settings import Settings
 from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef
+from steptrain.views import summaries
 from steptrain.views.runs import RunView, run_view
-from triggers.web import ApiRequest
+from triggers.hub import TERMINATION_SECONDS, HubError, Orchestration, look_up, start, terminate
+from triggers.web import ApiRequest, in_own_thread
 
 # The reason that marks our own terminations, which do not cancel the run. Task hubs store it, so never reword it.
 _REPLACED = "steptrain: replaced by a newer generation"
-_LIVE = {"Pending", "Running", "ContinuedAsNew", "Suspended"}
-# On Azure a termination is a queued message, so it takes a polling interval or two.
-_TERMINATION_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Orchestration:
-    state: str | None = None
-    name: str | None = None
-    run: Any = None
-    output: Any = None
-    custom_status: Any = None
-
-    @property
-    def live(self) -> bool:
-        return self.state in _LIVE
-
-    def is_of(self, nonce: str) -> bool:
-        return isinstance(self.run, dict) and self.run.get("nonce") == nonce
-
-    @property
-    def foreign(self) -> bool:
-        return self.live and self.name not in (training.NAME, search.NAME)
-
-
-async def look_up(durable: df.DurableOrchestrationClient, run_id: str) -> Orchestration:
-    status = await durable.get_status(run_id, show_input=True)
-    if not status or status.runtime_status is None:
-        return Orchestration()
-    plan = status.input_
-    with contextlib.suppress(ValueError):  # the SDK encodes a start's input twice, and continue_as_new's once
-        plan = json.loads(plan) if isinstance(plan, str) else plan
-    run = plan.get("run") if isinstance(plan, dict) else None
-    return Orchestration(status.runtime_status.value, status.name, run, status.output, status.custom_status)
+# A host that has not touched its runs for this long is taken to be gone. It covers the start of a step process.
+_OTHER_HOST_SECONDS = 30
+_ON_ANOTHER_HOST = "The run is left to another host, which is at work on this store. To train it here, resume it."
+_START_RETRY_SECONDS = 0.5
 
 
 async def check_id_is_free(request: ApiRequest, run_id: str) -> None:
@@ -71,72 +39,113 @@ async def check_id_is_free(request: ApiRequest, run_id: str) -> None:
         raise ConflictError(f"another orchestration is running under the id {run_id}", field="id")
 
 
-async def reconcile(request: ApiRequest, record: RunRecord) -> tuple[Transition, Orchestration]:
-    """Start an orchestration if the run should be running and has none, and record how one ended."""
+async def reconcile(
+    request: ApiRequest, record: RunRecord, *, starting: bool = False
+) -> tuple[Transition, Orchestration]:
+    """Start an orchestration if the run should be running and has none, and record how one ended.
+
+    Unless the request is `starting` the run, it leaves the run to another host that is at work, and does without a
+    task hub that is down.
+    """
     if record.search is not None:  # a trial's orchestration is its search's to start
-        with contextlib.suppress(NotFoundError):
+        with contextlib.suppress(NotFoundError, DamagedError):
             await reconcile(request, await asyncio.to_thread(catalog.get, request.store, record.search))
-        return (await asyncio.to_thread(verbs.open_run, request.settings, record))[1], Orchestration()
-    transition, found = await _reconcile(request, record)
-    if record.spec.search is not None and transition.state not in {"running", "completed"}:
-        with contextlib.suppress(UnavailableError):  # a store that is full can still be read
-            await asyncio.to_thread(trial_runs.settle_trials, request.store, record)
-    return transition, found
+        return await _transition(request, record), Orchestration()
+    try:
+        return await _reconcile(request, record, starting)
+    except HubError as error:
+        if starting:
+            raise
+        return await _transition(request, record), Orchestration(warning=f"{error.message}.")
 
 
-async def _reconcile(request: ApiRequest, record: RunRecord) -> tuple[Transition, Orchestration]:
+async def _reconcile(request: ApiRequest, record: RunRecord, starting: bool) -> tuple[Transition, Orchestration]:
     name = training.NAME if record.spec.search is None else search.NAME
-    deadline = time.monotonic() + _TERMINATION_SECONDS
-    while True:
-        # In this order, the orchestration is never of a later generation than the transition.
-        found = await look_up(request.durable, record.id)
-        run, transition = await asyncio.to_thread(verbs.open_run, request.settings, record)
-        ref = RunRef(id=record.id, nonce=record.nonce, generation=transition.generation)
-        ours = found.run == ref.to_json()
-        if transition.state == "restarting" and not await asyncio.to_thread(heartbeat.is_working, run):
+    run, deadline, refusal = RunFolder(request.store, record.nonce), time.monotonic() + TERMINATION_SECONDS, None
+    while (transition := await _transition(request, record)).state in {"running", "restarting"}:
+        if transition.state == "restarting":
+            if await asyncio.to_thread(heartbeat.is_working, run):
+                break
             await asyncio.to_thread(verbs.begin_generation, run, transition)
             continue
-        if transition.state != "running" or found.foreign or (ours and found.live):
+        found = await look_up(request.durable, record.id)
+        ref = RunRef(id=record.id, nonce=record.nonce, generation=transition.generation)
+        ours = found.run == ref.to_json()
+        if found.foreign or (ours and found.live):
             return transition, found if ours else Orchestration()
+        if (await _transition(request, record)).number != transition.number:  # so `found` may be of a later generation
+            continue
         if ours and found.state == "Terminated" and found.output != _REPLACED:
-            await asyncio.to_thread(lifecycle.end, run, transition.generation, "cancelled", cause="cancel")
+            await _end(request, record, transition, "cancelled", cause="cancel")
             await stop_jobs(request, record, spare_working=True)
         elif ours and found.state == "Failed":
             message = str(found.output).removeprefix(f"Orchestrator function '{name}' failed: ")
             error = Failure(code="gave_up", message=message)
             try:
-                await asyncio.to_thread(lifecycle.end, run, transition.generation, "failed", error=error)
+                await _end(request, record, transition, "failed", error=error)
             except UnavailableError:  # a store that is full can still be read, and this may be why it failed
                 return transition.then("failed", error=error), found
+        elif not starting and not ours and await _another_host_is_at_work(request):
+            return transition, Orchestration(warning=None if _is_recent(transition.at) else _ON_ANOTHER_HOST)
         elif time.monotonic() > deadline:
-            raise UnavailableError(f"run {record.id} is saved, but its orchestration has not started. Ask again")
+            why = f" ({refusal})" if refusal else ""
+            raise HubError(f"run {record.id} is saved, but its orchestration has not started{why}. Ask again")
         elif found.live:
             await terminate(request, record.id, _REPLACED)
         else:
             plan = await asyncio.to_thread(first_plan, run, transition, ref)
             await terminate_trials(request, record, _REPLACED)  # or the new orchestration could not start them
-            try:
-                await request.durable.start_new(name, record.id, plan)
-            except Exception:  # the SDK has no type for "it exists already", so look again
-                await asyncio.sleep(0.2)
-            else:
-                return transition, Orchestration()
+            if (refusal := await start(request, name, record.id, plan)) is None:
+                break
+            await asyncio.sleep(_START_RETRY_SECONDS)
+    return transition, Orchestration()
 
 
-async def terminate(request: ApiRequest, run_id: str, reason: str) -> None:
-    """Terminate the run's orchestration if it is live, and wait a while for that to take effect."""
-    found = await look_up(request.durable, run_id)
-    if not found.live or found.foreign:
-        return
-    with contextlib.suppress(Exception):  # purged meanwhile
-        await request.durable.terminate(run_id, reason)
-    deadline, pause = time.monotonic() + _TERMINATION_SECONDS, 0.01
-    while time.monotonic() < deadline:
-        again = await look_up(request.durable, run_id)
-        if not again.live or again.run != found.run:
-            return
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, 1)
+async def _transition(request: ApiRequest, record: RunRecord) -> Transition:
+    return (await asyncio.to_thread(verbs.open_run, request.settings, record))[1]
+
+
+async def _end(request: ApiRequest, record: RunRecord, running: Transition, state: State, **details: object) -> None:
+    await asyncio.to_thread(lifecycle.end, RunFolder(request.store, record.nonce), running.generation, state, **details)
+    if record.spec.search is not None:
+        await asyncio.to_thread(trial_runs.settle_trials, request.store, record)
+
+
+async def _another_host_is_at_work(request: ApiRequest) -> bool:
+    """True if some run has just been started or trained, and not by this task hub.
+
+    It asks about all runs, since one that waits in the other host's queue shows no life of its own.
+    """
+
+    async def ask() -> bool:
+        for ref in await in_own_thread(_recently_at_work, request.settings):
+            if (await look_up(request.durable, ref.id)).run != ref.to_json():
+                return True
+        return False
+
+    if request.other_host is None:  # once for all the runs of a list
+        request.other_host = asyncio.ensure_future(ask())
+    return await request.other_host
+
+
+def _recently_at_work(settings: Settings) -> list[RunRef]:
+    def if_recent(run_id: str) -> RunRef | None:
+        with contextlib.suppress(NotFoundError, DamagedError, NewerFormatError):
+            record = catalog.get(settings.store, run_id)
+            transition = verbs.open_run(settings, record)[1]
+            beats = map(heartbeat.read, trial_runs.working_folders(settings.store, record))
+            has_trained = any(beat and beat.at > time.time() - _OTHER_HOST_SECONDS for beat in beats)
+            if has_trained or (transition.state == "running" and _is_recent(transition.at)):
+                return RunRef(id=run_id, nonce=record.nonce, generation=transition.generation)
+        return None
+
+    entries = summaries.read_overview(settings).values()
+    ids = [entry.summary.id for entry in entries if entry.live or _is_recent(entry.at)]
+    return [ref for ref in in_parallel(if_recent, ids) if ref]
+
+
+def _is_recent(at: str) -> bool:
+    return at > timestamp(time.time() - _OTHER_HOST_SECONDS)
 
 
 async def terminate_trials(request: ApiRequest, record: RunRecord, reason: str) -> None:
@@ -157,7 +166,7 @@ async def wait_until_stopped(request: ApiRequest, record: RunRecord, *, spare_wo
     if record.spec.search is not None:
         await asyncio.to_thread(trial_runs.settle_trials, request.store, record)
     for run in await asyncio.to_thread(trial_runs.working_folders, request.store, record):
-        await asyncio.to_thread(heartbeat.wait_for_step, run)
+        await in_own_thread(heartbeat.wait_for_step, run)
     await stop_jobs(request, record, spare_working=spare_working)
 
 
@@ -165,14 +174,16 @@ async def stop_jobs(request: ApiRequest, record: RunRecord, *, spare_working: bo
     """Stop remote jobs, since a queued one does not watch the store. A running one may be spared, to commit."""
     stop = functools.partial(supervision.stop_jobs, request.settings, spare_working=spare_working)
     folders = await asyncio.to_thread(trial_runs.working_folders, request.store, record)
-    await asyncio.to_thread(in_parallel, stop, folders)
+    await in_own_thread(in_parallel, stop, folders)
 
 
-async def reconciled_view(request: ApiRequest, record: RunRecord) -> RunView:
-    transition, found = await reconcile(request, record)
+async def reconciled_view(request: ApiRequest, record: RunRecord, *, starting: bool = False) -> RunView:
+    transition, found = await reconcile(request, record, starting=starting)
     view = await asyncio.to_thread(run_view, request.settings, record, transition)
     if transition.state != "running":
         return view
+    if found.warning:
+        return view.model_copy(update={"warnings": [*view.warnings, found.warning]})
     if found.state == "Suspended":
         return view.model_copy(update={"status": "paused"})
     if isinstance(found.custom_status, dict) and (problem := found.custom_status.get("retrying")):

@@ -1,6 +1,5 @@
 """What a run has produced: metrics, curves, its evaluation and its checkpoints."""
 
-import asyncio
 from typing import Annotated, Literal
 
 import azure.durable_functions as df
@@ -20,7 +19,7 @@ from steptrain.tracking.curves import metrics_csv
 from steptrain.tracking.mirror import Link
 from steptrain.views import curves, runs
 from triggers.reconcile import reconcile
-from triggers.web import BYTES, NO_CACHE, ApiRequest, attachment, route
+from triggers.web import BYTES, NO_CACHE, ApiRequest, attachment, in_own_thread, route
 
 blueprint = df.Blueprint()
 
@@ -55,6 +54,7 @@ class MetricRow(Record):
 
 class Metrics(Record):
     metrics: list[MetricRow]
+    warnings: list[str] = Field(default=[], description="Says so if rows are lost.")
 
 
 class CheckpointList(Record):
@@ -64,7 +64,8 @@ class CheckpointList(Record):
 @route(blueprint, "GET", "runs/{id}/metrics")
 def get_metrics(request: ApiRequest, record: RunRecord) -> Metrics:
     """Get every committed row of a run's metrics"""
-    return Metrics.model_validate({"metrics": runs.metric_rows(*_open(request, record))})
+    rows, warnings = runs.metric_rows(*_open(request, record))
+    return Metrics.model_validate({"metrics": rows, "warnings": warnings})
 
 
 @route(blueprint, "GET", "runs/{id}/metrics.csv", gives="text/csv")
@@ -82,7 +83,7 @@ async def track_run(request: ApiRequest, record: RunRecord) -> Link:
     The answer is 409 if the host names no server, and 503 if the server fails.
     """
     await reconcile(request, record)
-    return await asyncio.to_thread(reporter.catch_up, request.settings, record)
+    return await in_own_thread(reporter.catch_up, request.settings, record)
 
 
 @route(blueprint, "GET", "runs/{id}/curves")

@@ -9,15 +9,15 @@ from pydantic import ConfigDict, Field
 from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError
 from steptrain.runs import catalog, logs
-from steptrain.runs.catalog import RunRecord
+from steptrain.runs.catalog import IndexEntry, RunRecord
 from steptrain.runs.records import Record, RunFolder
 from steptrain.spec import Spec
 from steptrain.spec.validation import Strict
 from steptrain.views import summaries, timeline
-from steptrain.views.runs import Progress, RunView, SearchProgress, unreadable_view
+from steptrain.views.runs import Progress, RunView, SearchProgress, listed, unreadable_view
 from steptrain.views.summaries import Selection, Summary, SummaryPage
 from triggers.reconcile import check_id_is_free, reconcile, reconciled_view
-from triggers.web import AnyRun, ApiRequest, NewId, route
+from triggers.web import AnyRun, ApiRequest, NewId, in_own_thread, route
 
 blueprint = df.Blueprint()
 
@@ -64,35 +64,40 @@ async def start_run(request: ApiRequest, query: NewId, body: Spec) -> func.HttpR
     An id that exists with the same spec gives that run. With another spec the answer is 409.
     """
     await check_id_is_free(request, query.id)
-    record = await asyncio.to_thread(verbs.create, request.settings, query.id, body, request.owner)
-    await reconcile(request, record)
+    record = await in_own_thread(verbs.create, request.settings, query.id, body, request.owner)
+    await reconcile(request, record, starting=True)
     return request.durable.create_check_status_response(request.http, query.id)
 
 
 @route(blueprint, "GET", "runs")
 async def list_runs(request: ApiRequest, query: RunsQuery) -> RunList:
     """List runs, newest first"""
-    page = await asyncio.to_thread(request.store.page, "index/", query.limit, query.cursor)
+    entries, cursor = await asyncio.to_thread(catalog.page, request.store, query.limit, query.cursor)
 
-    async def show(key: str) -> RunView | None:
-        record = await asyncio.to_thread(catalog.listed, request.store, key)
+    async def show(entry: IndexEntry) -> RunView | None:
+        record = await asyncio.to_thread(listed, request.store, entry)
         if record is None:
             return None
         try:
-            return await reconciled_view(request, record)
+            return await _view_of(request, record)
         except NotFoundError:  # deleted meanwhile
             return None
-        except (DamagedError, NewerFormatError) as error:
-            return unreadable_view(record, error)
 
-    runs = await asyncio.gather(*map(show, page.keys))
-    return RunList(runs=[ListedRun(**dict(run)) for run in runs if run], next=page.cursor)
+    runs = await asyncio.gather(*map(show, entries))
+    return RunList(runs=[ListedRun(**dict(run)) for run in runs if run], next=cursor)
 
 
 @route(blueprint, "GET", "runs/{id}")
 async def get_run(request: ApiRequest, record: RunRecord) -> AnyRun:
     """Get a run, a search or a trial"""
-    return await reconciled_view(request, record)
+    return await _view_of(request, record)
+
+
+async def _view_of(request: ApiRequest, record: RunRecord) -> RunView:
+    try:
+        return await reconciled_view(request, record)
+    except (DamagedError, NewerFormatError) as error:
+        return unreadable_view(record, error)
 
 
 @route(blueprint, "GET", "runs/{id}/logs")

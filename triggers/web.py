@@ -5,8 +5,9 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_type_hints
 from urllib.parse import unquote, urlsplit
 
 import azure.durable_functions as df
@@ -29,6 +30,9 @@ AnyRun = SearchView | RunView
 JSON = "application/json"
 BYTES = "application/octet-stream"
 NO_CACHE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+Params = ParamSpec("Params")
+Out = TypeVar("Out")
 
 # Longer ones stay text, and are refused as such.
 _MAX_DIGITS = 18
@@ -99,6 +103,8 @@ class ApiRequest:
         self.http, self.durable, self.path = http, durable, http.route_params
         self.settings = current_settings()
         self.store = self.settings.store
+        self.other_host: asyncio.Future[bool] | None = None
+        """Whether another host is at work on the store, once reconcile has had to ask."""
 
     @property
     def owner(self) -> str | None:
@@ -133,6 +139,15 @@ class ApiRequest:
             raise MediaTypeError(f"send the body with the header Content-Type: {media_type}")
 
 
+async def in_own_thread(function: Callable[Params, Out], /, *args: Params.args, **kwargs: Params.kwargs) -> Out:
+    """Run a call that may wait. The few threads of `asyncio.to_thread` stay free to answer status calls."""
+    pool = ThreadPoolExecutor(1, "waiting")
+    try:
+        return await asyncio.wrap_future(pool.submit(function, *args, **kwargs))
+    finally:
+        pool.shutdown(wait=False)
+
+
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
@@ -159,7 +174,8 @@ def route(
             try:
                 request = ApiRequest(req, client)
                 call = functools.partial(handler, request, **await request.arguments(operation))
-                result = await (call() if inspect.iscoroutinefunction(handler) else asyncio.to_thread(call))
+                in_thread = asyncio.to_thread if method == "GET" else in_own_thread
+                result = await (call() if inspect.iscoroutinefunction(handler) else in_thread(call))
             except SteptrainError as error:
                 return error_response(error)
             return json_response(result.model_dump(mode="json"), status) if isinstance(result, BaseModel) else result

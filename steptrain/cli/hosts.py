@@ -35,7 +35,7 @@ from steptrain.system.network import is_loopback
 _HEALTH_SECONDS = 240
 _COLOURS = {"ok": "green", "warning": "yellow", "broken": "bold red", "skipped": "dim"}
 # The checks that need a host with valid settings.
-_ON_THE_HOST = ("store", "torch", "limits", "ray", "azureml")
+_ON_THE_HOST = ("store", "runs", "torch", "limits", "ray", "azureml")
 
 _host = partial(Finding, check="host")
 _key = partial(Finding, check="key")
@@ -142,14 +142,19 @@ def _ask_for_key(url: str) -> str:
     return sys.stdin.readline().strip()
 
 
-def doctor(host: Host = None, key: Key = None, as_json: AsJson = False) -> None:
-    """Check the host, key, store, torch, limits and executors, and say how to fix them."""
+def doctor(
+    repair: Annotated[bool, typer.Option("--repair", help="Rebuild the lost records that follow from others.")] = False,
+    host: Host = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the host, key, store, runs, torch, limits and executors, and say how to fix them."""
     try:
         chosen = remote.choose_remote(host, key)
     except SettingError as error:
         findings = [_host(status="broken", detail=error.message, remedy="Or name a host with --host.")]
     else:
-        findings = _examine_remote(chosen) if chosen else _examine_embedded()
+        findings = _examine_remote(chosen, repair) if chosen else _examine_embedded(repair)
     made = {finding.check for finding in findings}
     findings += [
         Finding(check=name, status="skipped", detail="Not checked until the above is fixed.")
@@ -168,11 +173,12 @@ def _lines(finding: Finding) -> Text:
     return Text.assemble((f"{finding.status:9}", _COLOURS[finding.status]), rest)
 
 
-def _examine_remote(host: Remote) -> list[Finding]:
+def _examine_remote(host: Remote, repair: bool) -> list[Finding]:
     connection = Connection(host)
     reachable = _host(status="ok", detail=f"{host.url} answers.")
     try:
-        call = ApiCall("GET", "health", ("version", "findings"), timeout_seconds=_HEALTH_SECONDS)
+        method, path = ("POST", "repair") if repair else ("GET", "health")
+        call = ApiCall(method, path, ("version", "findings"), timeout_seconds=_HEALTH_SECONDS)
         health = Health.model_validate(connection.send(call))
     except ForbiddenError as error:
         return [reachable, _refused(error)]
@@ -213,7 +219,7 @@ def _bad_setting(error: SettingError, where: str) -> Finding:
     return Finding(check="settings", status="broken", detail=error.message, remedy=remedy)
 
 
-def _examine_embedded() -> list[Finding]:
+def _examine_embedded(repair: bool) -> list[Finding]:
     """Run the checks with the settings that a host started from this shell would have."""
     # Imported here, so that the other commands start without them.
     from steptrain.control import doctor
@@ -230,7 +236,7 @@ def _examine_embedded() -> list[Finding]:
         settings = current_settings()
     except SettingError as error:
         return [*findings, _bad_setting(error, "in this shell"), doctor.check_torch()]
-    return findings + doctor.examine(settings)
+    return findings + doctor.examine(settings, repair=repair)
 
 
 def _check_home(home: Home, wanted: HostSettings) -> Finding | None:

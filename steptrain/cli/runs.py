@@ -115,6 +115,7 @@ def gc(
 def _gc_summary(collected: Collected, *, dry_run: bool) -> list[str]:
     counts = {
         "run": len(collected.runs),
+        "abandoned draft": collected.drafts,
         "uploaded chunk": collected.chunks,
         "old state": collected.states,
         "leftover file": collected.leftovers,

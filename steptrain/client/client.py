@@ -203,7 +203,7 @@ class Run:
         self._connection.send(ApiCall("DELETE", f"runs/{self.id}", ("deleted",), timeout_seconds=_CONTROL_SECONDS))
 
     def metrics(self) -> list[Json]:
-        return self._records("metrics")
+        return results.metric_rows(self._connection, self.id)
 
     def checkpoints(self) -> list[Json]:
         """List the checkpoints that are kept, newest first."""

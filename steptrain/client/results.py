@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -53,6 +54,13 @@ def export(
 
     origin = {"run": run_id, "checkpoint": found["id"]} | {key: found[key] for key in ("epoch", "weights_sha256")}
     return origin | {"format": format, "files": [str(written) for written in export(trained, file, format, origin)]}
+
+
+def metric_rows(connection: Connection, run_id: str) -> list[Json]:
+    answer = connection.send(ApiCall("GET", f"runs/{run_id}/metrics", ("metrics",)))
+    for warning in answer.get("warnings", []):
+        warnings.warn(f"The metrics of run {run_id} are not whole. {warning}", stacklevel=1)
+    return list(answer["metrics"])
 
 
 def fetch_trained(connection: Connection, run_id: str, checkpoint: str) -> tuple[Json, "Trained"]:
@@ -135,8 +143,7 @@ def _write_run(connection: Connection, run: Json, folder: Path) -> Path:
             f"one. Give each a folder, such as {folder / run['id']}",
             field="output",
         )
-    rows = connection.send(ApiCall("GET", f"runs/{run['id']}/metrics", ("metrics",)))["metrics"]
-    rows = with_result(rows, run["result"], run["progress"]["batches_done"])
+    rows = with_result(metric_rows(connection, run["id"]), run["result"], run["progress"]["batches_done"])
     return _write(file, event_file(points(rows), datetime.fromisoformat(run["created_at"]).timestamp()))
 
 

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Literal
 
 from steptrain.control.findings import Finding
+from steptrain.control.repair import check_runs
 from steptrain.data.names import plural
 from steptrain.errors import InputError, SteptrainError, UnavailableError
 from steptrain.executors.remote.backend import open_backend
@@ -52,9 +53,10 @@ _EXECUTORS: dict[Remote, str] = {
 }
 
 
-def examine(settings: Settings) -> list[Finding]:
+def examine(settings: Settings, *, repair: bool = False) -> list[Finding]:
     checks: dict[str, Callable[[], Finding]] = {
         "store": partial(_check_store, settings),
+        "runs": partial(_check_runs, settings, repair),
         "torch": check_torch,
         "limits": partial(_check_limits, settings),
         **{name: partial(_check_executor, name, settings) for name in _EXECUTORS},
@@ -151,6 +153,13 @@ def _check_store(settings: Settings) -> Finding:
     if not sound:
         return found(status="broken", detail=f"{kind} does not give back what was written.", remedy=remedy)
     return found(status="ok", detail=f"{kind} can be written, read, listed and deleted from.")
+
+
+def _check_runs(settings: Settings, repair: bool) -> Finding:
+    try:
+        return check_runs(settings.store, repair=repair)
+    except UnavailableError:
+        return Finding(check="runs", status="skipped", detail="Not checked until the store can be used.")
 
 
 def _check_limits(settings: Settings) -> Finding:

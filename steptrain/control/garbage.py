@@ -1,5 +1,6 @@
 """Garbage collection: finding and removing what nothing needs. Each method does as much as fits one request."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -7,10 +8,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
 
+from steptrain.control.verbs import REMOVAL_SECONDS
 from steptrain.errors import DamagedError, NewerFormatError
 from steptrain.runs import catalog, checkpoints, lifecycle
-from steptrain.runs.catalog import RunRecord
-from steptrain.runs.lifecycle import Transition
+from steptrain.runs.catalog import IndexEntry, RunRecord
 from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import all_trials
 from steptrain.spec.materials import is_reference
@@ -18,6 +19,7 @@ from steptrain.store import KeyInfo, Store
 from steptrain.uploads import chunks
 from steptrain.uploads.chunks import HOLD_SECONDS, Manifest, read_manifest, store_fetch
 
+_REPAIR = "Run `steptrain doctor --repair`"
 _ENDED = ("completed", "failed", "cancelled")
 _BATCH_KEYS = 100
 
@@ -26,6 +28,8 @@ class Collected(Record):
     """What garbage collection has removed, or would."""
 
     runs: list[str] = []
+    drafts: int = 0
+    """What a crash left of runs that were being created or deleted."""
     chunks: int = 0
     states: int = 0
     leftovers: int = 0
@@ -46,16 +50,21 @@ class Collector:
     removal_seconds: float = 10
     """Far inside the time that Azure gives a request, and less than an upload will wait for a sweep."""
 
-    def is_expired(self, run: RunFolder) -> bool:
-        transition = lifecycle.current(run)
+    def is_expired(self, record: RunRecord) -> bool:
+        """Raises DamagedError if a record of the run is lost: a restore may be under way, so it is left alone."""
+        transition = lifecycle.checked(RunFolder(self.store, record.nonce), record.spec)
+        if record.damage is not None:
+            raise DamagedError(f"{record.damage}. {_REPAIR}")
         if transition is None or transition.state not in _ENDED:
             return False
+        if transition.error and not lifecycle.is_stored(RunFolder(self.store, record.nonce), transition):
+            raise DamagedError(transition.error.message)
         return max(0, time.time() - datetime.fromisoformat(transition.at).timestamp()) >= self.older_than_seconds
 
     def collect_run(self, record: RunRecord) -> Collected:
-        """Count an expired run, which the caller must remove. In any other ended run, remove unfinished commits."""
+        """Mark an expired run for the caller to remove. In any other ended run, remove unfinished commits."""
         run = RunFolder(self.store, record.nonce)
-        if self.is_expired(run):
+        if self._claim_if_expired(record):
             folders = [run, *(trial.folder for trial in all_trials(self.store, record))]
             size_bytes = sum(_size(self.store.entries(folder.prefix)) for folder in folders)
             return Collected(runs=[record.id], freed_bytes=size_bytes)
@@ -63,6 +72,20 @@ class Collector:
             return Collected()
         leftovers = checkpoints.sweep(run, time.time() - HOLD_SECONDS, dry_run=self.dry_run)
         return Collected(leftovers=len(leftovers), freed_bytes=_size(leftovers))
+
+    def collect_unlisted(self, entry: IndexEntry) -> Collected:
+        """Remove an abandoned draft, or finish a removal. Anything else that has no id is kept, with a warning."""
+        run, removal = RunFolder(self.store, entry.nonce), catalog.removal_began(self.store, entry)
+        if (removal or entry.created) > time.time() - catalog.ABANDONED_SECONDS:
+            return Collected()
+        if removal is None and catalog.holds_work(run):
+            return Collected(
+                warnings=[f"A run that was called {entry.name} has lost its id, and was left alone. {_REPAIR}."]
+            )
+        size_bytes = _size(self.store.entries(run.prefix))
+        if not self.dry_run:
+            catalog.clear(self.store, entry)
+        return Collected(drafts=1, freed_bytes=size_bytes)
 
     def clear_states(self) -> tuple[Collected, bool]:
         """Remove the states of activities that were called outside a run. Also returns whether that was all."""
@@ -78,7 +101,7 @@ class Collector:
         if not stored:
             return Collected(), True
         try:
-            references = in_parallel(lambda entry: set(self._references_of(entry.key)), self.store.entries("index/"))
+            references = in_parallel(lambda entry: set(self._references_of(entry)), catalog.index(self.store))
             needed = self._chunks_of(set().union(*references))
         except (DamagedError, NewerFormatError) as error:
             why = f"No uploads were removed, because what some run needs is unknown: {error.message}"
@@ -99,19 +122,32 @@ class Collector:
         expired = chunks.expired_holds(self.store)
         return len(self._remove(expired)) == len(expired)
 
-    def _references_of(self, index_key: str) -> Iterator[str]:
-        """Yield a run's uploads, even if it is not yet published or its claim on its id is damaged."""
-        if len(parts := index_key.split(".")) != 3:
-            return
-        run = RunFolder(self.store, parts[1])
-        record = catalog.listed(self.store, index_key)
+    def _claim_if_expired(self, record: RunRecord) -> bool:
+        """Mark the run, then look again. A resume does the reverse, so one of the two sees the other."""
+        entry = IndexEntry.of(record)
+        if self.dry_run:
+            return self.is_expired(record)
+        if self.is_expired(record):
+            catalog.mark_removal(self.store, entry)
+            if self.is_expired(record):
+                return True
+        elif (catalog.removal_began(self.store, entry) or math.inf) > time.time() - REMOVAL_SECONDS:
+            return False
+        catalog.unmark_removal(self.store, entry)
+        return False
+
+    def _references_of(self, entry: IndexEntry) -> Iterator[str]:
+        """Yield a run's uploads, even if it is not yet published or has lost its id."""
+        run, record = RunFolder(self.store, entry.nonce), catalog.listed(self.store, entry)
         try:
-            if self.dry_run and record is not None and self.is_expired(run):
+            # It raises if the newest transition is lost, which may have named other uploads.
+            if record is not None and self.is_expired(record) and self.dry_run:
                 return
-            transitions = [run.read(Transition, f"transitions/{name}") for name in run.names("transitions")]
+            transitions = [lifecycle.read(run, int(name)) for name in run.names("transitions")]
         except (DamagedError, NewerFormatError) as error:
             raise type(error)(f"run {record.id}: {error.message}" if record else error.message) from None
         specs = [spec for each in transitions if each for spec in (each.spec, each.next_spec) if spec]
+        record = record or catalog.indexed(self.store, entry, entry.name)
         for spec in [*specs, record.spec] if record else specs:
             yield from spec.uploads().values()
 

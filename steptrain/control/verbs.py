@@ -1,14 +1,16 @@
 """Creating, forking, stopping and restarting runs. These only write the store, and reconcile acts on it."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
 from steptrain.control import admission
 from steptrain.errors import ConflictError, DamagedError, InputError, NotFoundError
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle, logs
-from steptrain.runs.catalog import MAX_SEARCH_ID, Parent, RunRecord
-from steptrain.runs.checkpoints import Checkpoint
+from steptrain.runs.catalog import MAX_SEARCH_ID, IndexEntry, Parent, RunRecord
+from steptrain.runs.checkpoints import Checkpoint, Manifest
+from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder, timestamp
 from steptrain.settings import Settings
@@ -16,6 +18,10 @@ from steptrain.spec import Spec
 from steptrain.spec.changes import trains_alike
 from steptrain.spec.validation import field_error
 from steptrain.steps import generations, limits
+
+# Longer than an HTTP function may take, so whoever marked a run for removal this long ago has died.
+REMOVAL_SECONDS = 300
+_REMOVAL_WAIT_SECONDS = 20
 
 
 def create(
@@ -48,7 +54,7 @@ def create(
 
 def open_run(settings: Settings, record: RunRecord) -> tuple[RunFolder, Transition]:
     run = RunFolder(settings.store, record.nonce)
-    transition = lifecycle.current(run)
+    transition = lifecycle.checked(run, record.spec)
     if transition is None:
         raise catalog.no_such_run(record.id)
     return run, transition
@@ -108,8 +114,26 @@ def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epoch
         if limits.spent_seconds(newest, beat) >= limits.limit_seconds(spec, settings):
             raise ConflictError(limits.exhausted_message(spec, settings), field="limits.compute_hours")
         if lifecycle.append(run, transition.then("restarting", next_spec=spec, cause="pause")):
+            _outlast_removal(settings, record)
             _settled(settings, record)
             return
+
+
+def _outlast_removal(settings: Settings, record: RunRecord) -> None:
+    """Raise if garbage collection has taken the run, which was found expired just before it was resumed.
+
+    Garbage collection marks a run and then reads its state, and a resume writes the state and then looks for the
+    mark. So one of them sees the other.
+    """
+    store, deadline = settings.store, time.monotonic() + _REMOVAL_WAIT_SECONDS
+    while (began := catalog.removal_began(store, IndexEntry.of(record))) and began > time.time() - REMOVAL_SECONDS:
+        if time.monotonic() > deadline:
+            raise ConflictError(f"run {record.id} is being removed by `steptrain gc` or `steptrain delete`")
+        time.sleep(0.1)
+    if not catalog.owns_id(run := RunFolder(store, record.nonce), record.id):
+        if not run.names("checkpoints"):
+            run.clear()  # the transition that was written too late
+        raise catalog.no_such_run(record.id)
 
 
 def begin_generation(run: RunFolder, restarting: Transition) -> None:
@@ -178,9 +202,22 @@ def _copy(checkpoint: Checkpoint, source: RunRecord, run: RunFolder) -> str:
     return name
 
 
-def find_checkpoint(run: RunFolder, transition: Transition, which: str) -> checkpoints.Manifest:
+def lost_checkpoint(transition: Transition, newest: Manifest | None, beat: Heartbeat | None) -> str | None:
+    """Say so if `newest` is not the last checkpoint that a stopped run committed. Read the heartbeat first."""
+    stopped = transition.state not in {"running", "restarting"}
+    if not (stopped and beat and beat.checkpoint and checkpoints.lineage([beat.checkpoint], transition)):
+        return None
+    if newest is not None and newest.standing.position >= checkpoints.parse_id(beat.checkpoint)[0]:
+        return None
+    return f"Checkpoint {beat.checkpoint} is missing or damaged"
+
+
+def find_checkpoint(run: RunFolder, transition: Transition, which: str) -> Manifest:
     """Find the manifest of "latest", "best" or the checkpoint with that id."""
+    beat = heartbeat.read(run)
     found, hint = list(checkpoints.manifests(run, transition)), "`steptrain checkpoints` lists those that are kept"
+    if which in {"latest", "best"} and (lost := lost_checkpoint(transition, next(iter(found), None), beat)):
+        raise DamagedError(f"{lost}. Put it back, or name an earlier one: {hint}")
     if found and found[0].emptied:
         found, hint = [], "Its search keeps only the checkpoints of its best trials: see search.keep_best"
     elif which == "best":

@@ -1,14 +1,22 @@
-"""Which runs exist: their ids, the claim on each id, and an index that lists them newest first."""
+"""Which runs exist: their ids, the claim on each id, and an index that lists them newest first.
 
+A claim and an index entry hold the same record, so a run that has lost one of them is still found. Looking a run up
+never writes: `doctor --repair` stores what was recovered.
+"""
+
+import contextlib
 import re
 import secrets
 import time
+from collections.abc import Iterable
 from datetime import datetime
+from typing import NamedTuple, Self
 
 from pydantic import Field
 
-from steptrain.errors import DamagedError, NewerFormatError, NotFoundError
-from steptrain.runs.records import Record, RunFolder, read_record, seal, sha256, timestamp
+from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError, UnavailableError
+from steptrain.runs import lifecycle
+from steptrain.runs.records import Record, RunFolder, in_parallel, read_record, seal, sha256, timestamp
 from steptrain.spec import Spec
 from steptrain.spec.validation import field_error
 from steptrain.store import Store
@@ -16,9 +24,14 @@ from steptrain.store import Store
 RUN_ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}"
 MAX_SEARCH_ID = 90
 
-# Longer than any HTTP function may take, so whoever began a run this long ago has died.
-_ABANDONED_SECONDS = 3600
+# Longer than an HTTP function may take, so whoever began to create or remove a run this long ago has died.
+ABANDONED_SECONDS = 3600
+
 _LAST_MICROSECOND = 10**17
+_INDEX_KEY = re.compile(r"index/([0-9]{17})\.([^.]+)\.([^.]+)")
+# Ends the name of an empty file beside a run's index entry, while the run is being removed.
+_REMOVING = ".removing"
+_WORK = ("checkpoints", "payloads", "boards")
 
 
 def check_run_id(text: str) -> str:
@@ -49,22 +62,72 @@ class RunRecord(Record):
     """As it was posted. The spec in force is the newest transition's."""
     search: str | None = None
     """The id of the search whose trial this is. A trial has no entry in the index."""
+    damage: str | None = Field(default=None, exclude=True)
+    """Not stored. Set on a record that was recovered: what is wrong with its claim."""
+
+
+class IndexEntry(NamedTuple):
+    """What the name of an index entry says. Entries sort newest first."""
+
+    countdown: int
+    nonce: str
+    slug: str
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Self:
+        microseconds = round(datetime.fromisoformat(record.created_at).timestamp() * 1e6)
+        return cls(_LAST_MICROSECOND - microseconds, record.nonce, _slug(record.id))
+
+    @property
+    def key(self) -> str:
+        return f"index/{self.countdown:017}.{self.nonce}.{self.slug}"
+
+    @property
+    def cursor(self) -> str:
+        return f"{self.countdown:017}-{self.nonce}"
+
+    @property
+    def created(self) -> float:
+        return (_LAST_MICROSECOND - self.countdown) / 1e6
+
+    @property
+    def is_abandoned(self) -> bool:
+        """If it is not published by now, it never will be."""
+        return self.created < time.time() - ABANDONED_SECONDS
+
+    @property
+    def name(self) -> str:
+        """The run's id, unless that has capitals or more than 40 characters."""
+        return self.slug.rpartition("-")[0]
+
+
+def trial_id(search_id: str, number: int) -> str:
+    return f"{search_id}-t{number}"
+
+
+def trial_nonce(search: RunRecord, number: int) -> str:
+    """It is derived, so that a search needs no list of the trials it has begun."""
+    return sha256(f"{search.nonce}/{number}".encode())[:24]
 
 
 def draft(store: Store, run_id: str, spec: Spec, owner: str | None, parent: Parent | None) -> RunRecord:
-    """Begin a run that nobody can see until it is published. If it never is, listing clears it away."""
+    """Begin a run that nobody can see until it is published. If it never is, garbage collection removes it."""
     record = RunRecord(id=run_id, nonce=secrets.token_hex(12), owner=owner, parent=parent, spec=spec)
-    store.write(_index_key(record), b"")
+    store.write(IndexEntry.of(record).key, seal(record))
     return record
 
 
 def publish(store: Store, record: RunRecord) -> bool:
     """Claim the id. False if another run has it."""
-    return store.create(_id_key(_slug(record.id)), seal(record))
+    return store.create(_claim_key(_slug(record.id)), seal(record))
 
 
 def find(store: Store, run_id: str) -> RunRecord | None:
-    return read_record(store, RunRecord, _id_key(_slug(run_id)))
+    claim, damage = _claim(store, _slug(run_id))
+    record = claim or _recovered(store, _slug(run_id), run_id, damage) or _recovered_trial(store, run_id, damage)
+    if record is None and damage is not None:
+        raise DamagedError(f"{damage}, and nothing else is left of run {run_id}. Restore it from a copy, or delete it")
+    return record
 
 
 def get(store: Store, run_id: str) -> RunRecord:
@@ -84,38 +147,154 @@ def owns_id(run: RunFolder, run_id: str) -> bool:
     return record is not None and record.nonce == run.nonce
 
 
+def index(store: Store, announced: Iterable[str] | None = None) -> list[IndexEntry]:
+    """List all runs and drafts, newest first, and among them the runs whose index entry is lost.
+
+    Finding those means reading every claim. Given the nonces of `lifecycle.announced`, that is done only if one of
+    them has no entry.
+    """
+    entries = set(_stored_index(store))
+    if announced is None or set(announced) - {entry.nonce for entry in entries}:
+        slugs = [entry.key.removeprefix("ids/").removesuffix(".json") for entry in store.entries("ids/")]
+        claims = in_parallel(lambda slug: _claim_if_readable(store, slug), slugs)
+        entries |= {IndexEntry.of(claim) for claim in claims if claim and claim.search is None}
+    return sorted(entries)
+
+
+def page(store: Store, limit: int, cursor: str | None) -> tuple[list[IndexEntry], str | None]:
+    """List a part of the index, and return the cursor of the next part if there is one."""
+    if cursor is not None and not re.fullmatch(r"[0-9]{17}-[a-z0-9_-]+", cursor):
+        raise InputError("cursor is not one that this listing returned; start again without it", field="cursor")
+    entries = [entry for entry in index(store, lifecycle.announced(store)) if entry.cursor > (cursor or "")]
+    return entries[:limit], entries[limit - 1].cursor if len(entries) > limit else None
+
+
+def listed(store: Store, entry: IndexEntry) -> RunRecord | None:
+    """Return the run of an index entry. None for a draft, and for a run that has lost its id."""
+    claim, damage = _claim(store, entry.slug)
+    record = claim or _recovered(store, entry.slug, entry.name, damage)
+    return record if record and record.nonce == entry.nonce and _slug(record.id) == entry.slug else None
+
+
+def indexed(store: Store, entry: IndexEntry, run_id: str) -> RunRecord | None:
+    """Read an index entry's record. If it is damaged, or empty as in the first release, derive one for `run_id`."""
+    with contextlib.suppress(DamagedError):
+        return read_record(store, RunRecord, entry.key)
+    if (first := _first_transition(RunFolder(store, entry.nonce))) is None:
+        return None
+    return RunRecord(id=run_id, nonce=entry.nonce, created_at=timestamp(entry.created), owner=None, spec=first.spec)
+
+
+def holds_work(run: RunFolder) -> bool:
+    """True if the folder must never be taken for a draft's: it has a checkpoint, or a part of one."""
+    return has_worked(run) or any(run.store.page(f"{run.prefix}{part}/", 1).keys for part in _WORK)
+
+
+def is_indexed(store: Store, record: RunRecord) -> bool:
+    return record.search is not None or store.read(IndexEntry.of(record).key) is not None
+
+
+def restore(store: Store, record: RunRecord) -> None:
+    """Write a run's claim and index entry, where they are missing or damaged."""
+    if record.search is None and store.read(key := IndexEntry.of(record).key) != seal(record):
+        store.write(key, seal(record))
+    if record.damage is not None and not publish(store, record) and _claim(store, _slug(record.id))[0] is None:
+        store.write(_claim_key(_slug(record.id)), seal(record))
+
+
+def mark_removal(store: Store, entry: IndexEntry) -> None:
+    store.write(entry.key + _REMOVING, b"")
+
+
+def unmark_removal(store: Store, entry: IndexEntry) -> None:
+    store.delete(entry.key + _REMOVING)
+
+
+def removal_began(store: Store, entry: IndexEntry) -> float | None:
+    """When the run was marked for removal, in Unix seconds, or None."""
+    if store.read(key := entry.key + _REMOVING) is None:
+        return None
+    return next((each.modified for each in store.entries("index/") if each.key == key), None)
+
+
 def remove(store: Store, record: RunRecord) -> None:
-    """Remove a run or a draft. The index entry goes last, so that what a crash leaves can still be found."""
-    run = RunFolder(store, record.nonce)
-    if owns_id(run, record.id):
+    """Remove a run or a draft. What a crash leaves is marked, so that it is collected and not recovered."""
+    entry, owned = IndexEntry.of(record), owns_id(RunFolder(store, record.nonce), record.id)
+    with contextlib.suppress(UnavailableError):  # deleting must work on a full disk
+        mark_removal(store, entry)
+    if owned:
         release(store, record.id)
-    run.clear()
-    store.delete(_index_key(record))
+    clear(store, entry)
 
 
 def release(store: Store, run_id: str) -> None:
-    """Free the id. What the run had in the store is then abandoned, and listing clears it away."""
-    store.delete(_id_key(_slug(run_id)))
+    store.delete(_claim_key(_slug(run_id)))
 
 
-def listed(store: Store, index_key: str) -> RunRecord | None:
-    """Return the run that an index key names, if it is published and readable."""
+def clear(store: Store, entry: IndexEntry) -> None:
+    """Remove all that is left of a run that has no claim."""
+    RunFolder(store, entry.nonce).clear()
+    store.delete(entry.key)
+    unmark_removal(store, entry)
+
+
+def _claim(store: Store, slug: str) -> tuple[RunRecord | None, str | None]:
+    """Return the claim, or else what damaged it. Both are None if it is absent."""
     try:
-        countdown, nonce, slug = index_key.removeprefix("index/").split(".")
-        created = (_LAST_MICROSECOND - int(countdown)) / 1e6
-        record = read_record(store, RunRecord, _id_key(slug))
-    except (ValueError, DamagedError, NewerFormatError):
-        return None
-    if record is not None and record.nonce == nonce:
-        return record
-    if created < time.time() - _ABANDONED_SECONDS:
-        RunFolder(store, nonce).clear()
-        store.delete(index_key)
+        return read_record(store, RunRecord, _claim_key(slug)), None
+    except DamagedError as error:
+        return None, error.message
+
+
+def _claim_if_readable(store: Store, slug: str) -> RunRecord | None:
+    with contextlib.suppress(NewerFormatError):
+        return _claim(store, slug)[0]
     return None
 
 
-def listed_nonce(index_key: str) -> str:
-    return index_key.partition(".")[2].partition(".")[0]
+def _stored_index(store: Store) -> list[IndexEntry]:
+    matches = (_INDEX_KEY.fullmatch(entry.key) for entry in store.entries("index/"))
+    return [IndexEntry(int(match[1]), match[2], match[3]) for match in matches if match]
+
+
+def _recovered(store: Store, slug: str, run_id: str, damage: str | None) -> RunRecord | None:
+    """Find the newest run that has been at work under this id. Without damage, any other entry is a mere draft."""
+    entries = [entry for entry in _stored_index(store) if entry.slug == slug]
+    at_work = [entry for entry in entries if has_worked(RunFolder(store, entry.nonce))]
+    for entry in at_work or (entries if damage else []):
+        # The record is read last, since a removal deletes it before its mark.
+        if (damage or removal_began(store, entry) is None) and (record := indexed(store, entry, run_id)):
+            return _damaged(record, damage)
+    return None
+
+
+def _recovered_trial(store: Store, run_id: str, damage: str | None) -> RunRecord | None:
+    match = re.fullmatch(r"(.+)-t([1-9][0-9]{0,8})", run_id)
+    if match is None or (search := find(store, match[1])) is None or search.spec.search is None:
+        return None
+    nonce = trial_nonce(search, int(match[2]))
+    if (first := _first_transition(RunFolder(store, nonce))) is None:
+        return None
+    record = RunRecord(
+        id=run_id, nonce=nonce, created_at=first.at, owner=search.owner, spec=first.spec, search=search.id
+    )
+    return _damaged(record, damage)
+
+
+def _damaged(record: RunRecord, damage: str | None) -> RunRecord:
+    return record.model_copy(update={"damage": damage or f"{_claim_key(_slug(record.id))} is missing"})
+
+
+def _first_transition(run: RunFolder) -> lifecycle.Transition | None:
+    with contextlib.suppress(DamagedError):
+        return lifecycle.read(run, 1)
+    return None
+
+
+def has_worked(run: RunFolder) -> bool:
+    """True if the folder holds what only a published run writes."""
+    trained = any(not name.startswith("g0-") for name in run.names("checkpoints"))
+    return trained or len(run.names("transitions")) > 1 or run.store.read(run.key("heartbeat")) is not None
 
 
 def _slug(run_id: str) -> str:
@@ -123,10 +302,5 @@ def _slug(run_id: str) -> str:
     return f"{run_id.lower()[:40]}-{sha256(run_id.encode())[:16]}"
 
 
-def _id_key(slug: str) -> str:
+def _claim_key(slug: str) -> str:
     return f"ids/{slug}.json"
-
-
-def _index_key(record: RunRecord) -> str:
-    countdown = _LAST_MICROSECOND - round(datetime.fromisoformat(record.created_at).timestamp() * 1e6)
-    return f"index/{countdown:017}.{record.nonce}.{_slug(record.id)}"

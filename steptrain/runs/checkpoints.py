@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -48,12 +49,20 @@ class Journal(Record):
             run.write(f"segments/{segments[-1]}", segment)
         return Journal(segments=segments, tail=tail)
 
-    def rows(self, run: RunFolder, start: int = 0) -> list[Row]:
-        """Read from row `start` on. The segments before it are not read."""
-        skipped = min(start // SEGMENT_ROWS, len(self.segments))
-        segments = in_parallel(functools.partial(_segment, run), self.segments[skipped:])
-        rows = [row for segment in segments for row in segment.rows] + self.tail
-        return rows[start - skipped * SEGMENT_ROWS :]
+    def read(self, run: RunFolder, start: int = 0) -> tuple[list[Row], list[str]]:
+        """Read the rows that survive from row `start` on, with a warning if some are lost."""
+        skipped, damage = min(start // SEGMENT_ROWS, len(self.segments)), []
+
+        def rows_of(name: str) -> Sequence[Row | None]:
+            try:
+                return _segment(run, name).rows
+            except DamagedError as error:
+                damage.append(error.message)
+                return [None] * SEGMENT_ROWS
+
+        rows = [*itertools.chain(*in_parallel(rows_of, self.segments[skipped:]), self.tail)]
+        warnings = [f"{len(damage) * SEGMENT_ROWS:,} rows are lost: {min(damage)}."] if damage else []
+        return [row for row in rows[start - skipped * SEGMENT_ROWS :] if row is not None], warnings
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ takes the next number, and the other is decided again.
 """
 
 import contextlib
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -95,28 +96,77 @@ def current(run: RunFolder) -> Transition | None:
     """The newest transition, or None once the run is deleted."""
     names = run.names("transitions")
     try:
-        return run.read(Transition, f"transitions/{names[-1]}") if names else None
+        return read(run, int(names[-1])) if names else None
     except DamagedError as error:
-        before = run.read(Transition, f"transitions/{names[-2]}") if len(names) > 1 else None
-        if before is None:
+        if (before := read(run, int(names[-1]) - 1)) is None:
             raise
         return _in_place_of_damage(run, before, error)
 
 
+def name_of(number: int) -> str:
+    return f"transitions/{number:08}"
+
+
+def read(run: RunFolder, number: int) -> Transition | None:
+    return run.read(Transition, name_of(number))
+
+
+def is_stored(run: RunFolder, transition: Transition) -> bool:
+    """False for a transition that stands in for a lost one."""
+    return run.read_intact(Transition, name_of(transition.number)) is not None
+
+
+def checked(run: RunFolder, posted: Spec) -> Transition | None:
+    """Like `current`, but it also notices a newest transition that is missing. That costs a listing.
+
+    Without it, a run whose pause or end was lost would look as if it should be training.
+    """
+    try:
+        transition = current(run)
+    except DamagedError as error:
+        if run.names("transitions") != [f"{1:08}"]:
+            raise
+        return _in_place_of_first(run, posted, error)
+    # An announcement is removed only once a later transition has been written.
+    names = (entry.key.rpartition("/")[2] for entry in run.store.entries(run.announcements))
+    written = min((int(name) for name in names if name.isdecimal()), default=0)
+    if written > (transition.number if transition else 0):
+        transition = current(run)  # it may have been written just now
+    if (lost := written - (transition.number if transition else 0)) <= 0:
+        return transition
+    missing = DamagedError(f"{run.key(name_of(written))} is missing")
+    if lost > 1:
+        raise DamagedError(f"{missing.message}, and so is the record before it. Restore the store from a copy")
+    return _in_place_of_damage(run, transition, missing) if transition else _in_place_of_first(run, posted, missing)
+
+
 def _in_place_of_damage(run: RunFolder, before: Transition, error: DamagedError) -> Transition:
     """Stand in for a damaged transition. A failed run costs nothing, and can be resumed or forked."""
-    failure = Failure(code=error.code, message=f"{error.message}. The run's checkpoints stand: resume it")
     if before.state != "restarting":
-        return before.then("failed", error=failure)
+        return before.then("failed", error=_resumable(error))
     # The lost one began a generation, whose checkpoints count.
-    inherited = [name for name in run.names("checkpoints") if name.startswith(f"g{before.generation}-")]
-    begun = {"generation": before.generation + 1, "inherited": [*before.inherited, *inherited]}
-    return before.then("failed", error=failure, spec=before.next_spec, **begun)
+    inherited = [*before.inherited, *_written_by(run, before.generation)]
+    begun = {"generation": before.generation + 1, "inherited": inherited, "spec": before.next_spec}
+    return before.then("failed", error=_resumable(error), **begun)
+
+
+def _in_place_of_first(run: RunFolder, posted: Spec, error: DamagedError) -> Transition:
+    """Stand in for a run's first transition. A fork's copies are of generation 0, and it starts from the furthest."""
+    copies = sorted(_written_by(run, 0), key=lambda name: [*map(int, re.findall(r"\d+", name[:-9]))], reverse=True)
+    return first_transition(posted, copies).model_copy(update={"state": "failed", "error": _resumable(error)})
+
+
+def _resumable(error: DamagedError) -> Failure:
+    return Failure(code=error.code, message=f"{error.message}. The run's checkpoints stand: resume it")
+
+
+def _written_by(run: RunFolder, generation: int) -> list[str]:
+    return [name for name in run.names("checkpoints") if name.startswith(f"g{generation}-")]
 
 
 def append(run: RunFolder, transition: Transition) -> bool:
     """Write a transition. False if another transition took that number first."""
-    name = f"transitions/{transition.number:08}"
+    name = name_of(transition.number)
     if transition.leg is not None:  # a trial is not listed
         return run.create(name, transition)
     # Before the transition, so that no crash can hide a change from the list of runs.
@@ -156,8 +206,9 @@ class RungReport(Record):
 
 def write_rung(run: RunFolder, rung: int, report: RungReport) -> None:
     """The first report wins, so that a search always repeats its decision."""
-    run.create(f"rungs/{rung:02}", report)
+    run.write_once(f"rungs/{rung:02}", report)
 
 
 def read_rung(run: RunFolder, rung: int) -> RungReport | None:
-    return run.read(RungReport, f"rungs/{rung:02}")
+    """A damaged report counts as missing. The trial then reports again, from its checkpoint at that rung."""
+    return run.read_intact(RungReport, f"rungs/{rung:02}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -74,6 +75,11 @@ class RunFolder:
     def create(self, name: str, record: Record) -> bool:
         return self.store.create(self.key(name), seal(record))
 
+    def write_once(self, name: str, record: Record) -> None:
+        """Write a record that can be derived again. The first one stays, unless it is damaged."""
+        if not self.create(name, record) and self.read_intact(type(record), name) is None:
+            self.write(name, record)
+
 
 def in_parallel(function: Callable[[In], Out], items: Iterable[In], threads: int = READERS) -> list[Out]:
     """Map a function that calls the store over `items`, keeping their order."""
@@ -82,7 +88,7 @@ def in_parallel(function: Callable[[In], Out], items: Iterable[In], threads: int
 
 
 def timestamp(unix_seconds: float | None = None) -> str:
-    moment = datetime.now(UTC) if unix_seconds is None else datetime.fromtimestamp(unix_seconds, UTC)
+    moment = datetime.fromtimestamp(time.time() if unix_seconds is None else unix_seconds, UTC)
     return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 

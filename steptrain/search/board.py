@@ -135,9 +135,7 @@ def newest_board(search: RunFolder) -> Board:
 
 def save_board(search: RunFolder, board: Board) -> None:
     """Store a board, and keep the last two. In a race the first wins: they differ at most in their seconds."""
-    name = f"boards/{board.wave:08}"
-    if not search.create(name, board) and search.read_intact(Board, name) is None:
-        search.write(name, board)
+    search.write_once(f"boards/{board.wave:08}", board)
     for old in search.names("boards"):
         if old < f"{board.wave - 1:08}":
             search.store.delete(search.key(f"boards/{old}"))

@@ -14,15 +14,18 @@ from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Failure, Leg, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.search import trial_runs
+from steptrain.search.blame import blame_for, earlier_failures
 from steptrain.search.board import Board, Trial, newest_board, next_board, ranked, save_board
 from steptrain.search.searchers import brackets_of, search_warnings
-from steptrain.search.trial_runs import TrialRun, is_final_failure
+from steptrain.search.trial_runs import TrialRun
 from steptrain.settings import Settings
 from steptrain.steps import generations, limits
 from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef, SearchRequest, SearchResult, StepResult
 
 _MAX_WARNINGS = 20
+# How often a trial that has used up its attempts in an outage is started again, before the search fails.
+_OUTAGE_RESTARTS = 3
 
 
 @dataclass
@@ -71,7 +74,8 @@ class _Director:
         """Return the next wave, or None if the search has ended."""
         for each in request.gave_up:
             failure = Failure(code="gave_up", message=each.message)
-            lifecycle.end(RunFolder(self._folder.store, each.run.nonce), each.run.generation, "failed", error=failure)
+            trial = RunFolder(self._folder.store, each.run.nonce)
+            lifecycle.end(trial, each.run.generation, "failed", error=failure, cause=each.code)
         while True:
             self.board = newest_board(self._folder)
             for number in self.board.ended:
@@ -98,19 +102,29 @@ class _Director:
         if report := lifecycle.read_rung(run.folder, rung):
             return report
         transition = lifecycle.current(run.folder)
-        if transition is None or transition.state != "failed":
-            return None
-        if not is_final_failure(transition):
-            self._raise_if_fresh(run, transition)
+        if transition is None or transition.state != "failed" or not self._counts_against(run, transition):
             return None
         # The batches of its last rung, since those of its last checkpoint depend on the clock.
         lifecycle.write_rung(run.folder, rung, lifecycle.RungReport(batches=trial.batches, error=transition.error))
         return lifecycle.read_rung(run.folder, rung)
 
-    def _raise_if_fresh(self, run: TrialRun, failed: Transition) -> None:
-        """Fail the search, unless the trial failed before a resume: that cause may have been fixed."""
-        if failed.error is not None and failed.leg is not None and failed.leg.search_generation == self._generation:
-            raise _TrialError(failed.error.model_copy(update={"message": f"trial {run.id}: {failed.error.message}"}))
+    def _counts_against(self, run: TrialRun, failed: Transition) -> bool:
+        """True if the trial has lost, False if it is to start again. Otherwise the search fails, and can be resumed."""
+        blame = blame_for(failed)
+        if blame == "trial":
+            return True
+        if failed.error is None or failed.leg is None or failed.leg.search_generation != self._generation:
+            return False  # the search has been resumed since, so the cause may have been fixed
+        message, earlier = f"trial {run.id}: {failed.error.message}", earlier_failures(run.folder, failed)
+        if blame == "outage" and earlier.count(self._generation) < _OUTAGE_RESTARTS:
+            logs.write(self._folder, [logs.line("warning", f"Starting again after an outage: {message}")])
+            return False
+        if blame == "unclear" and earlier:
+            logs.warn(self._folder, f"Trial {run.id} ranks last, as it failed again after a resume. It might have won.")
+            return True
+        if blame == "unclear":
+            message += "\nResume the search to try it again. If it fails again, it ranks last and the search goes on."
+        raise _TrialError(failed.error.model_copy(update={"message": message}))
 
     def _decide(self, reports: dict[int, lifecycle.RungReport]) -> None:
         spent = {number: self._run(number).spent_seconds() for number in reports}
@@ -179,7 +193,7 @@ class _Director:
             traceback = transition.error.traceback if transition and transition.error else None
             raise _TrialError(Failure(code="no_result", message=message, traceback=traceback))
         if transition is not None and transition.state == "failed":
-            self._raise_if_fresh(run, transition)
+            self._counts_against(run, transition)  # a winner's never does, but it may fail the search
         if transition is None or transition.result is None or transition.leg is None or not transition.leg.final:
             return self._begin([winner], final=True)
         self._account([winner])

@@ -4,32 +4,15 @@ from dataclasses import dataclass
 
 from steptrain.errors import ConflictError, InputError
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle
-from steptrain.runs.catalog import RunRecord
+from steptrain.runs.catalog import RunRecord, trial_id
 from steptrain.runs.lifecycle import Failure, Leg, State, Transition
-from steptrain.runs.records import RunFolder, sha256
+from steptrain.runs.records import RunFolder
+from steptrain.search.blame import blame_for
 from steptrain.search.board import Board, Trial, newest_board, ranked
 from steptrain.spec import Spec
 from steptrain.spec.changes import trial_spec
 from steptrain.steps import generations, limits
 from steptrain.store import Store
-
-# These say nothing of a trial's hyperparameters, and every other trial would meet them too.
-_HOST_FAULTS = {"bad_setting", "bad_data", "forbidden", "damaged", "newer_format", "queue_timeout"}
-_SHARED_FAULTS = _HOST_FAULTS | {"unknown_metric", "unsupported"}
-# How a record without Transition.shared_fault, such as an earlier release wrote, shows the same.
-_UNMARKED_FAULTS = ("ModuleNotFoundError in set-up", "ImportError in set-up", "SyntaxError in set-up")
-
-
-def trial_id(search_id: str, number: int) -> str:
-    return f"{search_id}-t{number}"
-
-
-def is_final_failure(failed: Transition) -> bool:
-    """True if a failure counts against the trial. Otherwise it fails the search, and a resume tries the trial again."""
-    if failed.leg is None or failed.leg.final or failed.error is None:
-        return False
-    shared = failed.error.message.startswith(_UNMARKED_FAULTS) if failed.shared_fault is None else failed.shared_fault
-    return not shared and failed.error.code not in _SHARED_FAULTS
 
 
 @dataclass(frozen=True)
@@ -44,8 +27,7 @@ class TrialRun:
 
     @property
     def folder(self) -> RunFolder:
-        """The trial's folder. Its nonce is derived, so that a search needs no list of the trials it has begun."""
-        return RunFolder(self.store, sha256(f"{self.search.nonce}/{self.number}".encode())[:24])
+        return RunFolder(self.store, catalog.trial_nonce(self.search, self.number))
 
     def spent_seconds(self) -> float:
         beat = heartbeat.read(self.folder)
@@ -66,7 +48,7 @@ class TrialRun:
             if state == "running" and last and (last.rung, last.final) == (leg.rung, leg.final):
                 return transition
             has_won = last and last.final and (state == "completed" or not leg.final)
-            if has_won or (state == "failed" and is_final_failure(transition)):
+            if has_won or (state == "failed" and blame_for(transition) == "trial"):
                 return None
             if state == "running":  # so that its step, if it has one, stops pruning before we list
                 following = transition.then("paused", cause="rung")
@@ -148,7 +130,11 @@ def settle_trials(store: Store, search: RunRecord, board: Board | None = None) -
 
 
 def all_trials(store: Store, search: RunRecord) -> list[TrialRun]:
-    return [TrialRun(store, search, trial.number) for trial in newest_board(RunFolder(store, search.nonce)).trials]
+    trials = [TrialRun(store, search, trial.number) for trial in newest_board(RunFolder(store, search.nonce)).trials]
+    # A board that is lost has begun more.
+    while search.spec.search and (later := TrialRun(store, search, len(trials) + 1)).folder.names("transitions"):
+        trials.append(later)
+    return trials
 
 
 def winner_of(store: Store, record: RunRecord, *, required: bool = True) -> RunRecord:
@@ -156,7 +142,8 @@ def winner_of(store: Store, record: RunRecord, *, required: bool = True) -> RunR
     folder = RunFolder(store, record.nonce)
     transition = lifecycle.current(folder) if record.spec.search else None
     if transition and transition.result and transition.result.best_trial:
-        return catalog.get(store, transition.result.best_trial)
+        # By number, since a repair may have given the search another id.
+        return catalog.get(store, trial_id(record.id, int(transition.result.best_trial.rpartition("-t")[2])))
     if record.spec.search is None or not required:
         return record
     best = ranked(record.spec, newest_board(folder).trials)[:1]

@@ -29,6 +29,8 @@ MAX_INLINE_BYTES = 750_000
 # The characters of output that work without a log returns. This keeps its result well inside a message.
 MAX_PRINTED = 2000
 
+# The code of an attempt whose process ended by itself, as on a segfault.
+CRASHED = "crashed"
 # An error code between a step process and its executor, which repeats the request in a new process.
 NEEDS_NEW_PROCESS = "needs_new_process"
 
@@ -288,7 +290,12 @@ class RetryRequest(Strict):
     message: str
 
 
+class GaveUp(RetryRequest):
+    code: str | None = None
+    """The code of the last attempt's error, if it gave one."""
+
+
 class SearchRequest(Strict):
     run: RunRef
-    gave_up: list[RetryRequest] = []
+    gave_up: list[GaveUp] = []
     """The trials of the last wave whose orchestrations failed, with their errors."""

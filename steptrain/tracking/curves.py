@@ -86,7 +86,8 @@ def _rows(run: RunFolder) -> list[Row]:
     if transition is None or (newest := checkpoints.newest_manifest(run, transition)) is None:
         return []
     result = transition.result.model_dump() if transition.result else None
-    return with_result(newest.books.metrics.rows(run), result, newest.standing.position.batch)
+    rows, warnings = newest.books.metrics.read(run)
+    return with_result(rows, result, newest.standing.position.batch) + [{"kind": "lost"} for _ in warnings]
 
 
 def _encode(rows: list[Row], columns: tuple[str, ...]) -> bytes:

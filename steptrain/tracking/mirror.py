@@ -126,8 +126,8 @@ class Mirror:
         scored_transition = transition if scored == self._run else lifecycle.current(scored)
         if scored_transition is None or (newest := checkpoints.newest_manifest(scored, scored_transition)) is None:
             return
-        rows = newest.books.metrics.rows(scored) if scored == self._run else []
-        time_of = self._stamp(len(rows), newest)
+        journal = newest.books.metrics if scored == self._run else checkpoints.Journal()
+        rows, time_of = journal.read(scored)[0], self._stamp(len(journal), newest)
         result = transition.result.model_dump() if transition.result else None
         missing = [
             (name, point.batch, point.value, time_of(point.row) if point.row < len(rows) else transition.at)

@@ -107,7 +107,8 @@ def judge(error: BaseException, raised_before_at: str | None, mask: Callable[[st
     )
     retry = may_pass and place != raised_before_at
     result = StepResult(status="retry" if retry else "failed", error=failure, raised_at=place)
-    if cause is error and type(cause) in (ModuleNotFoundError, ImportError, SyntaxError):
+    cannot_import = cause is error and type(cause) in (ModuleNotFoundError, ImportError, SyntaxError)
+    if cannot_import or (transient and memory is None):  # the latter is a fault of the disk or the network
         result = result.model_copy(update={"shared_fault": True})
     return result, f"{trace}{aftermath}".strip()
 

@@ -25,6 +25,7 @@ class Curves(Record):
     cursor: int
     reset: bool
     """The run has fallen back to before the cursor, so these curves replace the earlier answers'."""
+    warnings: list[str] = []
 
 
 def read(run: RunFolder, transition: Transition, cursor: int, points: int) -> Curves:
@@ -32,11 +33,13 @@ def read(run: RunFolder, transition: Transition, cursor: int, points: int) -> Cu
     journal, batch = (newest.books.metrics, newest.standing.position.batch) if newest else (Journal(), 0)
     reset = cursor > len(journal)
     at_work = beat.rows if beat and beat.alive and beat.generation == transition.generation else []
+    rows, warnings = journal.read(run, 0 if reset else cursor)
     return Curves(
-        curves=of_rows(journal.rows(run, 0 if reset else cursor), points),
+        curves=of_rows(rows, points),
         live=of_rows([row for row in at_work if row["batch"] > batch], points),
         cursor=len(journal),
         reset=reset,
+        warnings=warnings,
     )
 
 
@@ -84,7 +87,7 @@ def trial_curves(store: Store, record: RunRecord, numbers: list[int], points: in
         for name in checkpoints.stored_ids(run):
             with contextlib.suppress(DamagedError):
                 if manifest := run.read(Manifest, f"checkpoints/{name}"):
-                    drawn = of_rows(manifest.books.metrics.rows(run), points)
+                    drawn = of_rows(manifest.books.metrics.read(run)[0], points)
                     validated = [key.removeprefix("validation.") for key in drawn if key.startswith("validation.")]
                     return drawn.get(f"validation.{record.spec.reported_name(search.metric, validated)}", [])
         return []

@@ -1,19 +1,20 @@
 """Runs, searches and checkpoints as the HTTP API shows them."""
 
+import contextlib
 import re
 from typing import Any, Literal, Self
 
 from steptrain.control import verbs
-from steptrain.errors import DamagedError, InputError, NotFoundError, SteptrainError
-from steptrain.runs import checkpoints, exactness, heartbeat, logs
-from steptrain.runs.catalog import Parent, RunRecord
+from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError, SteptrainError
+from steptrain.runs import catalog, checkpoints, exactness, heartbeat, logs
+from steptrain.runs.catalog import IndexEntry, Parent, RunRecord, trial_id
 from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Kind, Manifest, Row, Standing
 from steptrain.runs.exactness import Exactness
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Failure, Result, Transition
 from steptrain.runs.records import Record, RunFolder
 from steptrain.search.board import Trial, newest_board
-from steptrain.search.trial_runs import TrialRun, trial_id
+from steptrain.search.trial_runs import TrialRun
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.steps import limits
@@ -25,6 +26,9 @@ Status = Literal["pending", "running", "paused", "completed", "failed", "cancell
 
 # Small, so that no request holds a whole model in memory.
 PIECE_BYTES = 4 * 2**20
+
+DAMAGE = "A record of the run is damaged."
+REPAIR = "`steptrain doctor --repair` rebuilds it."
 
 
 class Progress(StepProgress):
@@ -48,6 +52,12 @@ class RunView(Record):
     search: str | None = None
     result: Result | None = None
     exactness: Exactness = Exactness()
+
+    @property
+    def is_damaged(self) -> bool:
+        """True if it would look different once a lost record is put back."""
+        unreadable = self.error is not None and self.error.code in {DamagedError.code, NewerFormatError.code}
+        return unreadable or any(warning.startswith(DAMAGE) for warning in self.warnings)
 
 
 class CheckpointView(Record):
@@ -81,15 +91,16 @@ def run_view(settings: Settings, record: RunRecord, transition: Transition) -> R
     beat = heartbeat.read(run)
     newest = checkpoints.newest_manifest(run, transition)
     spec = transition.next_spec or transition.spec
-    warnings = [*spec.notes, *logs.warnings(run)]
+    steps, lost_steps = newest.books.steps.read(run) if newest else ([], [])
+    warnings = [*spec.notes, *logs.warnings(run), *(f"{DAMAGE} Of its steps, {each}" for each in lost_steps)]
+    if record.damage is not None:
+        warnings.append(f"{DAMAGE} {record.damage}. {REPAIR}")
+    if record.spec.search is None and (lost := verbs.lost_checkpoint(transition, newest, beat)):
+        warnings.append(f"{DAMAGE} {lost}, so its progress and metrics are shown up to an earlier one.")
     if record.search is not None and transition.result is not None and not (transition.leg and transition.leg.final):
         warnings.append("This is measured on the validation data. Only a search's winner sees the test data.")
     if transition.cause == "compute_limit" and record.search is None:
         warnings.append(limits.exhausted_message(spec, settings))
-    try:
-        steps = newest.books.steps.rows(run) if newest else []
-    except DamagedError as error:
-        steps, warnings = [], [*warnings, f"The list of steps cannot be shown: {error}."]
     view = RunView(
         **record.model_dump(exclude={"nonce", "spec"}),
         name=spec.run_name,
@@ -103,6 +114,13 @@ def run_view(settings: Settings, record: RunRecord, transition: Transition) -> R
         exactness=exactness.read(run),
     )
     return view if record.spec.search is None else _with_trials(settings.store, record, view)
+
+
+def listed(store: Store, entry: IndexEntry) -> RunRecord | None:
+    """The run that a list shows for an index entry. One from a later release is left out."""
+    with contextlib.suppress(NewerFormatError):
+        return catalog.listed(store, entry)
+    return None
 
 
 def unreadable_view(record: RunRecord, error: SteptrainError) -> RunView:
@@ -127,9 +145,13 @@ def _progress(transition: Transition, newest: Manifest | None, beat: Heartbeat |
     return Progress(**dict(StepProgress.of(standing)), step=step, seconds_left=seconds_left, compute_seconds=spent)
 
 
-def metric_rows(run: RunFolder, transition: Transition) -> list[Row]:
-    newest = checkpoints.newest_manifest(run, transition)
-    return newest.books.metrics.rows(run) if newest else []
+def metric_rows(run: RunFolder, transition: Transition) -> tuple[list[Row], list[str]]:
+    """The rows that survive, and warnings of those that do not."""
+    beat, newest = heartbeat.read(run), checkpoints.newest_manifest(run, transition)
+    rows, warnings = newest.books.metrics.read(run) if newest else ([], [])
+    if lost := verbs.lost_checkpoint(transition, newest, beat):
+        warnings.append(f"The last rows are lost: {lost}.")
+    return rows, warnings
 
 
 def checkpoint_views(run: RunFolder, transition: Transition) -> list[CheckpointView]:
@@ -189,7 +211,10 @@ def _with_trials(store: Store, record: RunRecord, run: RunView) -> SearchView:
         trials_done=len(trials) - len(beats),
         trials_total=run.spec.searching.trial_count,
     )
-    return SearchView(**dict(run) | {"progress": progress}, trials=trials)
+    warnings = run.warnings
+    if run.status == "completed" and not board.is_decided:
+        warnings = [*warnings, f"{DAMAGE} Its trials are shown as they stood after an earlier wave. {REPAIR}"]
+    return SearchView(**dict(run) | {"progress": progress, "warnings": warnings}, trials=trials)
 
 
 class CheckpointDetails(CheckpointView):

@@ -9,7 +9,7 @@ from pydantic import Field
 from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError, UnavailableError
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle
-from steptrain.runs.catalog import RunRecord
+from steptrain.runs.catalog import IndexEntry, RunRecord
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.logs import brief
 from steptrain.runs.records import Record, RunFolder, in_parallel, read_record, seal
@@ -124,6 +124,8 @@ def _commonest(counts: Counter[str]) -> list[str]:
 
 class Entry(Record):
     transition: int
+    at: str = ""
+    """When that transition was written."""
     live: bool
     """The run can change with no new transition, so whoever shows it should look again."""
     summary: Summary
@@ -141,19 +143,20 @@ class Overview(Record):
 
 def read_overview(settings: Settings) -> dict[str, Entry]:
     store, known = settings.store, Overview()
-    keys, announced = [entry.key for entry in store.entries("index/")], lifecycle.announced(store)
+    announced = lifecycle.announced(store)
+    index = {entry.key: entry for entry in catalog.index(store, announced)}
     with contextlib.suppress(DamagedError, NewerFormatError):
         known = read_record(store, Overview, _KEY) or known
 
     def is_fresh(key: str) -> bool:
         entry = known.entries.get(key)
-        if entry is None or entry.transition < announced.get(catalog.listed_nonce(key), 0):
+        if entry is None or entry.transition < announced.get(index[key].nonce, 0):
             return False
         return not entry.live or entry.summary.status in {"pending", "running"}  # else its last step was committing
 
-    entries = {key: known.entries[key] for key in keys if is_fresh(key)}
-    stale = [key for key in keys if key not in entries]
-    made = in_parallel(lambda key: _entry(settings, key), stale)
+    entries = {key: known.entries[key] for key in index if is_fresh(key)}
+    stale = [key for key in index if key not in entries]
+    made = in_parallel(lambda key: _entry(settings, index[key]), stale)
     entries |= {key: entry for key, entry in zip(stale, made, strict=True) if entry is not None}
     if entries != known.entries:
         with contextlib.suppress(UnavailableError):  # a store that is full can still be read
@@ -161,15 +164,17 @@ def read_overview(settings: Settings) -> dict[str, Entry]:
     return entries
 
 
-def _entry(settings: Settings, index_key: str) -> Entry | None:
-    record = catalog.listed(settings.store, index_key)
-    if record is None:
+def _entry(settings: Settings, indexed: IndexEntry) -> Entry | None:
+    if (record := runs.listed(settings.store, indexed)) is None:
         return None
     try:
         run, transition = verbs.open_run(settings, record)
-        live = transition.state in {"running", "restarting"} or heartbeat.is_working(run)
-        shown = runs.run_view(settings, record, transition)
-        return Entry(transition=transition.number, live=live, summary=summary_of(settings, record, shown, transition))
+        beat, shown = heartbeat.read(run), runs.run_view(settings, record, transition)
+        at_work = transition.state in {"running", "restarting"} or (beat is not None and beat.alive)
+        # A lost record may be put back. A run that has trained has a heartbeat.
+        live = at_work or shown.is_damaged or (beat is None and shown.progress.batches_done > 0)
+        summary = summary_of(settings, record, shown, transition)
+        return Entry(transition=transition.number, at=transition.at, live=live, summary=summary)
     except NotFoundError:  # deleted meanwhile
         return None
     except (DamagedError, NewerFormatError) as error:

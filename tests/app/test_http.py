@@ -118,7 +118,8 @@ def test_a_run_with_a_damaged_record_hides_no_other_and_can_be_deleted(server, r
     for file in newest[-2 if "transitions" in record else -1 :]:
         file.write_bytes(b"{")
 
-    assert server.json("GET", f"/api/runs/{damaged}", status=500)["error"]["code"] == "damaged"
+    shown = server.show(damaged)
+    assert "is damaged" in (shown["error"]["message"] if "transitions" in record else shown["warnings"][-1])
     assert whole in run_ids(server)
     server.json("DELETE", f"/api/runs/{damaged}")
     server.json("GET", f"/api/runs/{damaged}", status=404)

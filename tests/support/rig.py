@@ -195,7 +195,7 @@ class Rig:
                 return dispatch.note_retry(parse(RetryRequest, payload, "payload"))
         request = parse(TrainRequest if name == "TrainActivity" else EvaluateRequest, payload, "payload")
         self.job = StepContext(settings)
-        self.job.project = self.project
+        self.job.project = self.project or self.record.spec.project
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module="steptrain")
             result = execute(self.job, request, self.recipe)
@@ -254,7 +254,7 @@ class Rig:
         return runs.run_view(self.settings, self.record, self.now)
 
     def metrics(self, kind=None):
-        return [row for row in runs.metric_rows(self.run, self.now) if kind in (None, row["kind"])]
+        return [row for row in runs.metric_rows(self.run, self.now)[0] if kind in (None, row["kind"])]
 
     def checkpoints(self):
         return runs.checkpoint_views(self.run, self.now)

@@ -35,7 +35,9 @@ def collector(shelf, *, dry_run=False, **more):
 
 @pytest.mark.parametrize("state", ["running", "restarting", "paused", "completed", "failed", "cancelled"])
 def test_only_a_run_that_ended_long_ago_expires(shelf, state):
-    old, new = (record_run(shelf, f"r{bool(at)}", parse_spec({}), state=state, at=at) for at in (LONG_AGO, None))
+    for run_id, at in {"old": LONG_AGO, "new": None}.items():
+        record_run(shelf, run_id, parse_spec({}), state=state, at=at)
+    old, new = (catalog.get(shelf.store, run_id) for run_id in ("old", "new"))
     assert collector(shelf).is_expired(old) == (state in {"completed", "failed", "cancelled"})
     assert not collector(shelf).is_expired(new)
 

@@ -30,7 +30,7 @@ def test_a_journal_gives_its_rows_from_any_start(folder):
     run, rows = Rig(folder).run, [{"n": number} for number in range(250)]
     journal = Journal().extended(run, rows)
     for start in (0, 1, 99, 100, 101, 200, 249, 250, 400):
-        assert journal.rows(run, start) == rows[start:]
+        assert journal.read(run, start) == (rows[start:], [])
 
 
 def test_a_cursor_gives_only_the_points_since(folder):

@@ -20,7 +20,7 @@ from steptrain.executors.local.child import RENDEZVOUS_FILE
 from steptrain.runs import heartbeat
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
 from steptrain.steps import output
-from steptrain.steps.payloads import NEEDS_NEW_PROCESS, WORK_KINDS, StepResult, WorkRequest
+from steptrain.steps.payloads import CRASHED, NEEDS_NEW_PROCESS, WORK_KINDS, StepResult, WorkRequest
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.system.scratch import new_scratch_folder
 
@@ -28,15 +28,24 @@ IDLE_SECONDS = 120
 _START_SECONDS = 300
 _SHUTDOWN_SECONDS = 20
 _KILL_SECONDS = 2
+_FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL}
 # The least memory that a process takes once it has imported torch, beyond the pages that it shares.
 _WORKER_BYTES = 200 * 2**20
 
 
 class StepDiedError(UnavailableError):
+    code = "died"
+
     def __init__(self, message: str, printed: str) -> None:
         super().__init__(message)
         self.printed = printed
         """What users' code had printed that is not in the run's log. Secrets are not masked yet."""
+
+
+class StepCrashedError(StepDiedError):
+    """The code that it ran ended the process. Nothing outside killed it."""
+
+    code = CRASHED
 
 
 class StepProcess:
@@ -86,7 +95,10 @@ class StepProcess:
                 (answers if "result" in reply else self._progress)[rank] = reply
             elif rank not in answers:
                 which = f"of worker {rank} " if self.workers > 1 else ""
-                raise self._abort(f"the step process {which}{_describe_exit(self._children[rank].wait())}")
+                exit_code = self._children[rank].wait()
+                crashed = self._warm and (exit_code >= 0 or -exit_code in _FAULTS)
+                message = f"the step process {which}{_describe_exit(exit_code)}"
+                raise self._abort(message, StepCrashedError if crashed else StepDiedError)
         return answers[0]["result"], all(each["reusable"] for each in answers.values())
 
     def stop(self) -> None:
@@ -117,7 +129,7 @@ class StepProcess:
             elif now - wanted_at >= heartbeat.GRACE_SECONDS and self._replies.empty():
                 raise self._abort(f"the step process did not stop within {heartbeat.GRACE_SECONDS:g} s and was killed")
 
-    def _abort(self, message: str) -> StepDiedError:
+    def _abort(self, message: str, kind: type[StepDiedError] = StepDiedError) -> StepDiedError:
         """Kill all workers, and collect their last output."""
         self._kill()
         self.wait(time.monotonic() + _KILL_SECONDS)
@@ -126,7 +138,7 @@ class StepProcess:
             if report["output"]:
                 printed = output.unlogged(Path(report["output"]))
                 lines += [f"[worker {rank}] {line}" if rank else line for line in output.shown_lines(printed)]
-        return StepDiedError(message, "\n".join(lines))
+        return kind(message, "\n".join(lines))
 
     def _start(self, rank: int) -> None:
         environment = dict(self._environment)

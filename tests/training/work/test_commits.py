@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from steptrain.control import verbs
+from steptrain.control.garbage import Collector
 from steptrain.errors import NewerFormatError, UnavailableError
 from steptrain.runs import catalog, checkpoints, records
 from tests.support.rig import HookedStore, Killed, Rig, raising, troubled
@@ -47,8 +48,11 @@ def test_a_crash_while_creating_a_run_leaves_the_id_free(folder, doomed, monkeyp
 
     later = time.time() + 7200
     monkeypatch.setattr(time, "time", lambda: later)
-    listed = [catalog.listed(folder, key) for key in folder.page("index/", 9).keys]
-    assert list(filter(None, listed)) == [rig.record]
+    drafts = [entry for entry in catalog.index(folder) if catalog.listed(folder, entry) != rig.record]
+    assert [catalog.listed(folder, entry) for entry in drafts] == [None] * bool(doomed)
+    assert [Collector(folder, 0, dry_run=False).collect_unlisted(entry).drafts for entry in drafts] == [1] * bool(
+        doomed
+    )
     assert {entry.key.split("/")[1] for entry in folder.entries("runs/")} == {rig.record.nonce}
 
 

@@ -13,6 +13,8 @@ export class Curves {
   #live = new Map();
   #cursor = 0;
   #standing = null;
+  /** Says so if some points are lost. */
+  warnings = [];
 
   /** Fetch new points, only if the run has made progress. */
   async update(run) {
@@ -28,6 +30,7 @@ export class Curves {
     }
     this.#live = new Map(Object.entries(answer.live));
     this.#cursor = answer.cursor;
+    if (answer.reset || !cursor || answer.warnings.length) this.warnings = answer.warnings;
     this.#standing = standing;
   }
 

@@ -17,8 +17,9 @@ const LOSSES = [
 
 export function overviewTab() {
   const [curves, grid, timeline, tools] = [new Curves(), new ChartGrid(), new Timeline(), h("div")];
+  const lost = h("p.muted");
   return {
-    element: h("div.stack", tools, grid.element, timeline.element),
+    element: h("div.stack", lost, tools, grid.element, timeline.element),
     load: (run) => Promise.all([loadCharts(), curves.update(run), timeline.update(run)]),
     unsettled: () => timeline.atWork,
     draw(run) {
@@ -27,6 +28,8 @@ export function overviewTab() {
         ? "The curves begin at batch 50, or with the first epoch."
         : "This run recorded no metrics.";
       patch(tools, any ? curveTools(run) : h("div.card", nothing(waiting)));
+      lost.textContent = curves.warnings.join(" ");
+      lost.hidden = !curves.warnings.length;
       grid.show(any ? runCharts(curves) : []);
       timeline.draw(run);
     },

@@ -1,0 +1,116 @@
+"""Reading runs while the task hub is down, another host is at work, or other requests wait."""
+
+import importlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+
+from steptrain.control import doctor
+from steptrain.runs import catalog, heartbeat
+from steptrain.runs.heartbeat import Heartbeat
+from steptrain.runs.records import RunFolder
+from tests.support.desk import until
+from tests.support.hosted import Hosted, without_training
+from triggers import reconcile
+
+pytestmark = pytest.mark.slow
+
+SDK = importlib.import_module("azure.durable_functions.models.DurableOrchestrationClient")
+SEARCH = {"search": {"searcher": "grid", "space": {"optimizer.lr": {"type": "categorical", "vals": [0.01, 0.1]}}}}
+
+
+@pytest.fixture
+def api(folder, tmp_path):
+    with without_training(folder), Hosted(tmp_path / "host.db") as hosted:
+        yield hosted
+
+
+def answering(status, body):
+    async def call(*_arguments, **_options):
+        return [status, body]
+
+    return call
+
+
+@pytest.mark.parametrize(("status", "body"), [(500, {"Message": "Something went wrong"}), (500, ""), (503, "")])
+def test_doctor_finds_a_hub_that_fails(api, monkeypatch, status, body):
+    monkeypatch.setattr(doctor, "examine", lambda *_, **__: [])
+    assert api.json("GET", "health")["findings"][0]["status"] == "ok"
+    monkeypatch.setattr(SDK, "get_async_request", answering(status, body))
+    assert api.json("GET", "health")["findings"][0]["status"] == "broken"
+
+
+@pytest.mark.parametrize("body", [{"Message": "Something went wrong at ?code=s3cr3t"}, "Timed out", ""])
+def test_a_poll_that_meets_a_failing_hub_shows_the_search_and_stops_no_trial(api, monkeypatch, body):
+    api.json("POST", "runs?id=s", SEARCH)
+    running = dict.fromkeys(("s", "s-t1", "s-t2"), "Running")
+    until(lambda: api.orchestrations() == running)
+    real = SDK.get_async_request
+
+    async def fail_for_the_search(url, *arguments, **options):
+        return [500, body] if "/instances/s?" in url else await real(url, *arguments, **options)
+
+    monkeypatch.setattr(SDK, "get_async_request", fail_for_the_search)
+    shown = api.json("GET", "runs/s")
+    assert (shown["status"], api.orchestrations()) == ("running", running)
+    assert not body or ("task hub cannot be read" in shown["warnings"][-1] and "s3cr3t" not in str(shown))
+
+
+def test_a_start_that_the_hub_refuses_says_and_logs_why(api, monkeypatch, caplog):
+    monkeypatch.setattr(SDK, "post_async_request", answering(500, "The table is being deleted"))
+    monkeypatch.setattr("triggers.reconcile.TERMINATION_SECONDS", 0.3)
+    refusal = api.call("POST", "runs?id=r", {})
+    assert (refusal.status_code, "The table is being deleted" in refusal.text) == (503, True)
+    assert "The table is being deleted" in caplog.text
+
+
+def test_a_second_host_that_only_reads_leaves_working_and_queued_runs_alone(api, folder, tmp_path, monkeypatch):
+    for run_id in ("working", "queued"):
+        api.json("POST", f"runs?id={run_id}", {})
+    working = RunFolder(folder, catalog.get(folder, "working").nonce)
+
+    def beat(age):
+        heartbeat.write(working, Heartbeat(generation=1, step=0, compute_seconds=0, at=time.time() - age))
+
+    api.host.stop()  # a process can hold only one, so its steps are played by `beat`
+    with Hosted(tmp_path / "second.db") as second:
+        second.json("GET", "runs")  # they have only just been started
+        monkeypatch.setattr(reconcile, "_is_recent", lambda _at: False)
+        beat(age=0)
+        second.json("GET", "summaries")
+        assert all("another host" in run["warnings"][-1] for run in second.json("GET", "runs")["runs"])
+        assert second.orchestrations() == {}
+        second.json("POST", "runs/queued/resume")
+        assert second.orchestrations().keys() == {"queued"}
+        beat(age=60)
+        second.json("GET", "runs")
+        assert second.orchestrations().keys() == {"queued", "working"}
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "waits_in"),
+    [
+        ("GET", "health", "steptrain.control.doctor.examine"),
+        ("POST", "runs/r/pause", "steptrain.runs.heartbeat.wait_for_step"),
+        ("POST", "runs/r/track", "steptrain.tracking.reporter.catch_up"),
+        ("POST", "uploads/missing", "steptrain.uploads.chunks.hold"),
+    ],
+)
+def test_status_is_answered_while_more_requests_wait_than_any_pool_has_threads(
+    api, monkeypatch, method, path, waits_in
+):
+    api.json("POST", "runs?id=r", {})
+    waiting, over, count = [], threading.Event(), 40
+    monkeypatch.setattr(waits_in, lambda *_, **__: waiting.append(1) or (over.wait() and []))
+    body = {"chunks": []} if "uploads" in path else None
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            for _ in range(count):
+                pool.submit(requests.request, method, f"{api.host.url}/api/{path}", json=body, timeout=60)
+            until(lambda: len(waiting) == count, 30)
+            assert api.json("GET", "runs/r")["id"] == "r"
+        finally:
+            over.set()
