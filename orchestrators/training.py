@@ -19,7 +19,7 @@ blueprint = df.Blueprint()
 
 
 class GaveUpError(RuntimeError):
-    """Too many attempts have failed. `code` is the last one's, or None if its worker died."""
+    """Too many attempts have failed. `code` is that of their errors, if all had the same."""
 
     def __init__(self, message: str, code: str | None) -> None:
         super().__init__(message)
@@ -74,9 +74,11 @@ def back_off(context: df.DurableOrchestrationContext, plan: Plan, reply: Json) -
         position = [*(noted["position"] or []), plan.evaluated_batches]
         if position != plan.failed_at:
             plan.failures, plan.failed_at = 1, position
+    code = reply["error"].get("code")
+    plan.failure_code = code if plan.failures == 1 or code == plan.failure_code else None
     if plan.failures >= plan.max_failures:
         message = f"{plan.failures} attempts in a row failed without progress. The last: {message}"
-        raise GaveUpError(message, reply["error"].get("code"))
+        raise GaveUpError(message, plan.failure_code)
     context.set_custom_status(plan.custom_status(retrying=message))
     yield sleep(context, backoff_seconds(plan.failures))
     # Even after a failed evaluation: a step with nothing left to train checks the final checkpoint.

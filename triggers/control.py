@@ -10,7 +10,7 @@ from typing import Any, Literal
 import azure.durable_functions as df
 from pydantic import Field
 
-from steptrain.control import verbs
+from steptrain.control import repair, verbs
 from steptrain.errors import ConflictError, DamagedError, NotFoundError
 from steptrain.runs import catalog
 from steptrain.runs.catalog import RunRecord, check_run_id
@@ -125,6 +125,7 @@ async def remove_run(request: ApiRequest, record: RunRecord) -> None:
         await asyncio.gather(*(_purge(request, trial.id, trial.folder.nonce) for trial in some))
         await in_own_thread(in_parallel, TrialRun.remove, some)
     await _purge(request, record.id)
+    await in_own_thread(repair.rename_namesakes, request.store, record)
     await in_own_thread(catalog.remove, request.store, record)
 
 

@@ -66,6 +66,15 @@ async def look_up(durable: df.DurableOrchestrationClient, run_id: str) -> Orches
     return Orchestration(status.runtime_status.value, status.name, run, status.output, status.custom_status)
 
 
+async def exists(durable: df.DurableOrchestrationClient, instance_id: str) -> bool:
+    """Ask by a query, which is slower than `look_up`. But to that, a 500 with no body reads like a 404."""
+    try:
+        found = await durable.get_status_by(instance_id_prefix=instance_id)
+    except Exception as error:
+        raise HubError(f"Durable's task hub cannot be read ({_describe(error)}). Try again") from None
+    return any(each.instance_id == instance_id for each in found)
+
+
 async def start(request: ApiRequest, name: str, instance_id: str, plan: object) -> str | None:
     """Start an orchestration, or log and return why the hub refused. One reason is that it has been started already."""
     try:

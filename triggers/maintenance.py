@@ -1,7 +1,6 @@
 """Looking after the host: its health check, and garbage collection."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import azure.durable_functions as df
@@ -11,17 +10,19 @@ import steptrain
 from steptrain.control import doctor
 from steptrain.control.findings import Finding, Health
 from steptrain.control.garbage import Collected, Collector
-from steptrain.errors import DamagedError, InputError, NewerFormatError
+from steptrain.errors import DamagedError, InputError, NewerFormatError, UnavailableError
 from steptrain.runs import catalog
 from steptrain.runs.catalog import IndexEntry
 from steptrain.spec.validation import Strict
 from triggers.control import remove_run
-from triggers.hub import look_up
+from triggers.hub import HubError, exists, look_up
 from triggers.web import ApiRequest, in_own_thread, route
 
 blueprint = df.Blueprint()
 
 _HISTORY_SECONDS = 60
+# No run's id has a dot.
+_NO_INSTANCE = "steptrain.doctor"
 _PAGE_RUNS = 20
 
 
@@ -50,10 +51,9 @@ async def _health(request: ApiRequest, *, repair: bool) -> Health:
 async def _check_hub(request: ApiRequest) -> Finding:
     try:
         async with asyncio.timeout(_HISTORY_SECONDS):
-            await look_up(request.durable, "steptrain-doctor")
-            # Unlike the call above, a query also raises for a 500 that has no body.
-            await request.durable.get_status_by(created_time_from=datetime.now(UTC) + timedelta(days=1))
-    except Exception:  # the SDK has no types for its errors, and their text may hold the hub's key
+            await look_up(request.durable, _NO_INSTANCE)
+            await exists(request.durable, _NO_INSTANCE)
+    except (HubError, TimeoutError):
         return Finding(
             check="hub",
             status="broken",
@@ -109,7 +109,11 @@ async def _collect_run(request: ApiRequest, collector: Collector, entry: IndexEn
             return await in_own_thread(collector.collect_unlisted, entry)
         collected = await in_own_thread(collector.collect_run, record)
         if collected.runs and not collector.dry_run:
-            await remove_run(request, record)
+            try:
+                await remove_run(request, record)
+            except UnavailableError:  # the run stays, and may be resumed
+                await asyncio.to_thread(catalog.unmark_if_claimed, request.store, record)
+                raise
     except (DamagedError, NewerFormatError) as error:
         return Collected(warnings=[f"Run {record.id if record else entry.name} was left alone: {error.message}"])
     return collected

@@ -23,7 +23,7 @@ from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef
 from steptrain.views import summaries
 from steptrain.views.runs import RunView, run_view
-from triggers.hub import TERMINATION_SECONDS, HubError, Orchestration, look_up, start, terminate
+from triggers.hub import TERMINATION_SECONDS, HubError, Orchestration, exists, look_up, start, terminate
 from triggers.web import ApiRequest, in_own_thread
 
 # The reason that marks our own terminations, which do not cancel the run. Task hubs store it, so never reword it.
@@ -31,6 +31,7 @@ _REPLACED = "steptrain: replaced by a newer generation"
 # A host that has not touched its runs for this long is taken to be gone. It covers the start of a step process.
 _OTHER_HOST_SECONDS = 30
 _ON_ANOTHER_HOST = "The run is left to another host, which is at work on this store. To train it here, resume it."
+_LOST_END = "The trial is not training: its search is completed, and the record of its own end is lost."
 _START_RETRY_SECONDS = 0.5
 
 
@@ -48,9 +49,11 @@ async def reconcile(
     task hub that is down.
     """
     if record.search is not None:  # a trial's orchestration is its search's to start
+        warning = None
         with contextlib.suppress(NotFoundError, DamagedError):
-            await reconcile(request, await asyncio.to_thread(catalog.get, request.store, record.search))
-        return await _transition(request, record), Orchestration()
+            of_search, _ = await reconcile(request, await asyncio.to_thread(catalog.get, request.store, record.search))
+            warning = _LOST_END if of_search.state == "completed" else None
+        return await _transition(request, record), Orchestration(warning=warning)
     try:
         return await _reconcile(request, record, starting)
     except HubError as error:
@@ -93,6 +96,10 @@ async def _reconcile(request: ApiRequest, record: RunRecord, starting: bool) -> 
         elif found.live:
             await terminate(request, record.id, _REPLACED)
         else:
+            # Starting a search again ends its trials, so make sure that it is gone.
+            if record.spec.search is not None and found.state is None and await exists(request.durable, record.id):
+                await asyncio.sleep(_START_RETRY_SECONDS)
+                continue
             plan = await asyncio.to_thread(first_plan, run, transition, ref)
             await terminate_trials(request, record, _REPLACED)  # or the new orchestration could not start them
             if (refusal := await start(request, name, record.id, plan)) is None:

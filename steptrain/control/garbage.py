@@ -127,14 +127,13 @@ class Collector:
         entry = IndexEntry.of(record)
         if self.dry_run:
             return self.is_expired(record)
-        if self.is_expired(record):
-            catalog.mark_removal(self.store, entry)
-            if self.is_expired(record):
-                return True
-        elif (catalog.removal_began(self.store, entry) or math.inf) > time.time() - REMOVAL_SECONDS:
+        if (catalog.removal_began(self.store, entry) or math.inf) < time.time() - REMOVAL_SECONDS:
+            catalog.unmark_removal(self.store, entry)
+        if not (self.is_expired(record) and catalog.mark_removal(self.store, entry)):
             return False
-        catalog.unmark_removal(self.store, entry)
-        return False
+        if not (is_expired := self.is_expired(record)):
+            catalog.unmark_removal(self.store, entry)
+        return is_expired
 
     def _references_of(self, entry: IndexEntry) -> Iterator[str]:
         """Yield a run's uploads, even if it is not yet published or has lost its id."""

@@ -40,6 +40,14 @@ def check_runs(store: Store, *, repair: bool = False) -> Finding:
     return _found(status="warning", detail=detail, remedy="What cannot be rebuilt can be put back from a copy.")
 
 
+def rename_namesakes(store: Store, record: RunRecord) -> None:
+    """Call before freeing an id, which would otherwise fall to a run that had lost it."""
+    for entry in catalog.namesakes(store, record):
+        at_work = catalog.has_worked(RunFolder(store, entry.nonce)) and catalog.removal_began(store, entry) is None
+        if at_work and (rename := _without_id(store, entry).fix):
+            rename()
+
+
 def _examine(store: Store, repair: bool, entry: IndexEntry) -> list[_Fault]:
     faults = []
     try:
@@ -85,6 +93,9 @@ def _without_id(store: Store, entry: IndexEntry) -> _Fault:
     renamed = record.model_copy(update={"id": f"{record.id[:80]}-{entry.nonce[:6]}"})
 
     def rename() -> None:
+        run = RunFolder(store, entry.nonce)
+        if transition := lifecycle.current(run):  # whether it is to train on is for its owner to say
+            lifecycle.end(run, transition.generation, "paused", cause="pause")
         catalog.restore(store, renamed)
         catalog.publish(store, renamed)
         store.delete(entry.key)

@@ -113,6 +113,7 @@ def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epoch
         admission.admit(spec, settings)
         if limits.spent_seconds(newest, beat) >= limits.limit_seconds(spec, settings):
             raise ConflictError(limits.exhausted_message(spec, settings), field="limits.compute_hours")
+        _outlast_removal(settings, record)
         if lifecycle.append(run, transition.then("restarting", next_spec=spec, cause="pause")):
             _outlast_removal(settings, record)
             _settled(settings, record)

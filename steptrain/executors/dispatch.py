@@ -78,7 +78,10 @@ def _on_this_machine(
 
     def is_wanted() -> bool:
         with contextlib.suppress(SteptrainError):  # training goes on through an outage
-            return generations.is_wanted(lifecycle.current(run), ref)
+            current = lifecycle.current(run)
+            # A trial pauses itself at a rung, and then trains one batch more for its witness.
+            at_rung = current is not None and current.cause == "rung" and current.generation == ref.generation
+            return at_rung or generations.is_wanted(current, ref)
         return True
 
     try:

@@ -29,7 +29,7 @@ ABANDONED_SECONDS = 3600
 
 _LAST_MICROSECOND = 10**17
 _INDEX_KEY = re.compile(r"index/([0-9]{17})\.([^.]+)\.([^.]+)")
-# Ends the name of an empty file beside a run's index entry, while the run is being removed.
+# Ends the name of a file beside a run's index entry, while the run is being removed.
 _REMOVING = ".removing"
 _WORK = ("checkpoints", "payloads", "boards")
 
@@ -202,8 +202,19 @@ def restore(store: Store, record: RunRecord) -> None:
         store.write(_claim_key(_slug(record.id)), seal(record))
 
 
-def mark_removal(store: Store, entry: IndexEntry) -> None:
-    store.write(entry.key + _REMOVING, b"")
+def mark_removal(store: Store, entry: IndexEntry) -> bool:
+    """False if someone else has marked the run."""
+    try:
+        return store.create(entry.key + _REMOVING, secrets.token_bytes(8))
+    except UnavailableError:  # a full disk still takes an empty file
+        store.write(entry.key + _REMOVING, b"")
+        return True
+
+
+def unmark_if_claimed(store: Store, record: RunRecord) -> None:
+    """Call off a removal that has not freed the id yet."""
+    if _claim(store, _slug(record.id))[0] is not None:
+        unmark_removal(store, IndexEntry.of(record))
 
 
 def unmark_removal(store: Store, entry: IndexEntry) -> None:
@@ -236,6 +247,12 @@ def clear(store: Store, entry: IndexEntry) -> None:
     RunFolder(store, entry.nonce).clear()
     store.delete(entry.key)
     unmark_removal(store, entry)
+
+
+def namesakes(store: Store, record: RunRecord) -> list[IndexEntry]:
+    """The entries of other runs and drafts that were made under the same id."""
+    own = IndexEntry.of(record)
+    return [entry for entry in _stored_index(store) if entry.slug == own.slug and entry != own]
 
 
 def _claim(store: Store, slug: str) -> tuple[RunRecord | None, str | None]:

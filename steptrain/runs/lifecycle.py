@@ -128,10 +128,11 @@ def checked(run: RunFolder, posted: Spec) -> Transition | None:
             raise
         return _in_place_of_first(run, posted, error)
     # An announcement is removed only once a later transition has been written.
-    names = (entry.key.rpartition("/")[2] for entry in run.store.entries(run.announcements))
-    written = min((int(name) for name in names if name.isdecimal()), default=0)
+    written = min(_announcements(run), default=0)
     if written > (transition.number if transition else 0):
         transition = current(run)  # it may have been written just now
+    if transition is None and not _announcements(run):  # deleted meanwhile
+        return None
     if (lost := written - (transition.number if transition else 0)) <= 0:
         return transition
     missing = DamagedError(f"{run.key(name_of(written))} is missing")
@@ -170,13 +171,22 @@ def append(run: RunFolder, transition: Transition) -> bool:
     if transition.leg is not None:  # a trial is not listed
         return run.create(name, transition)
     # Before the transition, so that no crash can hide a change from the list of runs.
+    earlier = [number for number in _announcements(run) if number < transition.number]
+    if not earlier and transition.number > 1:  # alone, the new one would say that its transition is lost
+        earlier = [transition.number - 1]
+        run.store.write(f"{run.announcements}{earlier[0]}", b"")
     run.store.write(f"{run.announcements}{transition.number}", b"")
     if not run.create(name, transition):
         return False
-    if transition.number > 1:
-        with contextlib.suppress(UnavailableError):
-            run.store.delete(f"{run.announcements}{transition.number - 1}")
+    with contextlib.suppress(UnavailableError):
+        for number in earlier:
+            run.store.delete(f"{run.announcements}{number}")
     return True
+
+
+def _announcements(run: RunFolder) -> list[int]:
+    names = (entry.key.rpartition("/")[2] for entry in run.store.entries(run.announcements))
+    return [int(name) for name in names if name.isdecimal()]
 
 
 def announced(store: Store) -> dict[str, int]:

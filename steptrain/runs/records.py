@@ -50,8 +50,8 @@ class RunFolder:
         return f"{self.prefix}{name}.json"
 
     def clear(self) -> None:
+        self.store.clear(self.announcements)  # first, or the transitions would look lost
         self.store.clear(self.prefix)
-        self.store.clear(self.announcements)
 
     def names(self, folder: str) -> list[str]:
         """The names of the records in a folder, in order."""

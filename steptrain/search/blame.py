@@ -1,5 +1,6 @@
 """Whose fault a trial's failure is. Only its own may count against it, or bad luck would choose the winner."""
 
+import re
 from typing import Literal
 
 from steptrain.errors import UnavailableError
@@ -20,6 +21,11 @@ _SHARED_CODES = {
     *("bad_setting", "bad_data", "forbidden", "damaged", "newer_format", "queue_timeout"),
     *("unknown_metric", "unsupported"),
 }
+# How torch reports a loader worker that was killed, and a GPU that has failed.
+_OF_THE_MACHINE = re.compile(
+    r"DataLoader worker \(pid.{1,80}(?:killed by signal: (?!Segm)|exited unexpectedly)"
+    r"|CUDA error: (?:uncorrectable|unknown error|unspecified launch|.{0,40}busy or unavailable)"
+)
 # How a record without Transition.shared_fault, such as an earlier release wrote, shows the same.
 _UNMARKED_FAULTS = ("ModuleNotFoundError in set-up", "ImportError in set-up", "SyntaxError in set-up")
 
@@ -34,6 +40,8 @@ def blame_for(failed: Transition) -> Blame:
     if shared or error.code in _SHARED_CODES or failed.leg.final:
         return "shared"
     if error.code == "out_of_memory" or (error.code == "gave_up" and failed.cause != CRASHED):
+        return "unclear"
+    if _OF_THE_MACHINE.search(error.message):
         return "unclear"
     return "trial"
 

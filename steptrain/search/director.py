@@ -199,6 +199,9 @@ class _Director:
         self._account([winner])
         for warning in logs.warnings(run.folder):
             logs.warn(self._folder, warning)
+        if failed := [trial for trial in self.board.trials if trial.state == "failed"]:
+            first = f"The first was trial {failed[0].number}: {failed[0].error}"
+            logs.warn(self._folder, f"{len(failed)} of {len(self.board.trials)} trials failed, and rank last. {first}")
         logs.write(self._folder, [logs.line("info", f"Trial {winner.number} wins.")])
         self.end("completed", result=transition.result.model_copy(update={"best_trial": run.id}))
         return None

@@ -292,7 +292,7 @@ class RetryRequest(Strict):
 
 class GaveUp(RetryRequest):
     code: str | None = None
-    """The code of the last attempt's error, if it gave one."""
+    """The error code of its attempts, if all had the same."""
 
 
 class SearchRequest(Strict):

@@ -41,9 +41,16 @@ class Plan(_Input):
     evaluated_batches: int = 0
     failed_at: list[int] | None = None
     """How far the run had got at the last failure."""
+    failure_code: str | None = None
+    """The error code of those failures, if all had the same."""
     raised_at: str | None = None
     trial: bool = False
     job: int = 0
+
+    def to_json(self, *, defaults: bool = True) -> Json:
+        """Without `failure_code` while there is none, so that histories of the first release replay unchanged."""
+        fields = super().to_json(defaults=defaults)
+        return {name: value for name, value in fields.items() if name != "failure_code" or value is not None}
 
     def advance(self, reply: Json) -> None:
         """Apply a successful activity's result. Progress resets the count of failures."""

@@ -17,6 +17,8 @@ from steptrain.system.scratch import SCRATCH_PREFIX, without_scratch
 _MAX_MESSAGE = 1500
 _MAX_TRACEBACK = 6000
 
+_DISK_ERRORS = {errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
+
 NO_DETERMINISTIC_KERNEL = "no_deterministic_kernel"
 OUT_OF_MEMORY = "out_of_memory"
 
@@ -108,9 +110,15 @@ def judge(error: BaseException, raised_before_at: str | None, mask: Callable[[st
     retry = may_pass and place != raised_before_at
     result = StepResult(status="retry" if retry else "failed", error=failure, raised_at=place)
     cannot_import = cause is error and type(cause) in (ModuleNotFoundError, ImportError, SyntaxError)
-    if cannot_import or (transient and memory is None):  # the latter is a fault of the disk or the network
+    if cannot_import or _is_of_disk_or_network(cause):
         result = result.model_copy(update={"shared_fault": True})
     return result, f"{trace}{aftermath}".strip()
+
+
+def _is_of_disk_or_network(error: BaseException) -> bool:
+    """Not every OSError is: libraries also raise them for a model's name or an image that they cannot use."""
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)  # requests has classes of its own
+    return isinstance(error, OSError) and (error.errno in _DISK_ERRORS or "Connection" in names or "Timeout" in names)
 
 
 def _exhausted_memory(error: BaseException) -> Literal["machine", "GPU"] | None:

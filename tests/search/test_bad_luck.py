@@ -62,7 +62,16 @@ def test_an_outage_longer_than_a_trials_retries_ends_with_the_undisturbed_winner
     assert "Starting again after an outage" in search.log()
 
 
-@pytest.mark.parametrize("fault", [Killed(), MemoryError(), OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Killed(),
+        MemoryError(),
+        OSError(errno.ENOSPC, "No space left on device"),
+        RuntimeError("DataLoader worker (pid 77) is killed by signal: Killed. "),
+        RuntimeError("CUDA error: uncorrectable ECC error encountered"),
+    ],
+)
 def test_a_fault_of_the_machine_fails_the_search_and_a_resume_finds_the_undisturbed_winner(folder, undisturbed, fault):
     search = SearchRig(folder, SPEC, unlucky(fault))
     search.drive()
@@ -82,6 +91,28 @@ def test_a_trial_that_is_too_large_loses_after_a_resume_and_with_a_warning(folde
     table, winner, _ = search.finish()
     assert ([trial["status"] for trial in table], winner) == (["completed", "failed"], "t1")
     assert any("-t2 ranks last" in warning for warning in search.view().warnings)
+
+
+def test_an_oserror_that_comes_from_a_trials_own_values_fails_only_that_trial_with_a_warning(folder):
+    search = SearchRig(folder, SPEC, unlucky(OSError("no-such-model is not a valid model identifier")))
+    assert search.finish()[1] == "t1"
+    assert any(warning.startswith("1 of 2 trials failed") for warning in search.view().warnings)
+
+
+def test_one_crash_among_outages_is_not_held_against_a_trial(folder):
+    search, codes = SearchRig(folder, SPEC), ["crashed", *["unavailable"] * 5]
+    deliver = search.deliver
+
+    def failing(name, payload, store=None):
+        if codes and name == "TrainActivity" and payload["run"]["id"].endswith("-t2"):
+            return {"status": "retry", "error": {"code": codes.pop(), "message": "scripted"}}
+        return deliver(name, payload, store)
+
+    search.deliver = failing
+    search.drive()
+    assert (search.now.state, codes) == ("failed", [])
+    search.resume()
+    assert search.finish()[1] == "t2"
 
 
 @pytest.mark.parametrize("content", [None, b"", b'{"format": 1, "sha'])

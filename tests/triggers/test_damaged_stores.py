@@ -13,7 +13,7 @@ from steptrain.cli.app import run_command
 from steptrain.control import doctor
 from steptrain.control.findings import Finding
 from steptrain.control.garbage import Collector
-from steptrain.errors import NotFoundError
+from steptrain.errors import NotFoundError, UnavailableError
 from steptrain.runs import catalog, checkpoints, lifecycle, records
 from steptrain.search import board
 from steptrain.store import FolderStore
@@ -260,16 +260,16 @@ def test_only_a_real_gc_removes_a_draft_and_says_so(api, store):
     assert before.keys() - kept_files(store).keys() == {catalog.IndexEntry.of(empty).key}
 
 
-@pytest.mark.parametrize("moment", ["write", "delete"])
+@pytest.mark.parametrize("moment", ["create", "delete"])
 def test_an_extension_that_races_with_gc_either_keeps_the_run_or_is_refused(store, moment):
-    """The extension is written just before gc marks the run, or just before it frees the id."""
+    """The extension is asked for just before gc marks the run, or just before it frees the id."""
     record = catalog.get(store, "done")
     rig, extensions = Rig(store, record=record, allow_code=True), []
 
     def extend(verb, _key):
         if verb == moment and not extensions:
             extensions.append(pool.submit(rig.resume, epochs=5))
-            until(lambda: rig.now.number > 2)
+            until(lambda: moment == "delete" or rig.now.number > 2)
 
     with ThreadPoolExecutor(1) as pool:
         hooked = HookedStore(store, extend)
@@ -279,3 +279,34 @@ def test_an_extension_that_races_with_gc_either_keeps_the_run_or_is_refused(stor
         with pytest.raises(NotFoundError) if removed else contextlib.nullcontext():
             extensions[0].result()
     assert removed or rig.finish()[0].total_epochs == 5
+
+
+def test_a_second_gc_leaves_a_run_that_the_first_has_marked(store):
+    record = catalog.get(store, "done")
+    assert [Collector(store, 0, dry_run=False).collect_run(record).runs for _ in range(2)] == [["done"], []]
+    assert catalog.removal_began(store, catalog.IndexEntry.of(record))
+
+
+def test_a_gc_that_fails_midway_leaves_the_run_free_to_be_extended(api, store):
+    with mock.patch("triggers.control.terminate_run", side_effect=UnavailableError("the hub is away")):
+        assert api.call("POST", "gc", {"older_than_days": 0}).status_code == 503
+    until(lambda: not any(key.endswith(".removing") for key in kept_files(store)))
+    assert api.json("POST", "runs/done/extend", {"epochs": 9})["status"] == "pending"
+
+
+def test_a_change_to_a_run_that_has_no_announcement_never_looks_like_a_lost_record(store):
+    rig, seen = Rig(store, record=catalog.get(store, "paused")), []
+    store.clear(rig.run.announcements)
+    watched = HookedStore(store, lambda *_: seen.append(rig.now.state))
+    assert lifecycle.append(records.RunFolder(watched, rig.record.nonce), rig.now.then("cancelled"))
+    assert (set(seen), len(store.entries(rig.run.announcements))) == ({"paused", "cancelled"}, 1)
+
+
+def test_deleting_a_run_does_not_hand_its_id_to_one_that_had_lost_it(api, store, original):
+    api.json("DELETE", "runs/done")
+    newer = Rig(store, run_id="done")
+    newer.finish()
+    shutil.copytree(original.root, store.root, dirs_exist_ok=True)
+    api.json("DELETE", "runs/done")
+    assert api.call("GET", "runs/done").status_code == 404
+    assert api.json("GET", f"runs/done-{newer.record.nonce[:6]}")["status"] == "completed"

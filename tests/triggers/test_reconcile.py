@@ -50,12 +50,14 @@ def test_a_poll_that_meets_a_failing_hub_shows_the_search_and_stops_no_trial(api
     until(lambda: api.orchestrations() == running)
     real = SDK.get_async_request
 
-    async def fail_for_the_search(url, *arguments, **options):
-        return [500, body] if "/instances/s?" in url else await real(url, *arguments, **options)
+    answers = [[500, body]]
 
-    monkeypatch.setattr(SDK, "get_async_request", fail_for_the_search)
+    async def fail_once(url, *arguments, **options):
+        return answers.pop() if answers and "/instances/s?" in url else await real(url, *arguments, **options)
+
+    monkeypatch.setattr(SDK, "get_async_request", fail_once)
     shown = api.json("GET", "runs/s")
-    assert (shown["status"], api.orchestrations()) == ("running", running)
+    assert (shown["status"], api.orchestrations()) == ("running", running) and not answers
     assert not body or ("task hub cannot be read" in shown["warnings"][-1] and "s3cr3t" not in str(shown))
 
 

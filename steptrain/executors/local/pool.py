@@ -96,7 +96,8 @@ class StepProcess:
             elif rank not in answers:
                 which = f"of worker {rank} " if self.workers > 1 else ""
                 exit_code = self._children[rank].wait()
-                crashed = self._warm and (exit_code >= 0 or -exit_code in _FAULTS)
+                # On Windows a kill has an exit code like any other.
+                crashed = self._warm and os.name == "posix" and (exit_code >= 0 or -exit_code in _FAULTS)
                 message = f"the step process {which}{_describe_exit(exit_code)}"
                 raise self._abort(message, StepCrashedError if crashed else StepDiedError)
         return answers[0]["result"], all(each["reusable"] for each in answers.values())
