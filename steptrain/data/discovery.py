@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -89,17 +90,22 @@ def _open_file(file: Path, options: PackOptions) -> Photos | Source | None:
 def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
     """Label files come first if they are plain, and otherwise where neither tables nor folders give the labels."""
     with_images, label_files = image_folders(folder), find_label_files(folder)
-    chosen = choose(label_files, options.label_column)
+    chosen = choose(label_files, options.label_column, has_rival_folders=len(with_images) > 1)
+    training = [file for file in chosen if file.is_for_training]
     beside = possible_label_files(folder, label_files)
 
     def by_label_files() -> Photos:
         photos = open_maps(chosen, options, folder)
+        source = f"The labels are from {Shortlist(file.name for file in chosen)}"
         if unused := Shortlist(name for name in beside if all(name != file.name for file in chosen)):
-            photos.warnings.append(f"The labels are from {Shortlist(f.name for f in chosen)}. Not used: {unused}.")
+            photos.warnings.append(f"{source}. Not used: {unused}.")
+        with suppress(DataError):  # an unreadable folder is reported if its images are needed
+            if overridden := Shortlist(_class_folders(folder).overridden_by(photos)):
+                photos.warnings.append(f"{source}, and not from the names of the folders {overridden}.")
         return photos
 
     # Labels for the test images alone say nothing about the class folders in train/.
-    is_complete = any(file.split in (None, "train") for file in chosen) or "train" not in map(split_of, with_images)
+    is_complete = bool(training) or "train" not in map(split_of, with_images)
     if is_complete and any(file.is_plain and (file.split or len(with_images) < 2) for file in chosen):
         return by_label_files()
     # Before tables, since a folder of photos often has a CSV file of notes. One folder of plots makes no classes.
@@ -107,9 +113,10 @@ def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
         arrays.warnings += _images_left_out(folder, arrays)
         return arrays
     inner = _wrapped_folder(folder, with_images)
-    is_asked_for = options.label_column and any(file.has_column(options.label_column) for file in chosen)
+    is_asked_for = options.label_column and any(file.has_column(options.label_column) for file in training)
     has_own_labels = inner is not None and any(file.path.parent == inner for file in chosen)
-    if chosen and not has_own_labels and (is_asked_for or not _has_class_folders(folder)):
+    by_name = any(file.says_labels for file in training)
+    if chosen and not has_own_labels and (is_asked_for or not _class_folders(folder).has_classes(by_name=by_name)):
         return by_label_files()
     if inner and (found := _open_folder(inner, options)):
         outside = [name for name in beside if not name.startswith(f"{inner.name}/")]
@@ -126,7 +133,7 @@ def _by_class_folders(folder: Path, beside: list[str], chosen: list[LabelFile], 
     photos = ClassFolders(folder, _unread_advice(beside) if beside else None)
     if unused := Shortlist([*beside, "data.label_column"] if options.label_column else beside):
         photos.warnings.append(f"The labels are the names of folders. Not used: {unused}.")
-    if labelled := [file for file in chosen if file.has_column(None)]:
+    if labelled := [file for file in chosen if file.is_for_training and file.has_column(None)]:
         photos.warnings.append(f"To take the labels from {labelled[0].name}, set data.label_column to their column.")
     return photos
 
@@ -140,7 +147,7 @@ def _unread_advice(names: list[str]) -> str:
 
 def _are_tables_labels(folder: Path, chosen: list[LabelFile]) -> bool:
     """True if what `open_arrays` would read as a table only labels the images."""
-    if not (labels := {file.path for file in chosen if not file.is_table and file.split in (None, "train")}):
+    if not (labels := {file.path for file in chosen if not file.is_table and file.is_for_training}):
         return False
     files = find_files(folder)
     return not any(file.format in ("idx", "numpy") for file in files) and any(file.path in labels for file in files)
@@ -158,10 +165,10 @@ def _images_left_out(folder: Path, source: Source) -> list[str]:
     ]
 
 
-def _has_class_folders(folder: Path) -> bool:
+def _class_folders(folder: Path) -> ClassFolders:
     while inner := _wrapped_folder(folder, image_folders(folder)):
         folder = inner
-    return ClassFolders(folder).has_classes()
+    return ClassFolders(folder)
 
 
 def _wrapped_folder(folder: Path, with_images: list[str]) -> Path | None:

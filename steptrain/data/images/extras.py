@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 
 from steptrain.data.images.decoding import has_image_suffix
@@ -28,37 +28,44 @@ def names_extras(name: str) -> bool:
 def names_no_class(name: str) -> bool:
     """True if a folder's name says only what kind of file it holds, as images_part_1/ does."""
     words = _words(name)
-    return bool(words) and all(word in _EXTRA_WORDS | _CONTAINER_WORDS or split_of(word) for word in words)
+    return bool(words) and all(word in _EXTRA_WORDS or word in _CONTAINER_WORDS or split_of(word) for word in words)
 
 
-def describe_extras(classes: list[str], origins: Iterable[str]) -> list[str]:
-    """Return warnings. `classes` are prefixes such as `train/cats/`, and `origins` their files, folder by folder."""
+def are_numbered(names: set[str]) -> bool:
+    """True if some of the names differ only by a number, as label_0/ and label_1/ do."""
+    numbered = [re.sub(r"\d+", "0", name) for name in names]
+    return len(set(numbered)) < len(numbered)
+
+
+def describe_extras(classes: list[str], origins: Callable[[], Iterable[str]]) -> list[str]:
+    """Return warnings. `classes` are prefixes such as `train/cats/`; `origins` lists their files, folder by folder."""
     names = {prefix: prefix.rstrip("/").rpartition("/")[2] for prefix in classes}
+    known = set(names.values())
+    suspects: defaultdict[str, set[str]] = defaultdict(set)
     inner: defaultdict[str, set[str]] = defaultdict(set)
     class_of_listing: dict[int, str] = {}
     repeated: Counter[str] = Counter()
-    folders: set[str] = set()
     twins = Shortlist()
-    for folder, group in groupby(filter(has_image_suffix, origins), lambda origin: origin.rpartition("/")[0] + "/"):
+    for folder, group in groupby(filter(has_image_suffix, origins()), lambda origin: origin.rpartition("/")[0] + "/"):
         files = list(group)
         prefix = next(folder[:end] for end in range(len(folder) + 1) if folder[:end] in names)
         below = folder.removeprefix(prefix).split("/")[:-1]
         inner[prefix].update(below)
-        if any(map(names_extras, below)):
-            folders.add(folder)
+        for depth, name in enumerate([names[prefix], *below]):
+            if names_extras(name) and not any(are_numbered({name, other}) for other in known):
+                suspects[prefix + "".join(f"{part}/" for part in below[:depth])].update(map(_stem, files))
+                break
         listing = hash(tuple(file.removeprefix(prefix) for file in files))
         if below and class_of_listing.setdefault(listing, names[prefix]) != names[prefix]:
             repeated[prefix] += 1
         for twin in _twins(files):
             twins.add(twin)
 
-    known = set(names.values())
+    folders = _mirrors(suspects, origins()) if suspects else set()
     for prefix, name in names.items():
-        # Beside no_mask/, mask/ is a class.
-        is_extra = names_extras(name) and not any(set(_words(name)) < set(_words(other)) for other in known)
         holds_the_classes = len((inner[prefix] & known) - {name}) > 1
         is_copy = (original := _COPY.sub("", name)) != name and original in known
-        if is_extra or holds_the_classes or is_copy or repeated[prefix] > 1:
+        if holds_the_classes or is_copy or repeated[prefix] > 1:
             folders.add(prefix)
 
     advice = "They were read as samples, and labelled by their class folder. If that is wrong, move them away."
@@ -68,6 +75,34 @@ def describe_extras(classes: list[str], origins: Iterable[str]) -> list[str]:
     if twins:
         warnings.append(f"Some images are named as annotations or copies of others: {twins}. {advice}")
     return warnings
+
+
+def _mirrors(suspects: Mapping[str, set[str]], origins: Iterable[str]) -> set[str]:
+    """Return the folders, given with their files' stems, whose files are mostly named after the samples beside them."""
+    parents = {folder: folder[: folder.rfind("/", 0, -1) + 1] for folder in suspects}
+    # For each parent and stem, the folders there that have it. "" stands for the parent itself.
+    holders: dict[str, defaultdict[str, set[str]]] = {parent: defaultdict(set) for parent in parents.values()}
+    for origin in filter(has_image_suffix, origins):
+        parts = origin.split("/")
+        for depth, name in enumerate([*parts[:-1], ""]):
+            parent = "".join(f"{part}/" for part in parts[:depth])
+            if parent in holders and not names_extras(name):
+                holders[parent][_stem(origin)].add(name)
+
+    def is_mirror(folder: str) -> bool:
+        found = [holders[parents[folder]][stem] for stem in suspects[folder]]
+        of_samples = [names for names in found if any(not name or names_no_class(name) for name in names)]
+        # Classes often each count from 0, so a stem is evidence only if it tells one class from the others.
+        of_one_class = [name for names in found if len(names) == 1 for name in names]
+        return 2 * max(len(of_samples), len(of_one_class) if len(set(of_one_class)) > 1 else 0) > len(found)
+
+    return set(filter(is_mirror, suspects))
+
+
+def _stem(path: str) -> str:
+    """Return what img_7.jpg and 7_mask.png have in common."""
+    words = words_of(path.rpartition("/")[2].rpartition(".")[0])
+    return " ".join(word for word in words if not names_no_class(word))
 
 
 def _twins(paths: list[str]) -> list[str]:

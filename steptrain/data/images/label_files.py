@@ -48,6 +48,15 @@ class LabelFile:
         """The split that its name gives, or else the name of its folder."""
         return _split_in_name(self.path.name) or split_of(self.name.rpartition("/")[0])
 
+    @property
+    def is_for_training(self) -> bool:
+        return self.split in (None, "train")
+
+    @property
+    def says_labels(self) -> bool:
+        """Whether its name or its header says that it holds labels."""
+        return self.split is not None or self.has_column(None) or "label" in self.path.name.lower()
+
     def has_column(self, label_column: str | None) -> bool:
         return self.header is not None and self.header.column_named(label_column) is not None
 
@@ -88,22 +97,31 @@ def as_label_file(path: Path, name: str) -> LabelFile | None:
     return _listing_ids(path, name, lines, header)
 
 
-def choose(files: list[LabelFile], label_column: str | None) -> list[LabelFile]:
+def choose(files: list[LabelFile], label_column: str | None, *, has_rival_folders: bool) -> list[LabelFile]:
     """Return the likeliest label file of each split, and several where they are equally likely."""
 
     def doubts(file: LabelFile) -> tuple[bool, ...]:
-        says_labels = file.split is not None or file.has_column(None) or "label" in file.path.name.lower()
         lacks_column = label_column is not None and not file.has_column(label_column)
-        return lacks_column, not file.is_plain, "/" in file.name, file.split is None, not says_labels
+        return lacks_column, not file.is_plain, "/" in file.name, file.split is None, not file.says_labels
 
-    files = [file for file in files if "submission" not in file.path.name.lower()]
-    if any(file.is_plain and file.split == "train" and not doubts(file)[0] for file in files):
-        files = [file for file in files if "/" not in file.name]
-    by_split: dict[str, list[LabelFile]] = {}
-    for file in files:
-        by_split.setdefault(file.split or "train", []).append(file)
-    least = {split: min(map(doubts, rivals)) for split, rivals in by_split.items()}
+    # A competition's sample submission has placeholders for labels.
+    others = [file for file in files if "submission" not in file.path.name.lower()]
+    has_rival = any(file.is_for_training and (file.says_labels or "/" not in file.name) for file in others)
+    if has_rival or (has_rival_folders and all(file.split != "train" for file in files)):
+        files = others
+    if training := min((file for file in files if file.is_for_training), key=doubts, default=None):
+        files = [file for file in files if file.is_for_training or _belongs_with(file, training)]
+    least: dict[str, tuple[bool, ...]] = {}
+    for file in sorted(files, key=doubts):
+        least.setdefault(file.split or "train", doubts(file))
     return [file for file in files if doubts(file) == least[file.split or "train"]]
+
+
+def _belongs_with(held_out: LabelFile, training: LabelFile) -> bool:
+    """False for a file that is merely named like a split, such as the predictions in runs/test.csv."""
+    if training.is_plain:
+        return held_out.is_plain
+    return held_out.path.parent == training.path.parent or split_of(held_out.name.rpartition("/")[0]) is not None
 
 
 def possible_label_files(folder: Path, files: list[LabelFile]) -> list[str]:

@@ -33,7 +33,7 @@ def open_maps(files: list[LabelFile], options: PackOptions, folder: Path | None)
     warnings: list[str] = []
     by_split: dict[str, LabelFile] = {}
     found: list[Photo | DataProblem] = []
-    training = next((file for file in files if file.split in (None, "train")), None)
+    training = next((file for file in files if file.is_for_training), None)
     for file in files:
         split = file.split or "train"
         if (first := by_split.setdefault(split, file)) is not file:

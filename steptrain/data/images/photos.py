@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from steptrain.data.images import decoding
 from steptrain.data.images.decoding import BadImageError, Decoded, Frame, Size, decode
-from steptrain.data.images.extras import describe_extras, names_no_class
+from steptrain.data.images.extras import are_numbered, describe_extras, names_no_class
 from steptrain.data.names import Shortlist, is_hidden, normal_label, plural, split_of
 from steptrain.data.source import DataProblem, RawSample
 from steptrain.errors import DataError
@@ -185,16 +185,23 @@ class ClassFolders(Photos):
         if advice and len(self._classes) == 1 and not splits and names_no_class(names[0]):
             self._problems.append(f"the images in {names[0]}/ have no labels. {advice}")
 
-    def has_classes(self) -> bool:
-        """True if several folders have names that could be classes, unlike images/ and masks/."""
+    def has_classes(self, *, by_name: bool) -> bool:
+        """True if there are several. `by_name`: only if their names could be classes, unlike images/ and masks/."""
         names = {folder.name for folder, _ in self._classes}
-        return len(names) > 1 and not all(map(names_no_class, names))
+        return len(names) > 1 and (not by_name or are_numbered(names) or not all(map(names_no_class, names)))
+
+    def overridden_by(self, photos: Photos) -> list[str]:
+        """Name the class folders, if there are several and the labels of `photos` group their images otherwise."""
+        names = {folder: folder.name for folder, _ in self._classes}
+        places = {(p.file.rpartition(os.sep)[0], p.label) for p in photos.listing() if isinstance(p, Photo)}
+        pairs = {(names[up], label) for at, label in places for up in (Path(at), *Path(at).parents) if up in names}
+        agree = len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs})
+        return [] if agree or not self.has_classes(by_name=False) else sorted({f"{name}/" for name in names.values()})
 
     def read(self, frame: Frame) -> Iterator[RawSample | DataProblem]:
         yield from super().read(frame)
-        photos = (photo for photo in self._walk_classes() if isinstance(photo, Photo))
         classes = [self._shown(folder) for folder, _ in self._classes]
-        self.warnings += describe_extras(classes, (photo.origin for photo in photos))
+        self.warnings += describe_extras(classes, lambda: (p.origin for p in self.listing() if isinstance(p, Photo)))
 
     def _walk_classes(self) -> Iterator[Photo | DataProblem]:
         yield from (DataProblem(message, skippable=False) for message in self._problems)

@@ -11,6 +11,7 @@ _TAG_SEPARATOR = re.compile(r"[,;|+/&]")
 _TAG_PADDING = " []{}()'\""
 _FEW_CLASSES = 10
 _MANY_CLASSES = 20
+_LENGTHS_OF_NAMES = 3
 
 
 def describe_labels(counts: Counter[str]) -> list[str]:
@@ -57,6 +58,6 @@ def _set_of_tags(labels: list[str]) -> str | None:
     of_other_labels = [label for label in combined if tags[label] <= alone]
     if of_other_labels and 10 * len(of_other_labels) >= len(labels):
         return of_other_labels[0]
-    # "red car", "red bus", "blue car" and so on reuse their words too, but always have two.
-    vary = is_separated or len({len(own) for own in tags.values()}) > 1
+    # Names reuse their parts too, but vary little in length: "red/car" and "blue/bus", or "low" and "very low".
+    vary = len({len(own) for own in tags.values()}) > (1 if is_separated else _LENGTHS_OF_NAMES)
     return combined[0] if combined and vary and len(set[str]().union(*tags.values())) < len(labels) else None

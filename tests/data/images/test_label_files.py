@@ -145,13 +145,77 @@ def test_labels_in_a_format_that_is_not_read_are_named(tmp_path, folder, name):
         (["a", "b", "pets/a", "pets/b"], "pets/"),
         (["a", "b", "a - Copy"], "a - Copy/"),
         (["colour/a", "colour/b", "grey/a", "grey/b"], "grey/"),
+        (["a/images", "a/masks", "b"], "a/masks/"),
         (["mask", "no_mask"], None),
+        (["mask", "nomask"], None),
+        (["label_0", "label_1"], None),
+        (["label_0", "label_1", "unlabeled"], None),
+        (["thumb", "fist", "palm"], None),
+        (["thumb/images", "fist/images"], None),
+        (["left/thumb", "left/palm", "right/fist"], None),
         (["face", "face_mask", "face/2023"], None),
     ],
 )
 def test_folders_that_hold_no_samples_are_noticed(tmp_path, folders, named):
     warnings = Packed(fill(tmp_path, dict.fromkeys(folders, 1))).warnings
     assert f"a second copy: {named}." in warnings if named else "second copy" not in warnings
+
+
+@pytest.mark.parametrize(("first", "is_copy"), [(0, True), (10, False)])
+def test_a_folder_is_a_copy_only_if_its_files_are_named_after_the_samples(tmp_path, first, is_copy):
+    for n in range(COUNT):
+        save(noise(n), tmp_path / KINDS[n % 3] / f"img_{n}.png")
+        save(noise(n + COUNT), tmp_path / "thumbs" / f"{first + n}_thumb.png")
+    assert ("a second copy: thumbs/." in Packed(tmp_path).warnings) == is_copy
+
+
+@pytest.mark.parametrize(
+    ("folders", "name"),
+    [("label_0 label_1", "metadata.csv"), ("label_0 label_1", "labels.csv"), ("augmented original", "metadata.csv")],
+)
+def test_notes_do_not_replace_class_folders_with_generic_names(tmp_path, folders, name):
+    rows = "\n".join(f"{folder}/{{n}}.png,{{kind}}" for folder in folders.split())
+    write(fill(tmp_path, dict.fromkeys(folders.split(), COUNT)) / name, "file,photographer", rows)
+    packed = Packed(tmp_path)
+    assert packed.form.classes == folders.split()
+    assert f"Not used: {name}" in packed.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "warns"),
+    [("labels.csv", ("{kind}", "{kind}"), True), ("train.csv", ("{kind}", "x"), True), ("train.csv", "01", False)],
+)
+def test_a_map_that_overrides_folders_says_so(tmp_path, name, labels, warns):
+    rows = "augmented/{{n}}.png,{}\noriginal/{{n}}.png,{}".format(*labels)
+    write(fill(tmp_path, {"augmented": COUNT, "original": COUNT}) / name, "file,label", rows)
+    assert (
+        f"{name}, and not from the names of the folders augmented/, original/" in Packed(tmp_path).warnings
+    ) == warns
+
+
+@pytest.mark.parametrize(
+    ("labels", "other"),
+    [
+        (("labels.csv", "file,label", "images/{n}.png,{kind}"), ("runs/test.csv", "file,pred", "images/{n}.png,{odd}")),
+        (("train.csv", "id,label,fold", "{n},{kind},0"), ("runs/val.csv", "file,pred", "images/{n}.png,{odd}")),
+        (("trainmap.txt", "", "images/{n}.png {kind}"), ("test.csv", "id,width,label", "{n},8,{odd}")),
+        (("labels_submission.csv", "id,label", "{n},{kind}"), ("runs/1.csv", "file,pred", "images/{n}.png,{odd}")),
+    ],
+)
+def test_predictions_are_neither_a_split_nor_the_labels(tmp_path, right, labels, other):
+    fill(tmp_path, {"images": COUNT})
+    for name, header, row in (labels, other):
+        write(tmp_path / name, header, row)
+    packed = Packed(tmp_path)
+    assert packed.fingerprint == right
+    assert f"Not used: {other[0]}" in packed.warnings
+
+
+def test_a_submission_gives_the_labels_only_if_nothing_else_could(tmp_path, right):
+    write(fill(tmp_path, {"test": COUNT}) / "my_submission.csv", "file,label", "test/{n}.png,{kind}")
+    assert Packed(tmp_path).fingerprint == right
+    with pytest.raises(DataError, match="train/ have no labels"):
+        Packed(fill(tmp_path, {"train": 2}, COUNT))
 
 
 def test_a_mask_beside_its_image_is_noticed(tmp_path):

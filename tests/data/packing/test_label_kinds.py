@@ -25,6 +25,10 @@ def warnings_for(folder, labels):
         ([*range(1001, 1031)] * 3, None),
         (["cat", "big cat", "dog", "hot dog"], None),
         ([f"{colour} {thing}" for colour in ("red", "blue", "grey") for thing in ("car", "bus", "van")], None),
+        (["very low", "low", "medium", "high", "very high"], None),
+        ([f"{shade}{colour}" for shade in ("", "dark ", "very dark ") for colour in ("red", "blue", "grey")], None),
+        ([f"{colour}/{thing}" for colour in ("red", "blue", "grey") for thing in ("car", "bus", "van")], None),
+        (["haze", "sun wood", "haze wood", "sun wood road", "haze wood road", "sun wood road sea"], "sets of tags"),
         (["T-shirt/top", "Trouser", "Ankle boot"], None),
     ],
 )
