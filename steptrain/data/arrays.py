@@ -172,6 +172,7 @@ _InputsAndLabels = tuple[StoredArray, StoredArray]
 class ArraySource(Source):
     def __init__(self, arrays: list[StoredArray], label_name: str | None, warnings: list[str]) -> None:
         self._pairs = _pair_up(arrays, label_name, warnings)
+        self.ignores_label_name = not set(words_of(label_name or "")) <= set(words_of(self._pairs["train"][1].name))
         train, *others = (inputs for inputs, _ in self._pairs.values())
         self._layout = _find_layout(train, warnings)
         for other in others:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -19,7 +20,7 @@ from steptrain.data.images.label_files import (
     find_maps,
     possible_label_files,
 )
-from steptrain.data.images.maps import open_maps
+from steptrain.data.images.maps import NoLabelsError, open_maps
 from steptrain.data.images.photos import ClassFolders, Photo, Photos, children, image_folders, walk
 from steptrain.data.names import Shortlist, is_hidden, plural, split_of, words_of
 from steptrain.data.options import PackOptions
@@ -87,10 +88,31 @@ def _open_file(file: Path, options: PackOptions) -> Photos | Source | None:
     return open_arrays(file, options)
 
 
-def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
+def _open_folder(folder: Path, options: PackOptions, above: Sequence[str] = ()) -> Photos | Source | None:
+    """`above`: what may hold labels in the folders that wrap this one."""
+    label_files = usable = find_label_files(folder)
+    while True:
+        try:
+            return _open_with(folder, usable, label_files, options, above)
+        except NoLabelsError as error:
+            if error.file not in usable:
+                raise
+            usable = [file for file in usable if file != error.file]
+            rivals = (file for file in usable if "/" not in file.name and "submission" not in file.name.lower())
+            if error.file.split is None and any(file.is_for_training for file in rivals):
+                continue
+            classes = _class_folders(folder)
+            if not (classes.has_classes(by_name=True) and classes.directly_hold(error.images)):
+                raise
+            usable = []
+
+
+def _open_with(
+    folder: Path, usable: list[LabelFile], label_files: list[LabelFile], options: PackOptions, above: Sequence[str]
+) -> Photos | Source | None:
     """Label files come first if they are plain, and otherwise where neither tables nor folders give the labels."""
-    with_images, label_files = image_folders(folder), find_label_files(folder)
-    chosen = choose(label_files, options.label_column, has_rival_folders=len(with_images) > 1)
+    with_images = image_folders(folder)
+    chosen = choose(usable, options.label_column, has_rival_folders=len(with_images) > 1)
     training = [file for file in chosen if file.is_for_training]
     beside = possible_label_files(folder, label_files)
 
@@ -109,29 +131,30 @@ def _open_folder(folder: Path, options: PackOptions) -> Photos | Source | None:
     if is_complete and any(file.is_plain and (file.split or len(with_images) < 2) for file in chosen):
         return by_label_files()
     # Before tables, since a folder of photos often has a CSV file of notes. One folder of plots makes no classes.
-    if len(with_images) < 2 and not _are_tables_labels(folder, chosen) and (arrays := open_arrays(folder, options)):
+    may_be_table = len(with_images) < 2 and usable == label_files
+    if may_be_table and not _are_tables_labels(folder, chosen) and (arrays := open_arrays(folder, options)):
         arrays.warnings += _images_left_out(folder, arrays)
         return arrays
     inner = _wrapped_folder(folder, with_images)
     is_asked_for = options.label_column and any(file.has_column(options.label_column) for file in training)
     has_own_labels = inner is not None and any(file.path.parent == inner for file in chosen)
-    by_name = any(file.says_labels for file in training)
+    by_name = any(file.says_labels or file.spans_parts for file in training)
     if chosen and not has_own_labels and (is_asked_for or not _class_folders(folder).has_classes(by_name=by_name)):
         return by_label_files()
-    if inner and (found := _open_folder(inner, options)):
-        outside = [name for name in beside if not name.startswith(f"{inner.name}/")]
+    outside = [name for name in beside if not (inner and name.startswith(f"{inner.name}/"))]
+    if inner and (found := _open_folder(inner, options, [*above, *outside])):
         outside += (f"{name}/" for name in children(folder).folders if name != inner.name)
         if outside and isinstance(found, Photos):
-            found.warnings.append(f"The data is {inner.name}/. Not used: {Shortlist(sorted(outside))}.")
+            found.warnings.append(f"The data is {inner.name}/. Not used: {Shortlist(sorted(set(outside)))}.")
         return found
     if inner or not with_images:
         return None
-    return _by_class_folders(folder, beside, chosen, options)
+    return _by_class_folders(folder, beside, chosen, above)
 
 
-def _by_class_folders(folder: Path, beside: list[str], chosen: list[LabelFile], options: PackOptions) -> Photos:
-    photos = ClassFolders(folder, _unread_advice(beside) if beside else None)
-    if unused := Shortlist([*beside, "data.label_column"] if options.label_column else beside):
+def _by_class_folders(folder: Path, beside: list[str], chosen: list[LabelFile], above: Sequence[str]) -> Photos:
+    photos = ClassFolders(folder, _unread_advice([*beside, *above]) if beside or above else None)
+    if unused := Shortlist(beside):
         photos.warnings.append(f"The labels are the names of folders. Not used: {unused}.")
     if labelled := [file for file in chosen if file.is_for_training and file.has_column(None)]:
         photos.warnings.append(f"To take the labels from {labelled[0].name}, set data.label_column to their column.")
@@ -139,9 +162,10 @@ def _by_class_folders(folder: Path, beside: list[str], chosen: list[LabelFile], 
 
 
 def _unread_advice(names: list[str]) -> str:
+    recipe = ". For boxes or other annotations, write a Recipe that reads the data through `files`"
     return (
         f"No labels were read from {Shortlist(names)}. A label file is CSV or text, with a row for each image that "
-        "has its path and its label, as in: images/7.jpg,cat"
+        "has its path and its label, as in: images/7.jpg,cat" + (recipe if any(n.endswith("/") for n in names) else "")
     )
 
 

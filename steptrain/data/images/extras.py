@@ -4,11 +4,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
+from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
 from steptrain.data.names import Shortlist, split_of, words_of
+from steptrain.system.files import file_start
 
 _COPY = re.compile(r"[-_ ]+(copy|backup|\(\d+\))$", re.I)
+_PART = re.compile(r"(.*(?<![a-z])(?:image|img|photo|part|batch|chunk|shard)s?)(?:[-_ ]*\d+|[-_ ][a-z])", re.I)
+_COMPARED_BYTES = 2**20
 _EXTRA_WORDS = frozenset(
     {"annotation", "annotated", "mask", "seg", "segmentation", "segmented", "trimap", "gt", "groundtruth", "label"}
     | {"thumb", "thumbnail", "preview", "resized", "augmented", "copy", "backup"}
@@ -37,7 +41,12 @@ def are_numbered(names: set[str]) -> bool:
     return len(set(numbered)) < len(numbered)
 
 
-def describe_extras(classes: list[str], origins: Callable[[], Iterable[str]]) -> list[str]:
+def whole_of(name: str) -> str | None:
+    """Return what a folder is one part of: `images_part` for images_part_2/, and None for class_2/."""
+    return match[1] if (match := _PART.fullmatch(name)) else None
+
+
+def describe_extras(root: Path, classes: list[str], origins: Callable[[], Iterable[str]]) -> list[str]:
     """Return warnings. `classes` are prefixes such as `train/cats/`; `origins` lists their files, folder by folder."""
     names = {prefix: prefix.rstrip("/").rpartition("/")[2] for prefix in classes}
     known = set(names.values())
@@ -56,14 +65,17 @@ def describe_extras(classes: list[str], origins: Callable[[], Iterable[str]]) ->
                 suspects[prefix + "".join(f"{part}/" for part in below[:depth])].update(map(_stem, files))
                 break
         listing = hash(tuple(file.removeprefix(prefix) for file in files))
-        if below and class_of_listing.setdefault(listing, names[prefix]) != names[prefix]:
-            repeated[prefix] += 1
+        # Classes often have subfolders and files of the same names, so the content of one file has to match too.
+        if below and (content := file_start(root / files[len(files) // 2], _COMPARED_BYTES)):
+            repeated[prefix] += class_of_listing.setdefault(hash((listing, content)), names[prefix]) != names[prefix]
         for twin in _twins(files):
             twins.add(twin)
 
     folders = _mirrors(suspects, origins()) if suspects else set()
+    # In 1/1/, 1/2/, 2/1/ and so on, every class holds the names of others.
+    innermost = known - {name for prefix, name in names.items() if (inner[prefix] & known) - {name}}
     for prefix, name in names.items():
-        holds_the_classes = len((inner[prefix] & known) - {name}) > 1
+        holds_the_classes = len((inner[prefix] & innermost) - {name}) > 1
         is_copy = (original := _COPY.sub("", name)) != name and original in known
         if holds_the_classes or is_copy or repeated[prefix] > 1:
             folders.add(prefix)

@@ -11,8 +11,15 @@ from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
 from steptrain.data.images.map_header import IMAGE_HEADING, Header, find_header
-from steptrain.data.images.map_lines import Locator, count_found, fields_of, locators_around, named_image
-from steptrain.data.images.photos import children
+from steptrain.data.images.map_lines import (
+    Locator,
+    count_found,
+    fields_of,
+    locators_around,
+    locators_of_parts,
+    named_image,
+)
+from steptrain.data.images.photos import children, holds_images
 from steptrain.data.names import split_of
 from steptrain.errors import DataError
 from steptrain.system.files import file_start
@@ -22,6 +29,7 @@ _DATA_SUFFIXES = (
     *(".csv", ".tsv", ".npz", "ubyte", ".gz", ".npy", ".mat", ".parquet", ".pkl"),
     *(".json", ".jsonl", ".xml", ".xlsx", ".xls", ".ods"),
 )
+_LABELS_FOLDER = re.compile(r"(.*[-_ ])?(label|annotation)s?([-_ ].*)?", re.I)
 _SNIFF_BYTES = 2**16
 _SNIFF_LINES = 20
 # A folder with more text files than this has one for each image.
@@ -42,6 +50,8 @@ class LabelFile:
     """Whether it lies at the top, and has little in it but images and labels. Any other may be mere notes."""
     is_table: bool = False
     """Whether its other columns are features, so that it is data in itself."""
+    spans_parts: bool = False
+    """Whether it leaves out the folders of its images, which are named like part_1/ and part_2/."""
 
     @property
     def split(self) -> str | None:
@@ -85,8 +95,11 @@ def as_label_file(path: Path, name: str) -> LabelFile | None:
         return LabelFile(path, name, header, at_top)
     if naming := [line for line in lines if named_image(line)]:
         is_narrow = any(len(re.findall(r"[,;\t]", line)) < _MAX_PLAIN_COLUMNS for line in naming)
+        spans_parts = any(count_found(parts, lines, header) for parts in locators_of_parts(path, by_id=False))
         if is_narrow and at_top:
-            return LabelFile(path, name, header)
+            return LabelFile(path, name, header, spans_parts=spans_parts)
+        if spans_parts:
+            return LabelFile(path, name, header, is_plain=False, spans_parts=True)
         for locator in chain(*locators_around(path)):
             if count_found(locator, lines, header):
                 is_table = not is_narrow and (
@@ -125,7 +138,7 @@ def _belongs_with(held_out: LabelFile, training: LabelFile) -> bool:
 
 
 def possible_label_files(folder: Path, files: list[LabelFile]) -> list[str]:
-    """Name the label files, and the files in other formats that may hold labels, at the top or in a split."""
+    """Name the label files, and the other files and folders that may hold labels, at the top or in a split."""
     others = (
         prefix + name
         for prefix, names in _listings(folder)
@@ -133,7 +146,16 @@ def possible_label_files(folder: Path, files: list[LabelFile]) -> list[str]:
         for name in names
         if name.lower().endswith(_DATA_SUFFIXES) or (_NAME.fullmatch(name) and "label" in name.lower())
     )
-    return sorted({*others, *(file.name for file in files)})
+    folders = (
+        f"{prefix}{name}/"
+        for prefix, _ in _listings(folder)
+        if not prefix or split_of(prefix)
+        for name in children(folder / prefix).folders
+        if _LABELS_FOLDER.fullmatch(name)
+        and not holds_images(folder / prefix / name)
+        and not any(file.name.startswith(f"{prefix}{name}/") for file in files)
+    )
+    return sorted({*others, *folders, *(file.name for file in files)})
 
 
 def _listings(folder: Path) -> Iterator[tuple[str, list[str]]]:
@@ -158,7 +180,7 @@ def _first_lines(path: Path) -> list[str]:
 
 
 def _listing_ids(path: Path, name: str, lines: list[str], header: Header | None) -> LabelFile | None:
-    """Return None unless nearly every row has the id of an image, all in one folder."""
+    """Return None unless nearly every row has the id of an image, all in one folder or in its parts."""
     lines = [line for line in lines if line.strip()]
     are_pairs = all(len(fields_of(line)) == 2 for line in lines) and len(set(lines)) == len(lines)
     rows = len(header.rows) if header else len(lines) - 1
@@ -169,10 +191,12 @@ def _listing_ids(path: Path, name: str, lines: list[str], header: Header | None)
         has_ids = are_pairs or (header is not None and header.image_column(locator.find) is not None)
         return has_ids and count_found(locator, lines, header) >= _MIN_ID_SHARE * rows
 
-    for distance, locators in enumerate(locators_around(path, by_id=True)):
+    parts = locators_of_parts(path, by_id=True)
+    for distance, locators in enumerate(chain(locators_around(path, by_id=True), [parts])):
         if locator := next(filter(fits, locators), None):
             is_plain = are_pairs and not distance and "/" not in name
-            return LabelFile(path, name, header, is_plain, header is not None and _is_table(header, locator))
+            is_table = header is not None and _is_table(header, locator)
+            return LabelFile(path, name, header, is_plain, is_table, spans_parts=any(map(fits, parts)))
     return None
 
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 from steptrain.data.cells import is_number, plain_number
 from steptrain.data.images.decoding import has_image_suffix
@@ -11,11 +12,19 @@ from steptrain.data.names import is_missing, split_of
 from steptrain.data.text import split_cells
 
 DELIMITERS = "\t,;|"
-LABEL_HEADINGS = ("label", "labels", "class", "class_name", "category", "target", "class_id", "y")
+LABEL_HEADINGS = (
+    *("label", "labels", "class", "class_name", "category", "target", "class_id", "y"),
+    *(
+        gap.join(words)
+        for words in product(("class", "label", "category"), ("name", "label", "id", "index"))
+        for gap in ("", *"_ -")
+    ),
+)
+SPLIT_HEADING = re.compile(r"(.*[ _])?(split|partition|subset|k?fold)|is[ _]?(train|val|test).*", re.I)
 ID_HEADING = re.compile(r"(.*[ _])?id|(image|img|photo|file)[ _]?(id|name)?", re.I)
 IMAGE_HEADING = re.compile(r"(image|img|photo|picture|file)s?[ _-]?(id|name|path)?|path", re.I)
 _ROW_NUMBER_HEADING = re.compile(r"|#|unnamed: \d+|index", re.I)
-_BOOKKEEPING_HEADING = re.compile(r"k?fold|split|subset|usage|is_valid|width|height", re.I)
+_BOOKKEEPING_HEADING = re.compile(r"k?fold|split|partition|subset|usage|is_(train|valid|test)|width|height", re.I)
 _MAX_LINES_ABOVE = 10
 _SAMPLED_LINES = 200
 # A few rows may have no class, two, or a bad cell, which is then reported.

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from steptrain.data.images.decoding import has_image_suffix
+from steptrain.data.images.extras import whole_of
 from steptrain.data.images.map_header import DELIMITERS, ID_HEADING, LABEL_HEADINGS, Header, cells_of, flag
 from steptrain.data.images.photos import children
 from steptrain.data.names import normal, normal_label
@@ -68,7 +70,9 @@ class Locator:
         return None
 
     def images_called(self, written: str) -> list[str]:
-        """Return the images whose path, without its suffix, is `written`."""
+        """Return every image that `written` could mean. An id is a path without its suffix."""
+        if not self.by_id:
+            return [file] if (file := self.find(written)) else []
         *parts, stem = written.replace("\\", "/").split("/")
         if (folder := self._follow([part for part in parts if part not in {"", "."}])) is None:
             return []
@@ -107,22 +111,54 @@ class Locator:
         return self._listings[folder]
 
 
+class PartsLocator(Locator):
+    """Finds a file in whichever of several folders has it, such as images_part_1/ and images_part_2/."""
+
+    def __init__(self, parts: list[Path], *, by_id: bool) -> None:
+        super().__init__(parts[0].parent / f"{whole_of(parts[0].name)}*", by_id=by_id)
+        # Each part may have been unpacked into a folder of its own: images_001/images/.
+        bases = [*parts, *(inner[0] for part in parts if len(inner := _inside(part)) == 1)]
+        self._parts = [Locator(base, by_id=by_id) for base in bases]
+
+    def find(self, written: str) -> str | None:
+        return next(iter(self.images_called(written)), None)
+
+    def images_called(self, written: str) -> list[str]:
+        if self.by_id:
+            return [image for part in self._parts for image in part.images_called(written)]
+        if _ABSOLUTE.match(written.replace("\\", "/")) or ".." in written:
+            return []
+        return [file for part in self._parts if (file := part.find(written))]
+
+
+def locators_of_parts(file: Path, *, by_id: bool) -> list[Locator]:
+    """Return a locator for each set of folders near a map that are parts of one whole."""
+    beside = file.parent
+    parts: defaultdict[Path, list[Path]] = defaultdict(list)
+    above = [beside.parent] if _LABEL_FOLDER.match(beside.name) and beside.name.isalpha() else []
+    for place in [beside, *_inside(beside), *above]:
+        for folder in _inside(place, limit=None):
+            if whole := whole_of(folder.name):
+                parts[place / whole].append(folder)
+    return [PartsLocator(folders, by_id=by_id) for folders in parts.values() if len(folders) > 1]
+
+
+def _inside(folder: Path, limit: int | None = _MAX_BASES) -> list[Path]:
+    try:
+        return [folder / name for name in children(folder).folders[:limit]]
+    except DataError:
+        return []
+
+
 def locators_around(file: Path, *, by_id: bool = False) -> Iterator[list[Locator]]:
     """Yield the places where a map's paths may start: first the near ones, then those one folder further."""
-
-    def inside(folder: Path) -> list[Path]:
-        try:
-            return [folder / name for name in children(folder).folders[:_MAX_BASES]]
-        except DataError:
-            return []
-
     beside, above = file.parent, file.parent.parent
-    near = dict.fromkeys([beside, *inside(beside), above])
+    near = dict.fromkeys([beside, *_inside(beside), above])
     yield [Locator(base, by_id=by_id) for base in near]
-    far = [base for folder in inside(beside) for base in inside(folder)][:_MAX_BASES]
+    far = [base for folder in _inside(beside) for base in _inside(folder)][:_MAX_BASES]
     # Only a folder of labels refers to its neighbours. Those of a data set's own folder are other data sets.
     if _LABEL_FOLDER.search(beside.name):
-        far += inside(above)
+        far += _inside(above)
     yield [Locator(base, by_id=by_id) for base in far if base not in near]
 
 

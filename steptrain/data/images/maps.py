@@ -14,11 +14,20 @@ from steptrain.data.cells import whole_number
 from steptrain.data.images.decoding import has_image_suffix
 from steptrain.data.images.extras import names_extras
 from steptrain.data.images.label_files import LabelFile, find_maps
-from steptrain.data.images.map_header import Header, find_header, sample_lines
-from steptrain.data.images.map_lines import LineParser, Locator, count_found, locators_around, named_image, trimmed
+from steptrain.data.images.map_header import SPLIT_HEADING, Header, find_header, flag, sample_lines
+from steptrain.data.images.map_lines import (
+    LineParser,
+    Locator,
+    count_found,
+    locators_around,
+    locators_of_parts,
+    named_image,
+    trimmed,
+)
 from steptrain.data.images.photos import Photo, Photos, walk
-from steptrain.data.names import Shortlist, abridged, is_missing, plural, quoted, split_of
+from steptrain.data.names import Shortlist, abridged, is_missing, plural, quoted, split_of, words_of
 from steptrain.data.options import PackOptions
+from steptrain.data.packed import SPLITS
 from steptrain.data.source import MULTI_LABEL_ADVICE, DataProblem
 from steptrain.data.text import candidate_encodings, read_lines
 from steptrain.errors import DataError
@@ -26,6 +35,17 @@ from steptrain.errors import DataError
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
 # As numpy.savetxt writes it. Without the sign, 1e5 may be a code.
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d")
+# So few images may well be one for each class.
+_FEW_ROWS = 10
+
+
+class NoLabelsError(DataError):
+    """A training map only lists, numbers or splits its images."""
+
+    def __init__(self, message: str, file: LabelFile, images: list[str]) -> None:
+        super().__init__(message, field="data")
+        self.file = file
+        self.images = images
 
 
 def open_maps(files: list[LabelFile], options: PackOptions, folder: Path | None) -> Photos:
@@ -42,6 +62,8 @@ def open_maps(files: list[LabelFile], options: PackOptions, folder: Path | None)
             continue
         try:
             found += _read_map(file, training.header if training else None, options, warnings)
+        except NoLabelsError:
+            raise
         except DataError as error:
             found.append(DataProblem(error.message, skippable=False))
     found = _without_contradictions(_with_plain_integers(found))
@@ -50,9 +72,17 @@ def open_maps(files: list[LabelFile], options: PackOptions, folder: Path | None)
         present = (photo for photo in walk(folder, "") if isinstance(photo, Photo))
         if rest := Shortlist(p.origin for p in present if p.file not in listed and has_image_suffix(p.file)):
             warnings.append(f"Left out {plural(rest.count, 'image')} that no map gives a label: {rest}.")
-    elif training and (others := Shortlist(f.name for f in find_maps(training.path.parent) if f != training.path)):
-        warnings.append(f"The data is {training.name} alone. Give its folder to have {others} found too.")
+    elif training:
+        warnings += _held_out_maps_beside(training, options)
     return Photos(lambda: found, warnings)
+
+
+def _held_out_maps_beside(training: LabelFile, options: PackOptions) -> Iterator[str]:
+    given = {split for split, value in options.extra_splits().items() if isinstance(value, Path)}
+    maps = (LabelFile(path, path.name) for path in find_maps(training.path.parent))
+    if others := Shortlist(file.name for file in maps if not file.is_for_training and file.split not in given):
+        advice = "To use one, give it as data.validation or data.test"
+        yield f"The data is {training.name} alone. Not used: {others}. {advice}."
 
 
 def _read_map(
@@ -67,7 +97,8 @@ def _read_map(
     locator = _find_base(file, sample_lines(lines), header, warnings)
     parser = LineParser(locator, header, options.label_column)
     found: list[Photo | DataProblem] = []
-    unlabelled, surplus, last_title = 0, 0, ""
+    unlabelled: list[str] = []
+    surplus, last_title, is_label_first = 0, "", False
     for number, line in enumerate(lines, 1):
         if not (content := trimmed(line)):
             continue
@@ -92,19 +123,21 @@ def _read_map(
                     is_below_header = header is not None and header.line in lines[: number - 1]
                     outcome = "is left out" if is_below_header else "was taken for a title"
                     warnings.append(f'{place} names no image, and {outcome}: "{content[:80]}".')
-        elif locator.by_id and len(images := locator.images_called(entry.written)) > 1:
-            names = " or ".join(Path(image).name for image in images)
-            found.append(DataProblem(f'{place}: "{entry.written}" could be {names}. Keep one, or write the suffixes'))
+        elif len(images := locator.images_called(entry.written)) > 1:
+            start = os.path.commonpath(images)
+            names = " or ".join(Path(image).relative_to(start).as_posix() for image in images)
+            found.append(DataProblem(f'{place}: "{entry.written}" could be {names}. Keep one, or write paths in full'))
         elif entry.surplus:
             surplus += 1
             fix = "set data.label_column" if header else "add a header that calls its column `label`"
             advice = MULTI_LABEL_ADVICE if parser.one_hot else f"Keep only the label, or {fix}"
             found.append(DataProblem(f'{place}: "{entry.label[:80]}" is more than one label. {advice}'))
         elif not entry.label:
-            unlabelled += 1
+            unlabelled.append(entry.file)
             found.append(DataProblem(f'{place}: "{entry.written}" has no label'))
         else:
             found.append(Photo(entry.file, f'{place}: "{entry.written}"', entry.label, split, listed=True))
+            is_label_first = content.startswith(entry.label) and not content.startswith(entry.written)
 
     if locator.moved_from is not None:
         warnings.append(f"The absolute paths in {file.name} lead nowhere, so their ends were looked up beside it.")
@@ -118,19 +151,55 @@ def _read_map(
             raise DataError(f"{file.name}: no column is clearly the label. {advice}")
         warnings.append(f"{file.name} is not used, since no column is clearly the label. {advice}.")
         return []
+    photos = [photo for photo in found if isinstance(photo, Photo)]
+    if split == "train" and not (options.label_column or parser.one_hot or file.has_column(None)):
+        labels = [photo.label for photo in photos]
+        column = "its other column"
+        if header and parser.label_index is not None:
+            column = f"its column {quoted(header.names[parser.label_index])}"
+        numbers_rows = _numbers_rows(file, labels, is_first=is_label_first)
+        if numbers_rows or _names_splits(file, labels, header, parser.label_index):
+            purpose = "numbers the rows" if numbers_rows else "names the split"
+            raise NoLabelsError(
+                f"{file.name} has no labels: {column} only {purpose}. "
+                "Add the labels in a column with the heading `label`, or give that heading to this one",
+                file,
+                [photo.file for photo in photos],
+            )
     if header and len(header.names) > 2:
         warnings += _unused_columns(file, header, parser, by_id=locator.by_id)
-    if unlabelled == len(found):
+    if len(unlabelled) == len(found):
         lack = "has no labels" if found else "lists no images"
         advice = "Each line needs a path and a label, as in: cats/7.jpg cat"
         if last_title and not found:
             lack = f"names no file that exists (see {last_title})"
             advice += ". An id such as 7 needs an image such as 7.png, beside the map or in one folder there"
+        if split == "train" and found:
+            raise NoLabelsError(f"{file.name} {lack}. {advice}", file, unlabelled)
         if split == "train":
             raise DataError(f"{file.name} {lack}. {advice}")
         warnings.append(f"{file.name} {lack}, so it is not used.")
         return []
     return found
+
+
+def _numbers_rows(file: LabelFile, labels: list[str], *, is_first: bool) -> bool:
+    """True if each row has a number of its own, unless the file looks like a map with one image for each class."""
+    if not all(map(str.isdecimal, labels)) or len(set(labels)) < len(labels) or "map" in file.path.name.lower():
+        return False
+    return len(labels) > 2 if is_first else len(labels) > _FEW_ROWS and not file.says_labels
+
+
+def _names_splits(file: LabelFile, labels: list[str], header: Header | None, column: int | None) -> bool:
+    """True for train and test, and for numbers under a heading such as `partition`, or in a file that is named so."""
+    values = set(labels)
+    if len(values) > 1 and all(split_of(value) and len(words_of(value)) == 1 for value in values):
+        return True
+    if not values or not all(flag(value) is not None or value.isdecimal() for value in values):
+        return False
+    if header is None:
+        return file.split is None and len(values) <= len(SPLITS) and bool(SPLIT_HEADING.fullmatch(file.path.stem))
+    return any(map(SPLIT_HEADING.fullmatch, header.names if column is None else [header.names[column]]))
 
 
 def _unused_columns(file: LabelFile, header: Header, parser: LineParser, *, by_id: bool) -> Iterator[str]:
@@ -235,13 +304,17 @@ def _find_base(file: LabelFile, lines: list[str], header: Header | None, warning
     """Find where the paths start: beside the map, else in the nearest folder in which they exist."""
     beside = file.path.parent
     tiers = list(locators_around(file.path))
+    parts = locators_of_parts(file.path, by_id=False)
     if not any(map(named_image, lines)):
+        parts += locators_of_parts(file.path, by_id=True)
         near_ids, far_ids = locators_around(file.path, by_id=True)
         tiers = [tiers[0], near_ids, tiers[1], far_ids]
-    for locators in tiers:
+    for locators in [*tiers, parts]:
         if locators and locators[0].base == beside and count_found(locators[0], lines, header):
             return locators[0]
         hits = {locator: count_found(locator, lines, header) for locator in locators}
+        if most := max(hits.values(), default=0):
+            hits |= {whole: count for whole in parts if (count := count_found(whole, lines, header)) > most}
         best = [locator for locator, count in hits.items() if count == max(hits.values()) > 0]
         shown = {locator: Path(os.path.relpath(locator.base, beside)).as_posix() for locator in best}
         best = [locator for locator in best if split_of(locator.base.name) == (file.split or "train")] or best

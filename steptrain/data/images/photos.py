@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from steptrain.data.images import decoding
 from steptrain.data.images.decoding import BadImageError, Decoded, Frame, Size, decode
-from steptrain.data.images.extras import are_numbered, describe_extras, names_no_class
+from steptrain.data.images.extras import are_numbered, describe_extras, names_no_class, whole_of
 from steptrain.data.names import Shortlist, is_hidden, normal_label, plural, split_of
 from steptrain.data.source import DataProblem, RawSample
 from steptrain.errors import DataError
@@ -188,7 +189,16 @@ class ClassFolders(Photos):
     def has_classes(self, *, by_name: bool) -> bool:
         """True if there are several. `by_name`: only if their names could be classes, unlike images/ and masks/."""
         names = {folder.name for folder, _ in self._classes}
+        wholes = {whole_of(name) for name in names}
+        # Unlike images_1/, part_1/ may well be a class.
+        if len(wholes) == 1 and (whole := wholes.pop()) and (by_name or re.search("image|img|photo", whole, re.I)):
+            return False
         return len(names) > 1 and (not by_name or are_numbered(names) or not all(map(names_no_class, names)))
+
+    def directly_hold(self, files: Iterable[str]) -> bool:
+        """True if the files are spread over the class folders themselves, and not over folders in those."""
+        parents = {Path(os.path.normpath(file)).parent for file in files}
+        return len(parents) > 1 and parents <= {folder for folder, _ in self._classes}
 
     def overridden_by(self, photos: Photos) -> list[str]:
         """Name the class folders, if there are several and the labels of `photos` group their images otherwise."""
@@ -201,7 +211,9 @@ class ClassFolders(Photos):
     def read(self, frame: Frame) -> Iterator[RawSample | DataProblem]:
         yield from super().read(frame)
         classes = [self._shown(folder) for folder, _ in self._classes]
-        self.warnings += describe_extras(classes, lambda: (p.origin for p in self.listing() if isinstance(p, Photo)))
+        self.warnings += describe_extras(
+            self._root, classes, lambda: (photo.origin for photo in self.listing() if isinstance(photo, Photo))
+        )
 
     def _walk_classes(self) -> Iterator[Photo | DataProblem]:
         yield from (DataProblem(message, skippable=False) for message in self._problems)

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from steptrain.data.images.decoding import Frame, Size, choose_size, measure
 from steptrain.data.images.photos import Photo, Photos
-from steptrain.data.names import Shortlist
+from steptrain.data.names import Shortlist, normal_label
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packed import SPLITS, Form, Label
 from steptrain.data.packing.label_kinds import describe_labels
@@ -213,10 +214,13 @@ class Labels:
         self._numbers: dict[str, int] = {}
         self._first_seen: dict[str, dict[str, str]] = defaultdict(dict)
         self._training_counts: Counter[str] = Counter()
+        self._are_folder_names = True
 
     def number(self, sample: RawSample, split: str) -> int:
         self._first_seen[split].setdefault(sample.label, sample.origin)
         if split == "train":
+            if sample.label not in self._training_counts:
+                self._are_folder_names &= sample.label in map(normal_label, Path(sample.file or "").parent.parts)
             self._training_counts[sample.label] += 1
         number = self._numbers.setdefault(sample.label, len(self._numbers))
         if number >= MAX_CLASSES:
@@ -237,7 +241,7 @@ class Labels:
         if len(trained) == 1:
             problems.fatal.add(f'all training samples have the label "{trained[0]}", and it takes two classes or more')
 
-        unlike_classes = describe_labels(self._training_counts)
+        unlike_classes = describe_labels(self._training_counts, are_folder_names=self._are_folder_names)
         warnings += unlike_classes
 
         spellings = defaultdict(list)

@@ -14,7 +14,7 @@ _MANY_CLASSES = 20
 _LENGTHS_OF_NAMES = 3
 
 
-def describe_labels(counts: Counter[str]) -> list[str]:
+def describe_labels(counts: Counter[str], *, are_folder_names: bool) -> list[str]:
     """Return a warning if the training labels, given with their counts, do not look like classes."""
     if _are_quantities(counts):
         low, *_, high = sorted(counts, key=_value)
@@ -23,7 +23,7 @@ def describe_labels(counts: Counter[str]) -> list[str]:
             f"{low} to {high}, and each became a class. To predict a quantity (regression), write a Recipe that reads "
             "the data through `files`. If the classes are in another column, set data.label_column."
         ]
-    if example := _set_of_tags(sorted(counts)):
+    if not are_folder_names and (example := _set_of_tags(sorted(counts))):
         return [
             f'The labels look like sets of tags, such as "{example}", and each of the {len(counts):,} combinations '
             f"became a class. {MULTI_LABEL_ADVICE}."

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steptrain.data.arrays import ArraySource
 from steptrain.data.discovery import recognise
 from steptrain.data.images.decoding import quiet_pillow
+from steptrain.data.images.photos import ClassFolders, Photos
 from steptrain.data.names import encodable, plural
 from steptrain.data.options import OnProgress, PackOptions
 from steptrain.data.packed import SPLITS, Form, PackedData, PackedSplit, Shard, encode_shard
@@ -140,6 +142,18 @@ def _read(data: Path | Source, options: PackOptions, intake: Intake, subject: st
     main = recognise(data, options) if isinstance(data, Path) else data
     paths = {split: path for split, path in options.extra_splits().items() if isinstance(path, Path)}
     others = {split: recognise(path, options) for split, path in paths.items()}
+    if options.label_column and all(map(_ignores_label_column, (main, *others.values()))):
+        advice = "For files of one array each, remove data.label_column"
+        if isinstance(main, ClassFolders):
+            advice = (
+                "Give the label file a header, and each image's path in full, as in images/7.jpg. "
+                "To take the labels from the names of folders, remove data.label_column"
+            )
+        raise DataError(
+            f'{subject} has no training labels with the column "{options.label_column}" that data.label_column '
+            f"names. {advice}",
+            field="data.label_column",
+        )
     try:
         intake.add_main(main, replaced=others)
         for split, source in others.items():
@@ -148,6 +162,10 @@ def _read(data: Path | Source, options: PackOptions, intake: Intake, subject: st
         # Also report the problems that were found before this one.
         intake.problems.fatal.add(error.message)
         intake.problems.check(subject)
+
+
+def _ignores_label_column(source: Photos | Source) -> bool:
+    return isinstance(source, ClassFolders) or (isinstance(source, ArraySource) and source.ignores_label_name)
 
 
 def _complete_splits(rows: Rows, options: PackOptions, *, are_images: bool) -> list[str]:

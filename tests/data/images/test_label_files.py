@@ -1,5 +1,8 @@
 """A file of labels beside the images is used or named, and so is whatever else the folder holds."""
 
+import shutil
+
+import numpy as np
 import pytest
 
 from steptrain.errors import DataError
@@ -32,6 +35,8 @@ def right(tmp_path_factory):
     [
         ("images", "train.csv", "image_id,label,fold", "{n},{kind},{odd}"),
         ("images", "train.csv", ",fold,id,breed", "{back},{odd},{n},{kind}"),
+        ("images", "train.csv", "Width,Roi,ClassId,Path", "8,{n},{kind},images/{n}.png"),
+        ("images", "train.csv", "id,partition,breed", "{n},{odd},{kind}"),
         ("images", "train.csv", "id_code,grade", "{n},{kind}"),
         ("images", "train.csv", "id,label\ngone,cat", "{n}.0,{kind}"),
         ("images", "train.csv", "image,cat,dog,eel", "{n},{hot}"),
@@ -144,7 +149,8 @@ def test_labels_in_a_format_that_is_not_read_are_named(tmp_path, folder, name):
         (["a", "b", "a/masks"], "a/masks/"),
         (["a", "b", "pets/a", "pets/b"], "pets/"),
         (["a", "b", "a - Copy"], "a - Copy/"),
-        (["colour/a", "colour/b", "grey/a", "grey/b"], "grey/"),
+        (["thumb/s1", "thumb/s2", "fist/s1", "fist/s2"], None),
+        ([f"{digit}/{writer}" for digit in "123" for writer in "123"], None),
         (["a/images", "a/masks", "b"], "a/masks/"),
         (["mask", "no_mask"], None),
         (["mask", "nomask"], None),
@@ -216,6 +222,109 @@ def test_a_submission_gives_the_labels_only_if_nothing_else_could(tmp_path, righ
     assert Packed(tmp_path).fingerprint == right
     with pytest.raises(DataError, match="train/ have no labels"):
         Packed(fill(tmp_path, {"train": 2}, COUNT))
+
+
+def test_a_class_that_repeats_anothers_files_is_noticed(tmp_path):
+    shutil.copytree(fill(tmp_path, {"new/a": 1, "new/b": 1}) / "new", tmp_path / "old")
+    assert "a second copy: old/." in Packed(tmp_path).warnings
+
+
+def test_names_of_class_folders_are_never_sets_of_tags(tmp_path):
+    assert "tags" not in Packed(fill(tmp_path, dict.fromkeys(["apple", "pie", "apple pie"], 1))).warnings
+
+
+@pytest.mark.parametrize(
+    ("folder", "suffix"),
+    [("HAM_images_part_{}", ""), ("part{}", ".png"), ("images_00{}/images", ".png"), ("data/batch_{}", "")],
+)
+def test_the_images_of_a_map_may_be_spread_over_parts(tmp_path, right, folder, suffix):
+    for n in range(COUNT):
+        save(noise(n), tmp_path / folder.format(int(n > 0)) / f"{n}.png")
+    write(tmp_path / "metadata.csv", "lesion_id,image_id,dx,sex", "L{odd},{n}" + suffix + ",{kind},f")
+    with pytest.raises(DataError, match=r'Set data.label_column to one of .*"dx"'):
+        Packed(tmp_path)
+    assert Packed(tmp_path, label_column="dx").fingerprint == right
+    save(noise(9), tmp_path / folder.format(0) / "1.png")
+    with pytest.raises(DataError, match=r"could be \S+0\S*/1.png or \S+1\S*/1.png"):
+        Packed(tmp_path, label_column="dx")
+
+
+def test_parts_are_classes_beside_notes_that_give_their_paths(tmp_path):
+    rows = "part_1/{n}.png,{kind}\npart_2/{n}.png,{kind}"
+    write(fill(tmp_path, {"part_1": COUNT, "part_2": COUNT}) / "notes.csv", "file,photographer", rows)
+    assert Packed(tmp_path).form.classes == ["part_1", "part_2"]
+
+
+def test_a_label_column_that_nothing_uses_is_an_error(tmp_path):
+    folders = fill(tmp_path / "folders", dict.fromkeys(KINDS, 1))
+    with pytest.raises(DataError, match=r'with the column "dx".*remove data.label_column'):
+        Packed(folders, label_column="dx")
+    write(fill(tmp_path / "maps", {"images": COUNT}, 9) / "all.csv", "file,dx", "images/{n}.png,{kind}")
+    assert Packed(tmp_path / "maps", label_column="dx", test=folders).counts["test"] == [1, 1, 1]
+    assert Packed(folders, label_column="dx", test=tmp_path / "maps").counts["test"] == [2, 2, 2]
+    np.save(tmp_path / "x.npy", np.eye(2))
+    np.save(tmp_path / "y.npy", np.arange(2))
+    assert Packed(tmp_path / "x.npy", label_column="y").form.classes == [0, 1]
+    np.savez(tmp_path / "both.npz", x=np.eye(2), dx=np.arange(2))
+    assert Packed(tmp_path / "both.npz", label_column="dx").form.classes == [0, 1]
+    with pytest.raises(DataError, match=r"remove data\.label_column"):
+        Packed(tmp_path / "x.npy", label_column="dx")
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("images.txt", "", "{n} PATH"),
+        ("images.csv", "id,file,fold", "{back},PATH,{odd}"),
+        ("TrainImages.txt", "", "PATH"),
+        ("list.csv", "image_id,partition", "PATH,{odd}"),
+        ("list_eval_partition.txt", "", "PATH {odd}"),
+        ("sets.txt", "", "PATH {odd}SPLIT"),
+    ],
+)
+def test_a_file_that_only_lists_numbers_or_splits_the_images_gives_no_labels(tmp_path, right, name, header, row):
+    for layout, path in [("classes", "{kind}/{n}.png"), ("flat", "{n}.png"), ("deep", "{kind}/{odd}/{n}.png")]:
+        for n in range(COUNT):
+            save(noise(n), tmp_path / layout / "images" / path.format(n=n, kind=KINDS[n % 3], odd=n % 2))
+        write(file := tmp_path / layout / name, header, row.replace("PATH", path))
+        file.write_text(file.read_text().replace("0SPLIT", "train").replace("1SPLIT", "test"))
+    packed = Packed(tmp_path / "classes")
+    assert packed.fingerprint == right
+    assert f"Not used: {name}" in packed.warnings
+    for layout in ("flat", "deep"):
+        with pytest.raises(DataError, match=f"{name} has no labels"):
+            Packed(tmp_path / layout)
+    if name != "TrainImages.txt":
+        write(tmp_path / "flat" / "wide.csv", "file,cat,dog,eel" + ",width" * 6, "{n}.png,{hot}" + ",8" * 6)
+        assert Packed(tmp_path / "flat").fingerprint == right
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [("gallery.txt", "", "{n}.png {n}"), ("trainmap.txt", "", "{n} ./{n}.png"), ("a.csv", "label,file", "{n},{n}.png")],
+)
+def test_a_map_may_have_one_image_for_each_class(tmp_path, name, header, row):
+    write(fill(tmp_path, {"images": COUNT}) / name, header, row)
+    assert Packed(tmp_path).form.classes == [*range(COUNT)]
+
+
+@pytest.mark.parametrize(("images", "labels"), [("train/images", "train/labels"), ("images/train", "labels")])
+def test_a_folder_with_a_label_file_for_each_image_is_named(tmp_path, images, labels):
+    write(fill(tmp_path, {images: 2}) / labels / "0.txt", "", "0 .5 .5 .2 .2", [0])
+    with pytest.raises(DataError, match=f"No labels were read from {labels}/.*Recipe"):
+        Packed(tmp_path)
+
+
+def test_the_advice_for_rival_maps_leads_to_the_data(tmp_path):
+    for name in ("family_train.txt", "variant_train.txt", "variant_test.txt"):
+        write(fill(tmp_path, {"images": COUNT}) / name, "", "{n} {kind}")
+    with pytest.raises(DataError, match="give one as the data"):
+        Packed(tmp_path)
+    train = tmp_path / "variant_train.txt"
+    assert "Not used: variant_test.txt. To use one, give it as data.validation or data.test" in Packed(train).warnings
+    packed = Packed(train, test=tmp_path / "variant_test.txt")
+    assert packed.counts["test"] == [2, 2, 2]
+    assert "Not used" not in packed.warnings
 
 
 def test_a_mask_beside_its_image_is_noticed(tmp_path):
