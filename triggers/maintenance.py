@@ -86,7 +86,9 @@ async def collect_garbage(request: ApiRequest, body: GarbageBody) -> GarbagePage
             entries, cursor = await asyncio.to_thread(
                 catalog.page, request.store, _PAGE_RUNS, next(iter(position), None)
             )
-            parts = await asyncio.gather(*(_collect_run(request, collector, entry) for entry in entries))
+            tasks = [asyncio.ensure_future(_collect_run(request, collector, entry)) for entry in entries]
+            await asyncio.gather(*tasks, return_exceptions=True)  # so that none goes on after the answer
+            parts = [task.result() for task in tasks]
             collected, following = sum(parts, Collected()), f"runs.{cursor}" if cursor else "uploads"
         case ["uploads"]:
             collected, done = await in_own_thread(collector.clear_uploads)

@@ -29,7 +29,7 @@ from steptrain.control.findings import Finding, Health
 from steptrain.embedded import launcher
 from steptrain.embedded.home import Home, HostSettings, host_settings
 from steptrain.embedded.serving import Serving, Terminated
-from steptrain.errors import ForbiddenError, InputError, SettingError, SteptrainError
+from steptrain.errors import DamagedError, ForbiddenError, InputError, SettingError, SteptrainError
 from steptrain.system.network import is_loopback
 
 _HEALTH_SECONDS = 240
@@ -228,7 +228,7 @@ def _examine_embedded(repair: bool) -> list[Finding]:
     home = Home.from_environment()
     wanted = host_settings(home, os.environ, Path.cwd())
     findings = [
-        _check_home(home, wanted) or doctor.check_app(),
+        _check_home(home, wanted) or _check_database(home) or doctor.check_app(),
         _key(status="ok", detail="The embedded host keeps its own."),
     ]
     os.environ.update(wanted.environ)
@@ -237,6 +237,17 @@ def _examine_embedded(repair: bool) -> list[Finding]:
     except SettingError as error:
         return [*findings, _bad_setting(error, "in this shell"), doctor.check_torch()]
     return findings + doctor.examine(settings, repair=repair)
+
+
+def _check_database(home: Home) -> Finding | None:
+    from steptrain.host.engine.database import check_file
+
+    try:
+        if home.database.is_file():
+            check_file(home.database)
+    except DamagedError as error:
+        return _host(status="broken", detail=f"{error.message}.")
+    return None
 
 
 def _check_home(home: Home, wanted: HostSettings) -> Finding | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from datetime import datetime
@@ -45,7 +46,10 @@ def export(
             raise field_error("checkpoint", f"does not apply to {format}, which holds all metrics")
         if format == "csv":
             call = ApiCall("GET", f"runs/{run_id}/metrics.csv", (), timeout_seconds=_TABLE_SECONDS)
-            files = [_write(file, connection.download(call, "text/csv"))]
+            table = connection.download(call, "text/csv")
+            if re.search(rb"^(?:\d+,)?lost,", table, re.MULTILINE):
+                warnings.warn(f"Some metrics of run {run_id} are lost, as a row of the kind `lost` says.", stacklevel=1)
+            files = [_write(file, table)]
         else:
             files = _write_events(connection, run_id, file)
         return {"run": run_id, "format": format, "files": [str(written) for written in files]}

@@ -76,12 +76,13 @@ class Collector:
     def collect_unlisted(self, entry: IndexEntry) -> Collected:
         """Remove an abandoned draft, or finish a removal. Anything else that has no id is kept, with a warning."""
         run, removal = RunFolder(self.store, entry.nonce), catalog.removal_began(self.store, entry)
-        if (removal or entry.created) > time.time() - catalog.ABANDONED_SECONDS:
-            return Collected()
-        if removal is None and catalog.holds_work(run):
+        is_old = (removal or entry.created) < time.time() - catalog.ABANDONED_SECONDS
+        if removal is None and (catalog.holds_work(run) if is_old else catalog.has_worked(run)):
             return Collected(
                 warnings=[f"A run that was called {entry.name} has lost its id, and was left alone. {_REPAIR}."]
             )
+        if not is_old:
+            return Collected()
         size_bytes = _size(self.store.entries(run.prefix))
         if not self.dry_run:
             catalog.clear(self.store, entry)

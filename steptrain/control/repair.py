@@ -30,7 +30,7 @@ def check_runs(store: Store, *, repair: bool = False) -> Finding:
     entries = catalog.index(store)
     faults = [fault for some in in_parallel(partial(_examine, store, repair), entries) for fault in some]
     if not faults:
-        return _found(status="ok", detail=f"The records of {plural(len(entries), 'run')} are in order.")
+        return _found(status="ok", detail=f"The ids and states of {plural(len(entries), 'run')} are in order.")
     shown = [f"{'Repaired: ' if repair and fault.fix else ''}{fault.what}." for fault in faults[:_MAX_SHOWN]]
     detail = " ".join([*shown, *([f"And {len(faults) - _MAX_SHOWN:,} more."] if len(faults) > _MAX_SHOWN else [])])
     if not repair and any(fault.fix for fault in faults):

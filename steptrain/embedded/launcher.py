@@ -126,7 +126,7 @@ class Need(IntEnum):
 
     RECORDS = auto()  # to read or mark runs: any host on the same store will do
     TRAINING = auto()  # to train an existing run: the host should have all of the caller's settings
-    NEW_RUN = auto()  # the same, and the only reason to create a home
+    NEW_RUN = auto()  # the same, and a reason to create a home
 
 
 class NoHomeError(NotFoundError):
@@ -195,7 +195,7 @@ class Launcher:
 
     def _join_or_start(self, need: Need) -> LiveHost:
         home, settings = self.home, self._settings()
-        if need is Need.NEW_RUN:
+        if need is Need.NEW_RUN or os.environ.get("STEPTRAIN_STORE"):  # a store elsewhere may have runs already
             home.create()
         elif not home.exists():
             raise NoHomeError(

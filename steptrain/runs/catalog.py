@@ -151,13 +151,17 @@ def index(store: Store, announced: Iterable[str] | None = None) -> list[IndexEnt
     """List all runs and drafts, newest first, and among them the runs whose index entry is lost.
 
     Finding those means reading every claim. Given the nonces of `lifecycle.announced`, that is done only if one of
-    them has no entry.
+    them has no entry. Without them, all of `runs/` is listed too, for the runs that have lost their claim as well.
     """
     entries = set(_stored_index(store))
     if announced is None or set(announced) - {entry.nonce for entry in entries}:
         slugs = [entry.key.removeprefix("ids/").removesuffix(".json") for entry in store.entries("ids/")]
         claims = in_parallel(lambda slug: _claim_if_readable(store, slug), slugs)
         entries |= {IndexEntry.of(claim) for claim in claims if claim and claim.search is None}
+    if announced is None:
+        firsts = (entry.key for entry in store.entries("runs/") if entry.key.endswith(f"/{lifecycle.name_of(1)}.json"))
+        nonces = {key.split("/")[1] for key in firsts} - {entry.nonce for entry in entries}
+        entries.update(filter(None, in_parallel(lambda nonce: _nameless(RunFolder(store, nonce)), nonces)))
     return sorted(entries)
 
 
@@ -177,9 +181,10 @@ def listed(store: Store, entry: IndexEntry) -> RunRecord | None:
 
 
 def indexed(store: Store, entry: IndexEntry, run_id: str) -> RunRecord | None:
-    """Read an index entry's record. If it is damaged, or empty as in the first release, derive one for `run_id`."""
+    """Read an index entry's record. If it is lost, or empty as in the first release, derive one for `run_id`."""
     with contextlib.suppress(DamagedError):
-        return read_record(store, RunRecord, entry.key)
+        if record := read_record(store, RunRecord, entry.key):
+            return record
     if (first := _first_transition(RunFolder(store, entry.nonce))) is None:
         return None
     return RunRecord(id=run_id, nonce=entry.nonce, created_at=timestamp(entry.created), owner=None, spec=first.spec)
@@ -296,6 +301,13 @@ def _recovered_trial(store: Store, run_id: str, damage: str | None) -> RunRecord
         id=run_id, nonce=nonce, created_at=first.at, owner=search.owner, spec=first.spec, search=search.id
     )
     return _damaged(record, damage)
+
+
+def _nameless(run: RunFolder) -> IndexEntry | None:
+    """Make up an entry for a run's folder that no record names. A trial's belongs to its search."""
+    if (first := _first_transition(run)) is None or first.leg is not None:
+        return None
+    return IndexEntry.of(RunRecord(id="recovered", nonce=run.nonce, created_at=first.at, owner=None, spec=first.spec))
 
 
 def _damaged(record: RunRecord, damage: str | None) -> RunRecord:

@@ -7,6 +7,8 @@ import steptrain
 from steptrain.control import doctor
 from steptrain.settings import Settings
 from steptrain.store import FolderStore, open_store
+from tests.support.desk import Desk
+from tests.support.rig import Rig
 from tests.support.scripted_host import ScriptedHost
 from tests.support.server import Server
 
@@ -135,3 +137,18 @@ def test_an_executor_is_asked_where_its_settings_are_present(examine, folder, an
     with ScriptedHost(answer) as cluster:
         found = examine(folder, environ={"STEPTRAIN_RAY_ADDRESS": cluster.url})["ray"]
     assert found.status == status and words in found.remedy
+
+
+@pytest.mark.slow
+def test_a_damaged_database_is_found_without_starting_a_host(tmp_path):
+    with Desk(tmp_path) as desk:
+        desk.home.create()
+        desk.home.database.write_bytes(b"not a database" * 100)
+        assert "delete host.db" in desk.json("doctor", code=1)["findings"][0]["detail"]
+
+
+@pytest.mark.slow
+def test_a_new_home_shows_the_runs_of_a_store_that_is_named(tmp_path, folder):
+    Rig(folder, run_id="elsewhere").finish()
+    with Desk(tmp_path) as desk:
+        assert "elsewhere" in desk.type("list", STEPTRAIN_STORE=str(folder.root))[0]

@@ -177,7 +177,7 @@ def test_gc_keeps_all_of_a_run_with_a_lost_record_and_repair_rebuilds_it(api, st
     assert "--repair" in runs_finding(api, "GET", "health")["remedy"]
     assert pattern == "^index/" or "--repair" in shown()["warnings"][-1]
     assert runs_finding(api, "POST", "repair")["detail"].startswith("Repaired")
-    assert runs_finding(api, "GET", "health")["detail"] == "The records of 3 runs are in order."
+    assert runs_finding(api, "GET", "health")["detail"] == "The ids and states of 3 runs are in order."
     assert (shown(), store.read(key) is not None) == (expected, True)
 
 
@@ -290,7 +290,6 @@ def test_a_second_gc_leaves_a_run_that_the_first_has_marked(store):
 def test_a_gc_that_fails_midway_leaves_the_run_free_to_be_extended(api, store):
     with mock.patch("triggers.control.terminate_run", side_effect=UnavailableError("the hub is away")):
         assert api.call("POST", "gc", {"older_than_days": 0}).status_code == 503
-    until(lambda: not any(key.endswith(".removing") for key in kept_files(store)))
     assert api.json("POST", "runs/done/extend", {"epochs": 9})["status"] == "pending"
 
 
@@ -310,3 +309,14 @@ def test_deleting_a_run_does_not_hand_its_id_to_one_that_had_lost_it(api, store,
     api.json("DELETE", "runs/done")
     assert api.call("GET", "runs/done").status_code == 404
     assert api.json("GET", f"runs/done-{newer.record.nonce[:6]}")["status"] == "completed"
+
+
+def test_a_run_that_has_lost_both_its_records_keeps_its_uploads_and_is_recovered(api, store):
+    record, uploads = catalog.get(store, "done"), Shelf(store).digests()
+    expected = api.json("GET", "runs/done")["result"]
+    for key in [key_of(store, "done", pattern) for pattern in ("^ids/", "^index/", "^changes/")]:
+        store.delete(key)
+    collect(api, days=30)
+    assert Shelf(store).digests() == uploads
+    api.json("POST", "repair")
+    assert api.json("GET", f"runs/recovered-{record.nonce[:6]}")["result"] == expected

@@ -146,8 +146,7 @@ class Database:
         if version < 1 and self._writer.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise DamagedError(f"the database {self._path} belongs to another program. Move it away")
         # Damage that is met only later would hold up all orchestrations, with no message but in the log.
-        if self._writer.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
-            raise self._damaged("it fails SQLite's integrity check")
+        check_file(self._path)
         self._writer.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
             "PRAGMA wal_autocheckpoint = 256; PRAGMA journal_size_limit = 2097152;"
@@ -170,12 +169,23 @@ class Database:
 
     def _explain(self, error: OSError | sqlite3.Error) -> SteptrainError:
         if type(error) is sqlite3.DatabaseError:  # other faults have a subclass
-            return self._damaged(str(error))
+            return _damaged(self._path, str(error))
         return UnavailableError(f"the database {self._path} cannot be used: {error}")
 
-    def _damaged(self, cause: str) -> DamagedError:
-        name = self._path.name
-        return DamagedError(
-            f"the database {self._path} is damaged: {cause}. It holds only orchestration history, so no run is lost. "
-            f"With the host stopped, delete {name} and any {name}-wal and {name}-shm, then try again"
-        )
+
+def check_file(path: Path) -> None:
+    """Raise DamagedError if a host would refuse this database as damaged."""
+    try:
+        with closing(sqlite3.connect(path)) as connection:
+            if connection.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok":
+                raise _damaged(path, "it fails SQLite's integrity check")
+    except sqlite3.DatabaseError as error:
+        if type(error) is sqlite3.DatabaseError:
+            raise _damaged(path, str(error)) from None
+
+
+def _damaged(path: Path, cause: str) -> DamagedError:
+    return DamagedError(
+        f"the database {path} is damaged: {cause}. It holds only orchestration history, so no run is lost. "
+        f"With the host stopped, delete {path.name} and any {path.name}-wal and {path.name}-shm, then try again"
+    )
