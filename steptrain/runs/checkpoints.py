@@ -95,6 +95,13 @@ class Standing(Record):
     loss: float | None = None
     final_loss: float | None = None
     best: list[Score] = []
+    validates: bool | None = None
+    """Whether the run has a validation split. The first release did not say."""
+
+    @property
+    def lacks_validation(self) -> bool:
+        """With a validation split, every epoch is ranked by some metric."""
+        return self.epoch > 0 and not self.best if self.validates is None else not self.validates
 
 
 class Digest(Record):

@@ -12,7 +12,14 @@ from steptrain.spec.validation import Section
 TRAIN_LOSS = "train_loss"
 
 _HIGHER_IS_BETTER = re.compile(
-    r"(?<![a-z])(?:acc|accuracy|auc|auroc|bleu|dice|f1|iou|map|precision|r2|recall|top\d+)(?![a-z])(?!.(?:loss|err))",
+    r"(?<![a-z])(?:acc|accuracy|ap|auc|auprc|auroc|bleu|chrf|cider|corr|correlation|dice|exact.?match|f1|f1.?score"
+    r"|fbeta|iou|jaccard|kappa|map|mcc|meteor|miou|mrr|ndcg|pearsonr?|precision|psnr|r2|recall|reward|rouge(?:l|lsum)?"
+    r"|sacrebleu|sensitivity|spearmanr?|specificity|ssim|top\d+)(?![a-z])(?!.(?:loss|err))",
+    re.IGNORECASE,
+)
+_LOWER_IS_BETTER = re.compile(
+    r"loss|(?<![a-z])(?:bce|bpc|brier|ce|cer|distance|ece|entropy|err|error|fid|kl|l1|l2|lpips|mae|mape|mse|nll"
+    r"|perplexity|ppl|rmse|wer)(?![a-z])",
     re.IGNORECASE,
 )
 
@@ -31,6 +38,10 @@ class Ranking(Section):
     @property
     def direction(self) -> Literal["min", "max"]:
         return self.mode or ("max" if _HIGHER_IS_BETTER.search(self.metric) else "min")
+
+    @property
+    def has_known_direction(self) -> bool:
+        return bool(self.mode or _HIGHER_IS_BETTER.search(self.metric) or _LOWER_IS_BETTER.search(self.metric))
 
     @property
     def sign(self) -> int:

@@ -143,6 +143,7 @@ class CheckpointSpec(Section):
 class LimitsSpec(Section):
     compute_hours: Positive | None = None
     stall_seconds: Positive = 300
+    setup_seconds: Positive = 1800
     queue_seconds: Annotated[Positive, Field(le=7 * 24 * 3600)] = 3600
     failures: Annotated[Count, Field(le=1000)] = 10
 
@@ -327,7 +328,15 @@ class Spec(Strict):
     @property
     def notes(self) -> list[str]:
         """Warnings that come with the spec, such as the guesses made while translating a config."""
-        return self.determined.notes if self.determined else []
+        if self.determined:
+            return self.determined.notes
+        rankings = {"monitor": self.monitor, "search": self.search}
+        return [
+            f"It is not known whether a higher {ranking.metric} is better, so the lowest counts as the best. "
+            f"Set {key}.mode to min or max."
+            for key, ranking in rankings.items()
+            if ranking is not None and not ranking.has_known_direction
+        ][-1:]
 
     @property
     def searching(self) -> SearchSpec:

@@ -47,6 +47,8 @@ class StepContext:
     """Set when the work is repeated because torch has no deterministic kernel for an operation: says which."""
     ticks: int = 0
     committing: bool = False
+    set_up: tuple[str, float] | None = None
+    """What is being built just now, and the seconds that it may take in place of limits.stall_seconds."""
     started: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -55,6 +57,16 @@ class StepContext:
     def tick(self) -> None:
         """Report progress. Without a tick for limits.stall_seconds, the process is killed."""
         self.ticks += 1
+
+    @contextlib.contextmanager
+    def setting_up(self, seconds: float, what: str) -> Iterator[None]:
+        self.set_up = what, seconds
+        self.tick()
+        try:
+            yield
+        finally:
+            self.set_up = None
+            self.tick()
 
     @contextlib.contextmanager
     def while_committing(self) -> Iterator[None]:

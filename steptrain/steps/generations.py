@@ -9,6 +9,7 @@ from steptrain.runs.lifecycle import Best, Result, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.spec import Spec, merge, parse_spec
 from steptrain.spec.changes import check_continuable, stretches_schedule
+from steptrain.spec.monitor import TRAIN_LOSS
 from steptrain.spec.schema import PLACEMENT
 from steptrain.spec.validation import field_error
 from steptrain.steps import tickets
@@ -55,6 +56,9 @@ def _check_same_search(old: Spec, new: Spec) -> None:
 def check_continuation(old: Spec, new: Spec, standing: Standing) -> None:
     """Reject a spec that cannot continue from the run's progress."""
     check_continuable(old, new)
+    if new.validation_fraction and not old.validation_fraction and standing.lacks_validation:
+        problem = "the run has no validation split, and one that was held out now would be rows that it has trained on"
+        raise field_error("data.validation", f"{problem}. Start a new run, or set monitor to {TRAIN_LOSS}")
     begun = standing.epoch + standing.mid_epoch
     if new.batches is not None and new.batches < standing.position.batch:
         raise field_error("batches", f"the run has reached batch {standing.position.batch} already")

@@ -47,3 +47,10 @@ def exhausted_message(spec: Spec, settings: Settings) -> str:
     own = settings.max_compute_hours is None or hours < settings.max_compute_hours
     remedy = "Resume it with a higher limits.compute_hours" if own else f"Raise {MAX_COMPUTE_HOURS} on the host"
     return f"The run has used its compute limit of {hours:g} hours. {remedy}."
+
+
+def stall_limit(stall_seconds: float, set_up: tuple[str, float] | None) -> tuple[float, str]:
+    """How long a step may go without progress just now, and what to say once it has."""
+    if set_up is None:
+        return stall_seconds, f"made no progress for {stall_seconds:g} s (limits.stall_seconds)"
+    return set_up[1], f"spent {set_up[1]:g} s (limits.setup_seconds) on {set_up[0]}"

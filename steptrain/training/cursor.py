@@ -10,9 +10,10 @@ from steptrain.spec import Spec
 @dataclass
 class Mean:
     total: float = 0.0
-    samples: int = 0
+    samples: int | float = 0
+    """Or whatever else the recipe's loss_weight counts."""
 
-    def add(self, mean: float, samples: int) -> None:
+    def add(self, mean: float, samples: float) -> None:
         self.total += mean * samples
         self.samples += samples
 
@@ -82,10 +83,20 @@ class Scoring:
     batches: int = 0
     samples: int = 0
     sums: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    """What each sum is to be divided by, where that is not the samples."""
+
+    def __add__(self, other: "Scoring") -> "Scoring":
+        sums = self.sums | {name: self.sums.get(name, 0.0) + total for name, total in other.sums.items()}
+        weights = {name: self._weight(name) + other._weight(name) for name in self.weights | other.weights}
+        return Scoring(self.batches + other.batches, self.samples + other.samples, sums, weights)
 
     def means(self) -> dict[str, float]:
         # Rounded so that 9,912 of 10,000 reads 0.9912, however the batches divided it.
-        return {name: float(f"{total / self.samples:.12g}") for name, total in sorted(self.sums.items())}
+        return {name: float(f"{self.sums[name] / (self._weight(name) or math.nan):.12g}") for name in sorted(self.sums)}
+
+    def _weight(self, name: str) -> float:
+        return self.weights.get(name, self.samples)
 
 
 @dataclass

@@ -4,6 +4,7 @@ It moves one batch at a time. Between any two batches its state can be saved, an
 """
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -87,22 +88,23 @@ class Loop:
         samples = learner.batching.take(learner.samples_left)
         self.recorder.before_forward(micro_batches)
 
-        learner.loose.generators.reseed(self.spec.seed, "forward", cursor.epoch, cursor.batch, learner.team.rank)
+        self._seed_forward()
         learner.schedules.before_batch()
         learner.enter_train_mode()
-        learner.optimizers.zero_grad()
         if learner.recipe_makes_update:
-            with learner.computing():
-                result = learner.recipe.train_batch(learner.model, micro_batches[0][0], learner.optimizers.built)
-            loss = as_loss(result, "train_batch")
+            loss, weight = self._let_recipe_update(micro_batches[0][0], samples)
+        elif learner.optimizers.need_closure:
+            loss, weight = self._step_with_closure(micro_batches, samples)
         else:
-            loss = self._forward_and_backward(micro_batches, samples)
-            self._step_optimizers()
+            loss, weight = self._forward_and_backward(micro_batches, samples)
+            if weight:
+                self._step_optimizers()
         learner.undo.mark_irreversible()
+        learner.hooks.after_update(learner.model)
 
-        self.metrics.add_loss(loss, samples)
+        self.metrics.add_loss(loss, weight)
         cursor.lr = learner.schedules.learning_rate
-        learner.schedules.step("batch")
+        learner.schedules.step("batch", cursor.batch + 1)
         cursor.batch += 1
         cursor.offset += samples
         cursor.validation = Scoring()
@@ -111,30 +113,80 @@ class Loop:
         if learner.epoch_is_over or self._validation_is_due_within_epoch():
             self._begin_validation()
 
-    def _forward_and_backward(self, micro_batches: MicroBatches, samples: int) -> Loss:
-        """Leave the gradient of the whole batch, over all workers, in the parameters. Returns the batch's mean loss."""
+    def _seed_forward(self) -> None:
+        cursor, learner = self.cursor, self.learner
+        learner.loose.generators.reseed(self.spec.seed, "forward", cursor.epoch, cursor.batch, learner.team.rank)
+
+    def _forward_and_backward(self, micro_batches: MicroBatches, samples: int) -> tuple[Loss, float]:
+        """Leave the gradient of the whole batch, over all workers, in the parameters.
+
+        Returns the batch's mean loss, and what it is a mean over: its samples, or the recipe's loss_weight.
+        """
         learner, workers, shares = self.learner, self.learner.team.size, []
-        for batch, size in micro_batches:
+        weights = [learner.hooks.loss_weight(batch, size) for batch, size in micro_batches]
+        # The other workers' weights are known only after the backward pass, so until then the samples stand in.
+        total = sum(weights) if workers == 1 else samples
+        learner.optimizers.zero_grad()
+        for (batch, _), weight in zip(micro_batches, weights, strict=True):
+            if not weight:  # all padding, so its mean would be NaN
+                continue
             with learner.computing():
                 loss = learner.recipe.loss(learner.model, batch)
-            if size * workers != samples:  # the workers' gradients are averaged with equal weights
-                loss = loss * (size * workers / samples)
+            if weight * workers != total:  # the workers' gradients are averaged with equal weights
+                loss = loss * (weight * workers / total)
             shares.append(as_loss(loss, "loss"))
             learner.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
-        if not micro_batches:  # this worker got no sample, but its scaler must see a loss before it can step
+        if not shares:  # this worker got no sample, but its scaler must see a loss before it can step
             shares.append(as_loss(learner.scaler.scale(torch.zeros((), device=learner.device)), "loss"))
-        return learner.replica.average(sum(shares[1:], shares[0]))
+        mean, weight = learner.replica.average(sum(shares[1:], shares[0]), sum(weights))
+        if not learner.hooks.defines("loss_weight"):
+            return mean, samples
+        if weight and weight != total:
+            mean = mean * (total / weight)
+            for parameter in learner.trained_parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(total / weight)
+        return mean, weight
 
     def _step_optimizers(self) -> None:
-        learner, optimizers = self.learner, self.learner.optimizers
+        learner = self.learner
         learner.undo.mark_irreversible()
-        if self.spec.clip_norm is not None:
-            for optimizer in optimizers.all:
-                learner.scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_([*learner.model.parameters(), *optimizers.outside], self.spec.clip_norm)
-        for optimizer in optimizers.all:
+        self._clip()
+        for optimizer in learner.optimizers.all:
             learner.scaler.step(optimizer)
         learner.scaler.update()
+
+    def _clip(self) -> None:
+        if self.spec.clip_norm is not None:
+            for optimizer in self.learner.optimizers.all:
+                self.learner.scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self.learner.trained_parameters, self.spec.clip_norm)
+
+    def _step_with_closure(self, micro_batches: MicroBatches, samples: int) -> tuple[Loss, float]:
+        """All passes draw the same random numbers, so a line search sees one function. Returns the first's loss."""
+        learner, passes = self.learner, []
+
+        def closure() -> Any:
+            self._seed_forward()
+            passes.append(self._forward_and_backward(micro_batches, samples))
+            learner.replica.begin_batch()  # the workers may sync only after the last pass
+            self._clip()
+            return torch.as_tensor(passes[-1][0], dtype=torch.float64)
+
+        learner.undo.mark_irreversible()
+        for optimizer in learner.optimizers.all:
+            optimizer.step(closure)
+        learner.replica.average(0.0, 0.0)
+        return passes[0]
+
+    def _let_recipe_update(self, batch: Any, samples: int) -> tuple[Loss, float]:
+        learner = self.learner
+        weight = learner.hooks.loss_weight(batch, samples)
+        learner.optimizers.zero_grad()
+        with learner.computing():
+            loss = as_loss(learner.recipe.train_batch(learner.model, batch, learner.optimizers.built), "train_batch")
+        learner.check_own_update()
+        return loss, weight
 
     # Validate
 
@@ -170,7 +222,7 @@ class Loop:
         self.cursor.validating = False
         if self.learner.epoch_is_over:
             self.close()
-            self.learner.schedules.step("epoch", monitored)
+            self.learner.schedules.step("epoch", self.cursor.epoch + 1, monitored)
             self.cursor.begin_next_epoch()
 
     # Commit

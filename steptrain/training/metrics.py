@@ -19,11 +19,11 @@ class MetricLog:
         self._learner, self._cursor, self._spec = learner, learner.context.cursor, learner.spec
         self.rows: list[Row] = []
         """The rows since the last checkpoint."""
-        self._unread: list[tuple[Loss, int, int]] = []
+        self._unread: list[tuple[Loss, float, int]] = []
         """(loss, samples, batch). Reading a loss would make the CPU wait for the GPU, so it is put off."""
         self._choose_monitored_metric()
 
-    def add_loss(self, loss: Loss, samples: int) -> None:
+    def add_loss(self, loss: Loss, samples: float) -> None:
         """Call before the cursor counts the batch."""
         self._unread.append((loss, samples, self._cursor.batch + 1))
         if isinstance(loss, float):
@@ -33,7 +33,7 @@ class MetricLog:
         """Bring the cursor's means up to date."""
         while self._unread:
             loss, samples, batch = self._unread[0]
-            if not math.isfinite(value := float(loss)):
+            if not math.isfinite(value := float(loss) if samples else 0.0):
                 raise DivergedError(f"the loss is {value}", batch)
             self._cursor.epoch_loss.add(value, samples)
             self._cursor.recent_loss.add(value, samples)
@@ -48,7 +48,7 @@ class MetricLog:
     def after_validation(self, means: dict[str, float] | None) -> float | None:
         """Record a validation, or the place of one in a run without validation data. Returns the monitored value."""
         cursor, spec, epoch_is_over = self._cursor, self._spec, self._learner.epoch_is_over
-        loss = cursor.epoch_loss.total / cursor.epoch_loss.samples
+        loss = cursor.epoch_loss.value or 0.0
         if epoch_is_over or means is not None:
             self._add_row("epoch" if epoch_is_over else "validation", loss, means)
         reported = {**(means or {}), TRAIN_LOSS: loss}
@@ -76,6 +76,7 @@ class MetricLog:
             loss=cursor.final_loss if loss is None else loss,
             final_loss=cursor.final_loss,
             best=cursor.watch.scores(),
+            validates="validation" in self._learner.splits,
         )
 
     def _choose_monitored_metric(self) -> None:
@@ -86,7 +87,15 @@ class MetricLog:
         elif monitor is None and plateaus:
             monitor = MonitorSpec(metric=TRAIN_LOSS)
         watch = Watch(monitor.metric, monitor.sign) if monitor else Watch()
-        if (watch.metric, watch.sign) != (self._cursor.watch.metric, self._cursor.watch.sign):
+        kept = self._cursor.watch
+        if (
+            self._learner.context.began_in_first_release
+            and monitor
+            and not monitor.mode
+            and kept.metric == watch.metric
+        ):
+            watch.sign = kept.sign  # that release knew the direction of fewer metrics
+        if (watch.metric, watch.sign) != (kept.metric, kept.sign):
             self._cursor.watch = watch
         if any((plateau.mode == "min") != (watch.sign == 1) for plateau in plateaus):
             raise InputError(

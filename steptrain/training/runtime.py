@@ -1,6 +1,7 @@
 """Setting a step process up for a spec: its device, its project's code, and its recipe."""
 
 import contextlib
+import functools
 import os
 from dataclasses import dataclass, field
 
@@ -45,14 +46,17 @@ class Runtime:
             raise InputError("model_state: it was trained with other code than its `project` says")
         sources = Sources(store_fetch(settings.store), settings.data_dir, settings.data_mirror, self.step.tick)
         preprocessing = model.preprocessing if model else None
-        return RecipeContext(spec, sources, preprocessing, device, established, cursor, self.team, warnings)
+        setting_up = functools.partial(self.step.setting_up, spec.limits.setup_seconds)
+        return RecipeContext(spec, sources, preprocessing, device, established, cursor, self.team, warnings, setting_up)
 
     def open_recipe(self, context: RecipeContext) -> Recipe:
         """From here on, the process may serve only the spec's project."""
         if context.spec.project is not None:
             for name in self.step.settings.secrets.keys() - context.spec.secrets:
                 os.environ.pop(name, None)
-        if context.spec.project not in self._entered:  # a dry run builds the recipe twice
-            self._entered.add(context.spec.project)
-            self.cleanup.enter_context(project.entered(context))
-        return self.cleanup.enter_context(assembly.open_recipe(context, adapter_for(context.spec), self.default_recipe))
+        with context.setting_up("importing the code or the recipe's __init__"):
+            if context.spec.project not in self._entered:  # a dry run builds the recipe twice
+                self._entered.add(context.spec.project)
+                self.cleanup.enter_context(project.entered(context))
+            opened = assembly.open_recipe(context, adapter_for(context.spec), self.default_recipe)
+            return self.cleanup.enter_context(opened)

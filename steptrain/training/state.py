@@ -16,17 +16,18 @@ from torch import nn
 from steptrain.errors import InputError
 from steptrain.runs.checkpoints import Checkpoint
 from steptrain.spec import Spec, parse_spec
-from steptrain.training import codec, conditions
+from steptrain.training import codec, conditions, seeds
 from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loose.tracker import LooseState, list_names
 from steptrain.training.recipes import guards, project
-from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.recipes.recipe import Recipe, listed, overrides
 from steptrain.training.samples.preprocessing import Preprocessing
 from steptrain.training.speed.layout import Choice
 from steptrain.training.workers import Team
+from steptrain.uploads.bundles import WEIGHTS_FILE
 
 _CURSOR = TypeAdapter(Cursor)
 
@@ -46,6 +47,7 @@ class Capture:
             "recipe": learner.recipe.state_dict(),
             "tables": learner.tables,
             "layout": learner.layout.choice,
+            "lengths": [learner.batches_per_epoch, learner.total_batches],
         }
         extras = [value for value in weights.values() if not isinstance(value, torch.Tensor)]
         model |= {"on_gpu": codec.gpu_tensors([model["recipe"], extras]), "loose": loose.for_model}
@@ -80,6 +82,8 @@ class SavedModel:
     layout: Choice | None
     loose: Any
     on_gpu: list[torch.Tensor]
+    lengths: list[int]
+    """The recipe's batches_per_epoch and total_batches."""
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -87,9 +91,8 @@ class SavedModel:
         preprocessing = state["preprocessing"] and Preprocessing.model_validate_json(state["preprocessing"])
         spec, weights = parse_spec(state["spec"]), state["weights"]
         extras = state["loose_buffers"], state["recipe"], state["tables"], state.get("layout")
-        return cls(
-            spec, state["conditions"], weights, preprocessing, *extras, state.get("loose"), state.get("on_gpu", [])
-        )
+        later = state.get("loose"), state.get("on_gpu", []), state.get("lengths", [1, spec.length])
+        return cls(spec, state["conditions"], weights, preprocessing, *extras, *later)
 
     def layout_for(self, spec: Spec) -> Choice | None:
         """None if the code has changed, as in a resume that fixes a bug: the layout is then chosen again."""
@@ -100,6 +103,25 @@ class SavedModel:
         return all(getattr(self.spec, key) == getattr(spec, key) for key in ("code", "recipe", "files")) and (
             self.spec.data.augment == spec.data.augment
         )
+
+    def build_optimizer(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
+        """Call a recipe's own build_optimizer where nothing trains, since it may make what scoring needs."""
+        context = recipe._recipe_context
+        if not overrides(recipe, "build_optimizer"):
+            return
+        if context.spec.model.weights is not None and context.keeps_loose_state:  # it may copy them
+            fine_tuning.load_initial_weights(model, context.path(context.spec.model.weights) / WEIGHTS_FILE, [])
+        recipe.batches_per_epoch, recipe.total_batches = self.lengths
+        seeds.reseed(context.spec.seed, "build", 3)
+        try:
+            with context.setting_up("build_optimizer"):
+                built = listed(recipe.build_optimizer(model))
+        except Exception as error:  # it may need a GPU, and most recipes are scored without it
+            context.warn(
+                f"The model is used without the recipe's build_optimizer, which raised {type(error).__name__}."
+            )
+            return
+        loose.reach({f"optimizers[{place}]": each for place, each in enumerate(built)})
 
     def load_into(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
         """The loose state comes last, since a load_state_dict of the user's may add to what it finds."""

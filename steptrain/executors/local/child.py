@@ -1,7 +1,7 @@
 """The step process. It takes one request at a time from its parent, and stays warm between them.
 
 Both pipes carry one JSON value to a line. In: `{"kind", "request", "waited_seconds", "project"}` or `{"stop": cause}`.
-Out: `{"output": folder}` after any progress, `{"committing": true}` again and again while a checkpoint is being
+Out: `{"output", "set_up"}` after any progress, `{"committing": true}` again and again while a checkpoint is being
 written, then `{"result": ..., "reusable": bool}`.
 """
 
@@ -118,7 +118,7 @@ class Child:
 
     def _report_progress(self, context: "StepContext") -> None:
         folder = context.output.folder
-        self._reply({"output": folder and str(folder)})
+        self._reply({"output": folder and str(folder), "set_up": context.set_up})
 
     def _reply(self, message: dict[str, Any]) -> None:
         with self._reply_lock, contextlib.suppress(OSError):  # the parent may be gone

@@ -19,7 +19,7 @@ from steptrain.executors import step_process
 from steptrain.executors.local.child import RENDEZVOUS_FILE
 from steptrain.runs import heartbeat
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
-from steptrain.steps import output
+from steptrain.steps import limits, output
 from steptrain.steps.payloads import CRASHED, NEEDS_NEW_PROCESS, WORK_KINDS, StepResult, WorkRequest
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.system.scratch import new_scratch_folder
@@ -114,6 +114,8 @@ class StepProcess:
     def _next_reply(self, stall_seconds: float, is_wanted: Callable[[], bool]) -> tuple[int, dict[str, Any] | None]:
         """Wait for progress. The run is watched from here, since code that hangs may hold the child's GIL."""
         began = wanted_at = time.monotonic()
+        set_up = next((report["set_up"] for report in self._progress.values() if report["set_up"]), None)
+        limit, problem = limits.stall_limit(stall_seconds, set_up)
         while True:
             committing = False
             with contextlib.suppress(queue.Empty):
@@ -121,10 +123,8 @@ class StepProcess:
                 if not (committing := reply == {"committing": True}):
                     return rank, reply
             now = time.monotonic()
-            if now - began >= stall_seconds:
-                raise self._abort(
-                    f"the step process made no progress for {stall_seconds:g} s (limits.stall_seconds) and was killed"
-                )
+            if now - began >= limit:
+                raise self._abort(f"the step process {problem} and was killed")
             if committing or is_wanted():
                 wanted_at = now
             elif now - wanted_at >= heartbeat.GRACE_SECONDS and self._replies.empty():

@@ -19,7 +19,7 @@ from steptrain.runs import lifecycle
 from steptrain.runs.records import RunFolder
 from steptrain.settings import Settings, current_settings
 from steptrain.spec import Spec
-from steptrain.steps import output, tickets
+from steptrain.steps import limits, output, tickets
 from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest, TrainResult
 from steptrain.steps.tickets import Ticket
@@ -108,12 +108,13 @@ class _Worker:
 
     def _exit_on_stall(self, context: StepContext, finished: threading.Event) -> None:
         """End the job if it stalls. If another worker hangs, this one soon stalls too."""
-        ticks, since, limit = context.ticks, time.monotonic(), self._spec.limits.stall_seconds
+        ticks, since = context.ticks, time.monotonic()
         while not finished.wait(_WATCHDOG_SECONDS):
+            limit, problem = limits.stall_limit(self._spec.limits.stall_seconds, context.set_up)
             if context.ticks != ticks:
                 ticks, since = context.ticks, time.monotonic()
             elif time.monotonic() > since + limit:
-                message = f"the job made no progress for {limit:g} s (limits.stall_seconds) and was ended"
+                message = f"the job {problem} and was ended"
                 with contextlib.suppress(SteptrainError):
                     self._report(StepResult.of_error(UnavailableError(message)))
                 os._exit(1)

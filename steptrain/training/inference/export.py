@@ -64,11 +64,12 @@ def export(trained: Trained, file: Path, format: str, origin: Mapping[str, Any])
 
 def _write_model(trained: Trained, file: Path, format: str) -> dict[str, Any]:
     """With the recipe's files beside it. Returns what the description has to say of an ONNX graph."""
-    signature = {}
+    signature, weights = {}, trained.saved.weights
     adapter = adapter_for(trained.saved.spec)
     may_export_files = overrides(adapter, "export") if adapter else trained.saved.spec.recipe is not None
     if format == "onnx" or may_export_files:
         with trained.rebuilt() as built:
+            weights = built.weights
             if format == "onnx":
                 graph = _trace(built, trained.saved.preprocessing)
                 signature = _signature(graph)
@@ -80,7 +81,7 @@ def _write_model(trained: Trained, file: Path, format: str) -> dict[str, Any]:
                 )
     if file.exists():
         raise InputError(f"the recipe's export writes {file.name} itself. Choose another name", field="output")
-    weights = fine_tuning.plain_names(trained.saved.weights)
+    weights = fine_tuning.plain_names(weights)
     if format == "onnx":
         graph.save(file)
     elif format == "pt":
@@ -99,8 +100,9 @@ def _unshared(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
             raise InputError(
                 f"format: safetensors holds only dense tensors, and {name} is none. Use pt", field="format"
             )
-        tensors[name] = value.clone() if id(value) in seen else value
-        seen.add(id(value))
+        tensors[name] = value.clone() if (storage := value.untyped_storage().data_ptr()) in seen else value
+        seen.add(storage)
+        tensors[name] = tensors[name].contiguous()
     return tensors
 
 

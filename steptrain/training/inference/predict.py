@@ -15,6 +15,7 @@ from steptrain.data.packed import Label
 from steptrain.errors import DataError, InputError
 from steptrain.training import seeds
 from steptrain.training.inference.trained import Trained, own_traceback
+from steptrain.training.recipes.outputs import logits_of
 from steptrain.training.samples.preprocessing import Preprocessing
 
 _MAX_BATCH = 64
@@ -52,7 +53,7 @@ def _label(model: nn.Module, preprocessing: Preprocessing, batch: list[Named]) -
     classes = preprocessing.form.classes
     inputs = preprocessing.apply(torch.from_numpy(np.stack([values for _, values in batch])))
     with own_traceback("the model could not score the inputs"), seeds.fixed(), torch.no_grad():
-        scores = model(inputs)
+        scores = logits_of(model(inputs), is_classifier=True)
     is_tensor = isinstance(scores, torch.Tensor)
     if not (is_tensor and scores.ndim == 2 and len(scores) == len(batch) and scores.shape[1] >= len(classes)):
         shown = f"shape {list(scores.shape)}" if is_tensor else f"a {type(scores).__name__}"

@@ -14,6 +14,7 @@ from steptrain.training import conditions, failures, seeds
 from steptrain.training.adapters import adapter_for
 from steptrain.training.recipes import assembly, guards, project
 from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.hooks import Hooks
 from steptrain.training.recipes.recipe import Recipe, overrides
 from steptrain.training.samples.base import CPU, Samples
 from steptrain.training.samples.sources import Sources
@@ -32,12 +33,17 @@ class Rebuilt:
         # A recipe's own build_datasets may set up what build_model needs, such as a vocabulary.
         self._splits = assembly.build_splits(recipe, context) if overrides(recipe, "build_datasets") else None
         model = assembly.build_model(recipe, context).to(CPU)
+        hooks, loose = Hooks(recipe), assembly.reach_loose_state(recipe, context, model, self._splits or {})
+        if hooks.defines("scored_model") or overrides(recipe, "load_state_dict"):
+            saved.build_optimizer(recipe, model, loose)
         tables = guards.tables(recipe)
-        saved.load_into(recipe, model, assembly.reach_loose_state(recipe, context, model, self._splits or {}))
+        saved.load_into(recipe, model, loose)
         for warning in guards.changed_tables(saved.tables, tables):
             warnings.warn(warning, stacklevel=1)
-        self.model = _uncompiled(model)
+        with torch.no_grad():
+            self.model = _uncompiled(hooks.scored_model(model))
         self.model.eval()
+        self.weights = self.model.state_dict() if hooks.defines("scored_model") else saved.weights
 
     @property
     def has_own_inputs(self) -> bool:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import safetensors.torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from steptrain.errors import InputError
 from steptrain.spec.validation import suggestion
@@ -83,6 +83,21 @@ def freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
         for part in model.modules()
         if isinstance(part, _BatchNorm) and part.affine and not part.weight.requires_grad
     ]
+
+
+def norms_in_eval(model: nn.Module) -> list[tuple[nn.Module, list[nn.Parameter]]]:
+    """The layers with running statistics that were left in evaluation mode, each with the parameters that freeze it.
+
+    Those are its own or, if it has none, those of the smallest part around it that has.
+    """
+    found: list[tuple[nn.Module, list[nn.Parameter]]] = []
+    for name, part in model.named_modules():
+        if isinstance(part, _NormBase) and not part.training:
+            holder = name
+            while holder and not any(True for _ in model.get_submodule(holder).parameters()):
+                holder = holder.rpartition(".")[0]
+            found.append((part, list(model.get_submodule(holder).parameters())))
+    return found
 
 
 def _head(model: nn.Module) -> str:

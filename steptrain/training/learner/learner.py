@@ -58,13 +58,17 @@ class Learner(Scorer):
         recipe.batches_per_epoch, recipe.total_batches = self.batches_per_epoch, self.total_batches
 
         seeds.reseed(spec.seed, "build", 3)
-        self.optimizers = Optimizers(recipe, self.model)
+        with context.setting_up("build_optimizer"):
+            self.optimizers = Optimizers(recipe, self.model)
+        if self.optimizers.need_closure and spec.precision == "fp16" and not self.recipe_makes_update:
+            raise InputError("precision: an optimizer that takes a closure cannot scale its loss. Use bf16 or fp32")
+        self._norms_left_in_eval = [] if context.began_in_first_release else fine_tuning.norms_in_eval(self.model)
         self.schedules = Schedules(recipe, context, self.optimizers)
         self.replica = Replica(self, self.optimizers)
         self.scaler = torch.GradScaler(self.device.type, enabled=spec.precision == "fp16")
         self.undo = Undo(self.model, opaque=overrides(recipe, "state_dict") or bool(self.optimizers.outside))
-        for optimizer in self.optimizers.all:
-            optimizer.register_step_pre_hook(lambda *_: self.undo.mark_irreversible())
+        self._gradients_were_left = False
+        self.optimizers.before_each_step(self.undo.mark_irreversible)
         self.tables = guards.tables(recipe)
         guards.warn_of_unused(recipe, context)
         self._data_tables = self._fingerprint_tables()
@@ -76,6 +80,10 @@ class Learner(Scorer):
     def samples_left(self) -> int:
         """In this epoch."""
         return max(0, len(self.splits["train"]) - self.context.cursor.offset)
+
+    @property
+    def trained_parameters(self) -> list[torch.Tensor]:
+        return [*self.model.parameters(), *self.optimizers.outside]
 
     @property
     def epoch_is_over(self) -> bool:
@@ -99,6 +107,19 @@ class Learner(Scorer):
         self.model.train()
         for norm in self._frozen_norms:
             norm.eval()
+        for norm, parameters in self._norms_left_in_eval:
+            if not any(parameter.requires_grad for parameter in parameters):
+                norm.eval()
+
+    def check_own_update(self) -> None:
+        """Call after the recipe's train_batch. Warns if it adds up gradients over batches, which are zeroed between."""
+        if not self.undo.is_irreversible:
+            self._gradients_were_left |= self.optimizers.have_gradients
+        elif self._gradients_were_left:
+            self.context.warn(
+                "The recipe's train_batch left gradients for a later batch's update, and they were dropped: gradients "
+                "are zero on entry. To accumulate, define loss, and set batch_size to the whole and micro_batch_size."
+            )
 
     def fall_back_to_plain_layout(self, error: Exception) -> bool:
         """If channels-last made a batch fail, undo the batch and switch the layout off. False if that is not done."""
@@ -151,6 +172,8 @@ class Learner(Scorer):
 
     def _check_metrics(self) -> None:
         """Fail now, and not after all the training."""
+        with seeds.fixed(), torch.no_grad():
+            self.hooks.scored_model(self.model)
         if required := self.recipe._required_metric():
             self.check_reported(*required)
         if not self.recipe_makes_update or overrides(self.recipe, "loss") or overrides(self.recipe, "metrics"):

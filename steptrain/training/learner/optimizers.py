@@ -1,6 +1,8 @@
 """The state of a run's optimizers, and of whatever they train that is not part of the model."""
 
-from collections.abc import Iterator
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ class Optimizers:
             raise InputError("build_optimizer must return a torch optimizer, or a list or dict of them")
         for optimizer in self.all:
             fusing.fuse(optimizer)
+        self.need_closure = any(map(_needs_closure, self.all))
+        """Such as LBFGS, which computes the loss several times for one step."""
         self._named = dict(model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self._named.items()}
         self._trainable = {name: parameter.requires_grad for name, parameter in self._named.items()}
@@ -34,6 +38,15 @@ class Optimizers:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.all for group in optimizer.param_groups]
+
+    @property
+    def have_gradients(self) -> bool:
+        return any(parameter.grad is not None for group in self.groups for parameter in group["params"])
+
+    def before_each_step(self, call: Callable[[], None]) -> None:
+        for optimizer in self.all:
+            with contextlib.suppress(AttributeError):  # a wrapper that never called Optimizer.__init__
+                optimizer.register_step_pre_hook(lambda *_: call())
 
     def zero_grad(self) -> None:
         for optimizer in self.all:
@@ -78,8 +91,14 @@ class Optimizers:
                     optimizer.add_param_group({"params": [self._named[name] for name in names]})
         if [[self._names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups] != saved["names"]:
             return False
-        groups = optimizer.state_dict()["param_groups"] if retuned else saved["param_groups"]
-        optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+        built = [settings_of(group) for group in optimizer.param_groups]
+        if "param_groups" in saved:
+            groups = optimizer.state_dict()["param_groups"] if retuned else saved["param_groups"]
+            optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+        else:  # a wrapper with a format of its own
+            optimizer.load_state_dict({key: value for key, value in saved.items() if key not in ("kind", "names")})
+            for group, settings in zip(optimizer.param_groups, built, strict=True) if retuned else ():
+                group.update(settings)
         # Fused kernels walk a parameter and its moments in memory order, so their strides must agree.
         for parameter, moments in optimizer.state.items():
             for name, moment in moments.items():
@@ -87,3 +106,12 @@ class Optimizers:
                 if dense and moment.shape == parameter.shape and moment.stride() != parameter.stride():
                     moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
         return True
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -77,14 +77,14 @@ class Replica:
         self._team.leave_reductions, self._team.awaiting_order = self._leave_reductions, False
         self._versions = self._version_sum()
 
-    def average(self, loss: torch.Tensor | float) -> torch.Tensor | float:
-        """Average the gradients over the workers, and return the whole batch's loss."""
+    def average(self, loss: torch.Tensor | float, weight: float) -> tuple[torch.Tensor | float, float]:
+        """Average the gradients over the workers. Returns the mean of their losses, and the sum of their weights."""
         team, reduction = self._team, self._reduction
         if reduction is None:
-            return loss
+            return loss, weight
         votes = [False, team.needs_sync(), self._structure_has_changed(), self._versions != self._version_sum()]
         with team.collective():
-            mean, (left, team.awaiting_order, restructured, rewritten) = reduction.average(loss, votes)
+            mean, weight, (left, team.awaiting_order, restructured, rewritten) = reduction.average(loss, weight, votes)
         if left or team.awaiting_order:
             team.leave_reductions = None
         if left:
@@ -96,7 +96,7 @@ class Replica:
             self._broadcast(self._buffers())
         if rewritten:  # by the forward pass, as an embedding with max_norm does
             self._broadcast(self._parameters)
-        return mean
+        return mean, weight
 
     @contextlib.contextmanager
     def scoring(self, *, first: bool) -> Iterator[None]:
@@ -133,7 +133,9 @@ class Replica:
 
     def _begin_reductions(self) -> None:
         self._broadcast(self._parameters)
-        self._reduction = Reduction(self._parameters, _VOTES, self._scorer.device)
+        self._reduction = Reduction(
+            self._parameters, self._scorer.device, weighted=self._scorer.hooks.defines("loss_weight")
+        )
 
     def _copy_buffers(self) -> None:
         if self._team.size == 1:
@@ -149,7 +151,7 @@ class Replica:
         for parameter in self._parameters:
             parameter.grad = None
         with self._team.collective():
-            self._reduction.average(0.0, [True, *[False] * (_VOTES - 1)])
+            self._reduction.average(0.0, 0.0, [True, *[False] * (_VOTES - 1)])
 
     def _version_sum(self) -> int:
         return 0 if self._scorer.built_in else sum(parameter._version for parameter in self._parameters)
@@ -223,10 +225,11 @@ class Reduction:
     It runs after the backward pass, so a worker can also take part with a pass that raised or never began.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], votes: int, device: torch.device) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], device: torch.device, *, weighted: bool) -> None:
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
-        # The loss, the votes, and for each parameter whether it has a gradient.
-        ballot = torch.empty(1 + votes + len(self._trained), dtype=torch.float32, device=device)
+        self._weighted = weighted
+        # The loss, the votes, for each parameter whether it has a gradient, and the loss's weight if it has one.
+        ballot = torch.empty(weighted + 1 + _VOTES + len(self._trained), dtype=torch.float32, device=device)
         self._buffers: list[torch.Tensor] = []
         views = {}
         for bucket in _buckets([*reversed(self._trained), ballot]):
@@ -237,23 +240,30 @@ class Reduction:
         self._ballot, self._gradients = views[ballot], [views[parameter] for parameter in self._trained]
 
     @torch.no_grad()
-    def average(self, loss: torch.Tensor | float, votes: Sequence[bool]) -> tuple[float, list[bool]]:
-        """Give each parameter the mean gradient. Returns the mean loss, and for each vote whether anyone cast it."""
+    def average(
+        self, loss: torch.Tensor | float, weight: float, votes: Sequence[bool]
+    ) -> tuple[float, float, list[bool]]:
+        """Give each parameter the mean gradient.
+
+        Returns the mean loss, the sum of the weights, and for each vote whether anyone cast it.
+        """
         share = 1 / distributed.get_world_size()
         for parameter, gradient in zip(self._trained, self._gradients, strict=True):
             if parameter.grad is None:
                 gradient.zero_()
             else:
                 torch.mul(parameter.grad, share, out=gradient)
-        self._ballot.copy_(torch.tensor([0.0, *votes, *(parameter.grad is not None for parameter in self._trained)]))
+        used = (parameter.grad is not None for parameter in self._trained)
+        self._ballot.copy_(torch.tensor([0.0, *votes, *used, *([weight / share] if self._weighted else [])]))
         self._ballot[0] = loss
         self._ballot.mul_(share)
         for work in [distributed.all_reduce(buffer, async_op=True) for buffer in self._buffers]:
             work.wait()
         mean, *counts = self._ballot.tolist()
+        weight = counts.pop() if self._weighted else weight
         for parameter, gradient, users in zip(self._trained, self._gradients, counts[len(votes) :], strict=True):
             parameter.grad = gradient if users else None  # as with one worker, the optimizer skips an unused one
-        return mean, [count > 0 for count in counts[: len(votes)]]
+        return mean, weight, [count > 0 for count in counts[: len(votes)]]
 
 
 def _buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:

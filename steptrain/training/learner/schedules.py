@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from torch.optim import lr_scheduler
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from steptrain.errors import InputError
@@ -12,7 +12,8 @@ from steptrain.runs.records import sha256
 from steptrain.spec.schema import ScheduleSpec
 from steptrain.training import codec
 from steptrain.training.cursor import Cursor
-from steptrain.training.learner.optimizers import Optimizers
+from steptrain.training.learner.optimizers import Optimizers, settings_of
+from steptrain.training.loose.tracker import is_scheduler, with_inner_schedulers
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, listed
 
@@ -35,10 +36,13 @@ class Schedules:
         self.plateaus = [each for each in self.schedulers if isinstance(each, ReduceLROnPlateau)]
         self._stepped = [each for each in self.schedulers if each not in self.plateaus]
         epochs = math.ceil(recipe.total_batches / recipe.batches_per_epoch) if self._spec.batches else self._spec.epochs
-        self._interval: str = recipe.scheduler_interval or _likely_interval(self._stepped, epochs)
+        self._interval: str = recipe.scheduler_interval or _likely_interval(self._stepped, epochs, recipe.total_batches)
         # Tells a resume whether spec and code still ask for the same hyperparameters, however they say it.
-        settings = [optimizer.state_dict()["param_groups"] for optimizer in self._optimizers.all]
-        plans = [scheduler.state_dict() for scheduler in self.schedulers]
+        settings = [
+            optimizer.state_dict().get("param_groups") or [*map(settings_of, optimizer.param_groups)]
+            for optimizer in self._optimizers.all
+        ]
+        plans = [_state_of(scheduler) for scheduler in self.schedulers]
         schedule = self._spec.schedule and self._spec.schedule.to_json()
         self._design = sha256(codec.encode([settings, plans, schedule, recipe.scheduler_interval]))
 
@@ -49,7 +53,7 @@ class Schedules:
     @property
     def interval_warning(self) -> str | None:
         """A warning, if it had to be guessed how often the recipe's scheduler moves."""
-        if not self._stepped or self._recipe.scheduler_interval is not None:
+        if all(map(_is_timms, self._stepped)) or self._recipe.scheduler_interval is not None:
             return None
         return (
             f"The recipe's {type(self._stepped[0]).__name__} is stepped after each {self._interval}, which is a "
@@ -63,21 +67,24 @@ class Schedules:
                 peak = group.setdefault("initial_lr", group["lr"])
                 group["lr"] = _scheduled_rate(self._spec.schedule, peak, self._context.cursor, per_epoch, total)
 
-    def step(self, interval: str, monitored: float | None = None) -> None:
-        """Step the schedulers that move after each "batch", or each "epoch"."""
+    def step(self, interval: str, count: int, monitored: float | None = None) -> None:
+        """Step the schedulers that move after each "batch", or each "epoch", of which `count` are now finished."""
         if monitored is not None:
             for plateau in self.plateaus:
                 plateau.step(monitored)
-        for scheduler in self._stepped if interval == self._interval else []:
-            # Its warning about the order of calls is wrong after a resume, or a batch that fp16 skipped.
-            with warnings.catch_warnings(action="ignore"):
-                scheduler.step()
+        for scheduler in self._stepped:
+            if _is_timms(scheduler) and interval == "batch":
+                scheduler.step_update(count)
+            if interval == self._interval:
+                # Its warning about the order of calls is wrong after a resume, or a batch that fp16 skipped.
+                with warnings.catch_warnings(action="ignore"):
+                    scheduler.step(count, monitored) if _is_timms(scheduler) else scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "design": self._design,
             "optimizers": self._optimizers.state_dict(),
-            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
+            "schedulers": [_state_of(scheduler) for scheduler in self.schedulers],
             "interval": self._interval,
         }
 
@@ -89,26 +96,57 @@ class Schedules:
         if not retuned:
             self._interval = state["interval"]  # a longer run must not change the guess
             for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
-                scheduler.load_state_dict(saved)
+                _load_state(scheduler, saved)
         elif self.schedulers:
-            for _ in range(cursor.batch if self._interval == "batch" else cursor.epoch):
-                self.step(self._interval)
+            for interval, finished in {"batch": cursor.batch, "epoch": cursor.epoch}.items():
+                for count in range(1, finished + 1):
+                    self.step(interval, count)
             self._context.warn(
                 f"The recipe's scheduler or optimizer changed at batch {cursor.batch}. The scheduler was built again "
                 f"and stepped to that place, where the learning rate is {self.learning_rate:.3g}."
             )
 
 
-def _likely_interval(schedulers: list[Any], epochs: int) -> str:
+def _is_timms(scheduler: Any) -> bool:
+    """timm's schedulers are told the count, after each batch and each epoch, and know which of the two they follow."""
+    return hasattr(scheduler, "step_update")
+
+
+def _state_of(value: Any) -> Any:
+    """A scheduler's state_dict often holds the schedulers and optimizers in its attributes, as they are."""
+    if is_scheduler(value):
+        return {name: _state_of(item) for name, item in value.state_dict().items() if not isinstance(item, Optimizer)}
+    if isinstance(value, list | tuple) and any(map(is_scheduler, value)):
+        return [_state_of(item) for item in value]
+    return value
+
+
+def _load_state(scheduler: Any, saved: dict[str, Any]) -> None:
+    saved = dict(saved)
+    for name, built in scheduler.state_dict().items():
+        if any(map(is_scheduler, inner := built if isinstance(built, list | tuple) else [built])):
+            for each, state in zip(inner, saved[name] if inner is built else [saved[name]], strict=True):
+                if is_scheduler(each):
+                    _load_state(each, state)
+            saved[name] = built
+    scheduler.load_state_dict(saved)
+
+
+def _likely_interval(schedulers: list[Any], epochs: int, batches: int) -> str:
     """Epochs if the scheduler's own lengths fit within the run's epochs, or it decays at every call."""
-    if any(isinstance(each, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) for each in schedulers):
+    if schedulers and all(map(_is_timms, schedulers)):
+        return "epoch"
+    parts = [part for each in schedulers for part in with_inner_schedulers(each)]
+    if any(isinstance(each, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) for each in parts):
         return "batch"
     lengths: list[int] = []
-    for each in schedulers:
+    for each in parts:
         lengths += [vars(each)[name] for name in ("step_size", "T_max", "T_0", "total_iters") if name in vars(each)]
         lengths += getattr(each, "milestones", [])
         if isinstance(each, lr_scheduler.ExponentialLR):
             lengths.append(1)
+    if lengths and len(parts) > len(schedulers):  # a warm-up is short in either unit, so the longest part decides
+        return "epoch" if max(lengths) <= math.sqrt(epochs * batches) else "batch"
     return "epoch" if lengths and min(lengths) <= epochs else "batch"
 
 

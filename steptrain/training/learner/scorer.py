@@ -11,7 +11,9 @@ from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
 from steptrain.training.recipes import assembly
 from steptrain.training.recipes.context import RecipeContext
-from steptrain.training.recipes.recipe import Recipe, classification, outputs_of, overrides
+from steptrain.training.recipes.hooks import Hooks
+from steptrain.training.recipes.outputs import classification, outputs_of
+from steptrain.training.recipes.recipe import Recipe, is_classifier, overrides
 from steptrain.training.samples.base import Samples
 from steptrain.training.speed.layout import Choice, Layout
 
@@ -34,9 +36,9 @@ class Classified(NamedTuple):
 class Scorer:
     def __init__(self, recipe: Recipe, context: RecipeContext, layout: Choice | None) -> None:
         self.recipe, self.context, self.device, self.team = recipe, context, recipe.device, context.team
+        self.hooks = Hooks(recipe)
         self.splits = assembly.build_splits(recipe, context)
         self.spec = recipe._effective_spec()
-        context.sources.on_progress()
         self.model = assembly.build_model(recipe, context).to(self.device)
         context.sources.on_progress()
         self.built_in = type(recipe) is Recipe and self.spec.project is None
@@ -53,40 +55,13 @@ class Scorer:
     ) -> Scoring:
         """Evaluate one batch on each worker. Batches and sums are those of one worker, whatever their number."""
         team = self.team
-        if team.size == 1:
-            return self.score_batch(samples, so_far, on_classified)
-        before = Scoring(so_far.batches + team.rank, so_far.samples + team.rank * self.scoring_size)
-        after = self.score_batch(samples, before, on_classified) if before.samples < len(samples) else before
-        total = Scoring(so_far.batches, so_far.samples, dict(so_far.sums))
-        for count, sums in team.exchange([after.samples - before.samples, after.sums]):
-            total.batches, total.samples = total.batches + bool(count), total.samples + count
-            total.sums |= {name: total.sums.get(name, 0.0) + value for name, value in sums.items()}
-        return total
+        number, start = so_far.batches + team.rank, so_far.samples + team.rank * self.scoring_size
+        own = self._score_batch(samples, number, start, on_classified) if start < len(samples) else Scoring()
+        return sum((Scoring(**part) for part in team.exchange(vars(own))), so_far)
 
-    def score_batch(
-        self, samples: Samples, so_far: Scoring, on_classified: Callable[[Classified], None] | None = None
-    ) -> Scoring:
-        """Evaluate the batch that follows `so_far`."""
-        indices = torch.arange(so_far.samples, min(so_far.samples + self.scoring_size, len(samples)))
-        try:
-            batch, outputs, means = self._score(samples, indices, so_far.batches)
-        except Exception as error:
-            if not self.layout.is_to_blame(error):
-                raise
-            with self.layout.as_if("plain"):  # for this batch alone, since scoring must not change training
-                batch, outputs, means = self._score(samples, indices, so_far.batches)
-        if not hasattr(means, "items") or len(means) > _MAX_METRICS:
-            raise InputError(f"the recipe's metrics must return a dict of up to {_MAX_METRICS} numbers, by name")
-        sums = dict(so_far.sums)
-        for name, mean in means.items():
-            if isinstance(mean, torch.Tensor) and mean.numel() != 1:
-                raise InputError(f"the recipe's metric {name} has shape {list(mean.shape)}. Return its mean")
-            sums[str(name)[:100]] = sums.get(str(name)[:100], 0.0) + float(mean) * len(indices)
-        if on_classified is not None and (classified := classification(batch, outputs)):
-            on_classified(Classified(indices, batch[0], outputs[0], *classified))
-            if so_far.batches == 0 and not overrides(self.recipe, "build_datasets"):
-                self._warn_of_spare_outputs(outputs[0].shape[1])
-        return Scoring(so_far.batches + 1, so_far.samples + len(indices), sums)
+    def score_batch(self, samples: Samples, so_far: Scoring) -> Scoring:
+        """Evaluate the batch that follows `so_far`, on this worker alone."""
+        return so_far + self._score_batch(samples, so_far.batches, so_far.samples, None)
 
     def check_reported(self, metric: str, field: str, given_as: str | None = None) -> None:
         """Raise unless validation reports the metric. It scores one batch, or as many as it takes to see the metric."""
@@ -100,12 +75,54 @@ class Scorer:
                 scoring = self.score_batch(samples, scoring)
             self.context.sources.on_progress()
 
+    def _score_batch(
+        self, samples: Samples, number: int, start: int, on_classified: Callable[[Classified], None] | None
+    ) -> Scoring:
+        indices = torch.arange(start, min(start + self.scoring_size, len(samples)))
+        try:
+            batch, outputs, means = self._score(samples, indices, number)
+        except Exception as error:
+            if not self.layout.is_to_blame(error):
+                raise
+            with self.layout.as_if("plain"):  # for this batch alone, since scoring must not change training
+                batch, outputs, means = self._score(samples, indices, number)
+        if not hasattr(means, "items") or len(means) > _MAX_METRICS:
+            raise InputError(f"the recipe's metrics must return a dict of up to {_MAX_METRICS} numbers, by name")
+        classified = classification(batch, outputs, is_classifier=is_classifier(self.recipe))
+        weights, sums = self._weights(batch, len(indices), classified[0] if classified else None), {}
+        for name, mean in means.items():
+            if isinstance(mean, torch.Tensor) and mean.numel() != 1:
+                raise InputError(f"the recipe's metric {name} has shape {list(mean.shape)}. Return its mean")
+            weight = weights.get(name, len(indices))
+            sums[str(name)[:100]] = float(mean) * weight if weight else 0.0  # a mean over nothing is NaN
+        if on_classified is not None and classified:
+            labels, scores = classified
+            on_classified(Classified(indices, batch[0], scores, labels, scores.argmax(1)))
+            if number == 0 and not overrides(self.recipe, "build_datasets"):
+                self._warn_of_spare_outputs(scores.shape[1])
+        return Scoring(1, len(indices), sums, {name: weights[name] for name in weights if name in sums})
+
+    def _weights(self, batch: Any, samples: int, labels: torch.Tensor | None) -> dict[str, float]:
+        """What the batch's loss and accuracy are means over, where that is not its samples."""
+        weights: dict[str, float] = {}
+        # Negative labels mean "ignore" to torch's losses.
+        if labels is not None and not overrides(self.recipe, "metrics"):
+            weights["accuracy"] = int((labels >= 0).sum())
+            if not self.context.began_in_first_release:  # where this loss may have steered a schedule
+                weights["loss"] = weights["accuracy"]
+        if self.hooks.defines("loss_weight"):
+            weights["loss"] = self.hooks.loss_weight(batch, samples)
+        return {name: weight for name, weight in weights.items() if weight != samples}
+
     def _score(self, samples: Samples, indices: torch.Tensor, number: int) -> tuple[Any, list[Any], Any]:
         self.loose.generators.reseed(self.spec.seed, "evaluate", number)
         batch = samples.fetch(indices, self.device)
         self.model.eval()
-        with torch.no_grad(), self.computing(), outputs_of(self.model) as outputs:
-            return batch, outputs, self.recipe.metrics(self.model, batch)
+        with torch.no_grad():
+            if (model := self.hooks.scored_model(self.model)) is not self.model:
+                model.eval()
+            with self.computing(), outputs_of(model) as outputs:
+                return batch, outputs, self.recipe.metrics(model, batch)
 
     def _warn_of_spare_outputs(self, width: int) -> None:
         preprocessing = self.context.data.preprocessing

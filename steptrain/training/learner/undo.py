@@ -34,6 +34,10 @@ class Undo:
         """Call before parameters, optimizer or cursor change."""
         self._updating = True
 
+    @property
+    def is_irreversible(self) -> bool:
+        return self._updating
+
     def restore(self) -> str | None:
         """Undo all since `mark`. Returns what was undone, as a sentence, or None if it cannot be done."""
         if self._updating or self._opaque or self._versions != self._version_sum():

@@ -97,7 +97,7 @@ class LooseState:
                 self._elsewhere.append(optimizer.state)
             for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
                 self._ignored[id(parameter)] = self._ignored.get(id(parameter), frozenset()) | {"grad"}
-        self._elsewhere += [part for scheduler in schedulers for part in _with_inner_schedulers(scheduler)]
+        self._elsewhere += [part for scheduler in schedulers for part in with_inner_schedulers(scheduler)]
 
     def mark_built(self, is_wanted: Callable[[str], bool] = bool) -> None:
         """Changes count from here, for the paths that are wanted."""
@@ -263,13 +263,17 @@ def list_names(names: Collection[str]) -> str:
     return ", ".join(list(names)[:_MAX_LISTED]).replace(".cell_contents", "") + more
 
 
-def _with_inner_schedulers(scheduler: object) -> Iterator[object]:
+def is_scheduler(value: object) -> bool:
+    return hasattr(value, "step") and hasattr(value, "state_dict") and not isinstance(value, Optimizer | nn.Module)
+
+
+def with_inner_schedulers(scheduler: object) -> Iterator[object]:
     """A scheduler's state_dict holds that of the ones it chains or wraps."""
     yield scheduler
     for value in attributes(scheduler).values():
         for item in value if isinstance(value, list | tuple) else [value]:
-            if hasattr(item, "step") and hasattr(item, "state_dict") and not isinstance(item, Optimizer | nn.Module):
-                yield from _with_inner_schedulers(item)
+            if is_scheduler(item):
+                yield from with_inner_schedulers(item)
 
 
 def _replace_contents(old: dict[Any, Any], new: dict[Any, Any]) -> None:

@@ -51,7 +51,8 @@ def open_recipe(
 def build_splits(recipe: Recipe, context: RecipeContext) -> dict[str, Samples]:
     spec = context.spec
     seeds.reseed(spec.seed, "build", 0)
-    built: Any = recipe.build_datasets()
+    with context.setting_up("build_datasets"):
+        built: Any = recipe.build_datasets()
     if not isinstance(built, Mapping) or "train" not in built or not built.keys() <= _SPLITS.keys():
         shown = f"the keys {list(built)}" if isinstance(built, Mapping) else f"a {type(built).__name__}"
         raise InputError(
@@ -77,7 +78,8 @@ def build_splits(recipe: Recipe, context: RecipeContext) -> dict[str, Samples]:
 
 def build_model(recipe: Recipe, context: RecipeContext) -> nn.Module:
     seeds.reseed(context.spec.seed, "build", 1)
-    model = recipe.build_model()
+    with context.setting_up("build_model"):
+        model = recipe.build_model()
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     return model

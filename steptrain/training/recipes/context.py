@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -30,6 +31,8 @@ class RecipeContext:
     cursor: Cursor = field(default_factory=Cursor)
     team: Team = field(default_factory=Team)
     warnings: list[str] = field(default_factory=list)
+    setting_up: Callable[[str], AbstractContextManager[object]] = nullcontext
+    """Wraps the call of a hook that builds something, given its name. It gets limits.setup_seconds."""
     import_listeners: list[Callable[[ModuleType], None]] = field(default_factory=list)
     """Each is given every module of the user's that is imported from now on."""
     used_sections: set[str] = field(default_factory=set)
@@ -43,6 +46,11 @@ class RecipeContext:
     def keeps_loose_state(self) -> bool:
         """False for a run of the first release, which must end with the weights that it would have had there."""
         return self.conditions.get("loose_state") == "saved"
+
+    @property
+    def began_in_first_release(self) -> bool:
+        """Such a run gets none of the later rules that would change its weights."""
+        return not self.keeps_loose_state
 
     def path(self, reference: str) -> Path:
         """An upload as a local file or folder."""

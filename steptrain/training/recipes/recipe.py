@@ -1,17 +1,25 @@
 """The class that users extend to say how a run trains. docs/own-code.md is its manual."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from steptrain.spec import Spec
 from steptrain.training.recipes import networks
 from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.outputs import (
+    are_class_labels,
+    are_probabilities,
+    classification,
+    logits_of,
+    outputs_of,
+)
 from steptrain.training.speed import uncompiled
 
 OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
@@ -70,7 +78,29 @@ class Recipe:
     def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
         """The mean over the batch."""
         inputs, labels = batch
-        return nn.functional.cross_entropy(model(inputs), labels)
+        output = model(inputs)
+        scores = logits_of(output, is_classifier=are_class_labels(labels) or isinstance(output, tuple | list))
+        context = self._recipe_context
+        if model.training and context.cursor.batch == 0 and are_probabilities(scores):
+            context.warn(
+                "The model returns probabilities, and the loss applies softmax to them again, so it learns slowly and "
+                "its confidence stays low. Take the last softmax out of the model."
+            )
+        return nn.functional.cross_entropy(scores, labels)
+
+    def loss_weight(self, batch: Any) -> float | torch.Tensor:
+        """What `loss` is a mean over, such as tokens or the sum of class weights. By default, the samples.
+
+        It weighs the micro-batches and workers of a batch, and the batches in a mean loss.
+        """
+        return len(next(leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)))
+
+    def after_update(self, model: nn.Module) -> None:
+        """Called after each batch's update, without gradients. This is the place for a moving average."""
+
+    def scored_model(self, model: nn.Module) -> nn.Module:
+        """The model that is validated, evaluated, exported and loaded."""
+        return model
 
     def train_batch(self, model: nn.Module, batch: Any, optimizer: Any) -> torch.Tensor | float:
         """Override this to make the whole update yourself, and return the loss. Gradients are zero on entry."""
@@ -84,9 +114,9 @@ class Recipe:
         """Means over a validation or test batch: by default `loss`, and for a classifier `accuracy`."""
         with outputs_of(model) as outputs:
             means = {"loss": self.loss(model, batch)}
-        if classified := classification(batch, outputs):
-            labels, predictions = classified
-            means["accuracy"] = (predictions == labels).double().mean()
+        if classified := classification(batch, outputs, is_classifier=is_classifier(self)):
+            labels, scores = classified
+            means["accuracy"] = (scores.argmax(1) == labels).sum().double() / (labels >= 0).sum()
         return means
 
     def state_dict(self) -> Any:
@@ -147,23 +177,9 @@ def listed(built: Any) -> list[Any]:
     return [] if built is None else [built]
 
 
-@contextlib.contextmanager
-def outputs_of(model: nn.Module) -> Iterator[list[Any]]:
-    """Collect what the model returns, so that scoring needs no second forward pass."""
-    outputs: list[Any] = []
-    if isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
-        yield outputs
-        return
-    with model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output)):
-        yield outputs
-
-
-def classification(batch: Any, outputs: list[Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """(labels, predictions), if the batch ends in one integer label per sample and the model scored classes."""
-    if not (isinstance(batch, tuple | list) and len(batch) > 1 and len(outputs) == 1):
-        return None
-    labels, scores = batch[-1], outputs[0]
-    if not (isinstance(labels, torch.Tensor) and isinstance(scores, torch.Tensor)):
-        return None
-    fits = scores.ndim == 2 and scores.shape[1] > 1 and labels.shape == scores.shape[:1]
-    return (labels, scores.argmax(1)) if fits and labels.dtype == torch.int64 else None
+def is_classifier(recipe: Recipe) -> bool:
+    """True if the model is known to score classes: the loss is the default one, or the spec's data has two."""
+    if not overrides(recipe, "loss") and not overrides(recipe, "train_batch"):
+        return True
+    preprocessing = recipe._recipe_context.data.preprocessing
+    return preprocessing is not None and len(preprocessing.form.classes) == 2

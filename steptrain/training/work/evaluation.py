@@ -28,6 +28,7 @@ class PartialEvaluation(Record):
     batches: int
     samples: int
     sums: dict[str, str]
+    weights: dict[str, float] = {}
     confusions: Pairs
     gallery: Gallery = Gallery()
 
@@ -36,6 +37,7 @@ class Evaluation:
     def __init__(self, runtime: Runtime, spec: Spec, model: state.SavedModel) -> None:
         context = runtime.recipe_context(spec, model, Cursor())
         self._model, self._scorer = model, Scorer(runtime.open_recipe(context), context, model.layout)
+        model.build_optimizer(self._scorer.recipe, self._scorer.model, self._scorer.loose)
         model.load_into(self._scorer.recipe, self._scorer.model, self._scorer.loose)
         conditions.reassert(context.conditions)
         self.warnings = context.warnings
@@ -78,13 +80,14 @@ class Evaluation:
             batches=scoring.batches,
             samples=scoring.samples,
             sums=sums,
+            weights=scoring.weights,
             confusions=self._pairs,
             gallery=self.gallery,
         )
 
     def continue_from(self, partial: PartialEvaluation) -> None:
         sums = {name: float.fromhex(total) for name, total in partial.sums.items()}
-        self.scoring, self.gallery = Scoring(partial.batches, partial.samples, sums), partial.gallery
+        self.scoring, self.gallery = Scoring(partial.batches, partial.samples, sums, partial.weights), partial.gallery
         self._confusion = Counter({(true, predicted): samples for true, predicted, samples in partial.confusions})
 
     def report(self) -> Report | None:
