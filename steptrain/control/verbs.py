@@ -12,7 +12,7 @@ from steptrain.runs.catalog import MAX_SEARCH_ID, IndexEntry, Parent, RunRecord
 from steptrain.runs.checkpoints import Checkpoint, Manifest
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Transition
-from steptrain.runs.records import RunFolder, timestamp
+from steptrain.runs.records import RunFolder, in_parallel, timestamp
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.spec.changes import trains_alike
@@ -173,9 +173,13 @@ def fork(
     generations.check_patience(transition, spec, standing)
 
     def seed_checkpoints(run: RunFolder) -> list[str]:
-        for segment in {*books.metrics.segments, *books.steps.segments}:
-            if data := settings.store.read(parent.key(f"segments/{segment}")):
-                settings.store.write(run.key(f"segments/{segment}"), data)
+        def copy(key: str) -> None:
+            if (data := settings.store.read(key)) is not None:
+                settings.store.write(run.prefix + key.removeprefix(parent.prefix), data)
+
+        segments = {*books.metrics.segments, *books.steps.segments, *books.files.segments}
+        files = {checkpoints.file_key(parent, row["sha256"]) for row in books.files.read(parent)[0]}
+        in_parallel(copy, [*(parent.key(f"segments/{segment}") for segment in segments), *files])
         copies = [_copy(base, source, run)]
         kept = {checkpoints.parse_id(name)[0]: name for name in checkpoints.counted_ids(parent, transition)}
         for position in {score.position for score in standing.best} & kept.keys() - {standing.position}:

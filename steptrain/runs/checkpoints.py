@@ -122,11 +122,29 @@ class Digest(Record):
         return data
 
 
+class LoggedFile(Record):
+    """An image or file that a recipe has logged. Its bytes are under `file_key`."""
+
+    name: str
+    kind: Literal["image", "file"]
+    file_name: str
+    epoch: int
+    batch: int
+    size: int
+    sha256: str
+
+
+def file_key(run: RunFolder, digest: str) -> str:
+    return f"{run.prefix}files/{digest}"
+
+
 class Books(Record):
-    """The metrics, steps and compute time that each checkpoint carries over from the one before."""
+    """The metrics, steps, logged files and compute time that each checkpoint carries over from the one before."""
 
     metrics: Journal = Journal()
     steps: Journal = Journal()
+    files: Journal = Journal()
+    """Each row is a LoggedFile."""
     step_start: tuple[int, int] = (0, 0)
     """The epoch and batch at which the last finished step ended."""
     compute_seconds: float = 0.0

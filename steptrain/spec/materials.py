@@ -160,6 +160,8 @@ class DataSpec(Section):
     encoding: Text | None = None
     normalize: Annotated[NormalizeSpec | None, switch({})] = None
     augment: Annotated[AugmentSpec | None, switch(["flip", "crop"])] = None
+    shuffle: bool = True
+    balance: bool = False
     drop_last: bool = False
     skip_bad: bool = False
     loader_workers: Annotated[Index, Field(le=64)] = 0
@@ -192,6 +194,8 @@ class DataSpec(Section):
             self._refuse_changes_to(unused, "does not apply to data that a recipe builds")
         elif self.is_builtin:
             self._refuse_changes_to({"test", "label_column", "encoding"}, f"does not apply to {self.source}")
+        if self.balance and not self.shuffle:
+            raise problem("balance", "draws the samples at random, so it cannot go with shuffle: false")
         for key in ("validation", "test"):
             if isinstance(getattr(self, key), str) and (self.source is None or self.is_builtin):
                 raise problem(key, "can be a path only when data.source is one. Give a share, such as 0.1")

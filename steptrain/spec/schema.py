@@ -226,10 +226,10 @@ class Spec(Strict):
             return self
         if self.data.source is None:
             raise problem("data.source", "is required, unless a recipe builds the data")
-        known = ["loss", "accuracy", TRAIN_LOSS]
+        known = ["loss", "accuracy", "f1", "balanced_accuracy", "auc", TRAIN_LOSS]
         for key, ranking in {"monitor": self.monitor, "search": self.search}.items():
             if ranking is not None and ranking.metric not in known:
-                hint = suggestion(ranking.metric, known if key == "monitor" else known[:2])
+                hint = suggestion(ranking.metric, known if key == "monitor" else known[:-1])
                 raise problem(f"{key}.metric", f"no such metric is reported. {hint}")
         if self.determined is not None:
             raise problem("recipe", "is required with `determined`, to name the trial")

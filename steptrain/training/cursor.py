@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from steptrain.runs.checkpoints import Position, Score
 from steptrain.spec import Spec
@@ -78,18 +79,35 @@ class Watch:
 
 @dataclass
 class Scoring:
-    """An evaluation in progress."""
+    """An evaluation in progress, of one split after another. Only `batches` and `finished` count all of them."""
 
     batches: int = 0
     samples: int = 0
     sums: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     """What each sum is to be divided by, where that is not the samples."""
+    collected: list[dict[str, Any]] = field(default_factory=list)
+    """What each batch gave for the metrics of the whole split."""
+    tallies: list[dict[str, Any]] = field(default_factory=list)
+    """Each batch's states of torchmetrics objects."""
+    finished: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The metrics of the splits that are done."""
 
     def __add__(self, other: "Scoring") -> "Scoring":
         sums = self.sums | {name: self.sums.get(name, 0.0) + total for name, total in other.sums.items()}
         weights = {name: self._weight(name) + other._weight(name) for name in self.weights | other.weights}
-        return Scoring(self.batches + other.batches, self.samples + other.samples, sums, weights)
+        parts = self.collected + other.collected, self.tallies + other.tallies
+        return Scoring(self.batches + other.batches, self.samples + other.samples, sums, weights, *parts, self.finished)
+
+    def results(self) -> dict[str, float]:
+        """Of a finished validation. The metrics of `validation_NAME` are named `NAME/metric`."""
+        if not self.finished:  # as the first release left it
+            return self.means()
+        return {
+            f"{split.partition('_')[2]}/{name}".lstrip("/"): value
+            for split, metrics in self.finished.items()
+            for name, value in metrics.items()
+        }
 
     def means(self) -> dict[str, float]:
         # Rounded so that 9,912 of 10,000 reads 0.9912, however the batches divided it.
@@ -97,6 +115,16 @@ class Scoring:
 
     def _weight(self, name: str) -> float:
         return self.weights.get(name, self.samples)
+
+
+@dataclass
+class FileTally:
+    """The images and files that have been logged, and the names of those at the last batch that had any."""
+
+    count: int = 0
+    size_bytes: int = 0
+    batch: int = -1
+    names: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -116,9 +144,19 @@ class Cursor:
     watch: Watch = field(default_factory=Watch)
     stopped: bool = False
     """The recipe has asked to end the run."""
+    batch_in_epoch: int = 0
+    epoch_begun: bool = False
+    """The recipe's on_epoch_start has been called."""
+    order: Any = None
+    """Where this epoch's samples come from, unless that can be derived: see learner/epochs.py."""
+    epoch_logged: dict[str, Mean] = field(default_factory=dict)
+    recent_logged: dict[str, Mean] = field(default_factory=dict)
+    logged_names: list[str] = field(default_factory=list)
+    files: FileTally = field(default_factory=FileTally)
 
     def begin_next_epoch(self) -> None:
         self.epoch, self.offset, self.epoch_loss = self.epoch + 1, 0, Mean()
+        self.batch_in_epoch, self.epoch_begun, self.order, self.epoch_logged = 0, False, None, {}
 
     @property
     def position(self) -> Position:

@@ -11,6 +11,7 @@ from torch import nn
 
 from steptrain.runs.checkpoints import Kind
 from steptrain.spec import Spec
+from steptrain.spec.monitor import TRAIN_LOSS
 from steptrain.training import state
 from steptrain.training.cursor import Cursor, Scoring
 from steptrain.training.failures import blaming
@@ -55,6 +56,7 @@ class Loop:
         self.recorder = Recorder(self.learner)
         self.extra_validation_batch: int | None = None
         """In a run whose length is in batches: validate after this one too."""
+        self._validation_splits = self.learner.splits_named("validation")
         self._batches: Iterator[MicroBatches] | None = None
 
     def run(self, driver: Driver) -> None:
@@ -81,16 +83,37 @@ class Loop:
     def _train_batch(self) -> None:
         cursor, learner = self.cursor, self.learner
         learner.replica.begin_batch()
+        if cursor.offset == 0 and not cursor.epoch_begun:
+            self._call_epoch_hook("on_epoch_start")
+            cursor.epoch_begun = True
         learner.undo.mark()
 
-        self._batches = self._batches or learner.rest_of_epoch()
+        self._batches = self._batches or learner.epochs.rest()
         micro_batches = next(self._batches)
-        samples = learner.batching.take(learner.samples_left)
+        samples = learner.epochs.batch_size
         self.recorder.before_forward(micro_batches)
 
         self._seed_forward()
         learner.schedules.before_batch()
         learner.enter_train_mode()
+        with learner.context.logbook.training(cursor.batch + 1, samples):
+            loss, weight = self._update(micro_batches, samples)
+
+        self.metrics.add_loss(loss, weight)
+        cursor.lr = learner.schedules.learning_rate
+        learner.schedules.step("batch", cursor.batch + 1)
+        cursor.batch += 1
+        cursor.batch_in_epoch += 1
+        cursor.offset += samples
+        cursor.validation = Scoring()
+        self.metrics.after_batch()
+        self.recorder.after_update(loss)
+        learner.epochs.after_batch()
+        if learner.epochs.is_over or self._validation_is_due_within_epoch():
+            self._begin_validation()
+
+    def _update(self, micro_batches: MicroBatches, samples: int) -> tuple[Loss, float]:
+        learner = self.learner
         if learner.recipe_makes_update:
             loss, weight = self._let_recipe_update(micro_batches[0][0], samples)
         elif learner.optimizers.need_closure:
@@ -100,18 +123,11 @@ class Loop:
             if weight:
                 self._step_optimizers()
         learner.undo.mark_irreversible()
-        learner.hooks.after_update(learner.model)
-
-        self.metrics.add_loss(loss, weight)
-        cursor.lr = learner.schedules.learning_rate
-        learner.schedules.step("batch", cursor.batch + 1)
-        cursor.batch += 1
-        cursor.offset += samples
-        cursor.validation = Scoring()
-        self.metrics.after_batch()
-        self.recorder.after_update(loss)
-        if learner.epoch_is_over or self._validation_is_due_within_epoch():
-            self._begin_validation()
+        if learner.hooks.defines("after_update"):
+            learner.context.logbook.weight = samples / learner.team.size
+            with torch.no_grad():
+                learner.hooks.call("after_update", learner.model)
+        return loss, weight
 
     def _seed_forward(self) -> None:
         cursor, learner = self.cursor, self.learner
@@ -130,12 +146,13 @@ class Loop:
         for (batch, _), weight in zip(micro_batches, weights, strict=True):
             if not weight:  # all padding, so its mean would be NaN
                 continue
+            learner.context.logbook.weight = weight
             with learner.computing():
-                loss = learner.recipe.loss(learner.model, batch)
+                loss = learner.context.logbook.take_loss(learner.recipe.loss(learner.model, batch))
             if weight * workers != total:  # the workers' gradients are averaged with equal weights
                 loss = loss * (weight * workers / total)
             shares.append(as_loss(loss, "loss"))
-            learner.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+            learner.scaler.scale(loss).backward()
         if not shares:  # this worker got no sample, but its scaler must see a loss before it can step
             shares.append(as_loss(learner.scaler.scale(torch.zeros((), device=learner.device)), "loss"))
         mean, weight = learner.replica.average(sum(shares[1:], shares[0]), sum(weights))
@@ -184,9 +201,28 @@ class Loop:
         weight = learner.hooks.loss_weight(batch, samples)
         learner.optimizers.zero_grad()
         with learner.computing():
-            loss = as_loss(learner.recipe.train_batch(learner.model, batch, learner.optimizers.built), "train_batch")
+            result = learner.recipe.train_batch(learner.model, batch, learner.optimizers.built)
         learner.check_own_update()
-        return loss, weight
+        return as_loss(learner.context.logbook.take_loss(result), "train_batch"), weight
+
+    def _call_epoch_hook(self, name: str, *arguments: Any) -> None:
+        learner = self.learner
+        if learner.hooks.defines(name):
+            learner.undo.mark_irreversible()
+            learner.loose.generators.reseed(self.spec.seed, "hook", self.cursor.epoch, len(arguments))
+            with learner.context.logbook.open(self.cursor.batch, 0), learner.layout.guard():
+                learner.hooks.call(name, learner.model, *arguments)
+
+    @property
+    def may_call_epoch_hook(self) -> bool:
+        """True if the next batch begins an epoch, or may end one, for a recipe that has a hook for that."""
+        cursor, learner = self.cursor, self.learner
+        if cursor.offset == 0 and not cursor.epoch_begun and learner.hooks.defines("on_epoch_start"):
+            return True
+        may_end = (
+            learner.epochs.is_over if cursor.validating else not self._validation_splits and learner.epochs.may_end
+        )
+        return may_end and learner.hooks.defines("on_epoch_end")
 
     # Validate
 
@@ -200,27 +236,34 @@ class Loop:
     def _begin_validation(self) -> None:
         self.learner.team.awaiting_order = True
         self.metrics.read_losses()
-        self.cursor.validating = "validation" in self.learner.splits
+        self.metrics.gather_logged()
+        self.cursor.validating = bool(self._validation_splits)
         if not self.cursor.validating:
             self._end_validation(None)
 
     def _validate_batch(self) -> None:
-        cursor, learner, split = self.cursor, self.learner, self.learner.splits["validation"]
+        cursor, learner = self.cursor, self.learner
         learner.undo.mark()
-        with learner.replica.scoring(first=cursor.validation.batches == 0):
-            scoring = learner.score_round(split, cursor.validation)
+        with (
+            learner.replica.scoring(first=cursor.validation.batches == 0),
+            learner.context.logbook.open(cursor.batch, None),
+        ):
+            scoring = learner.score_round(self._validation_splits, cursor.validation)
         learner.undo.mark_irreversible()
         cursor.validation = scoring
         self.recorder.after_validation_batch()
-        if scoring.samples == len(split):
-            learner.recipe._after_validation(scoring.means())
-            self._end_validation(scoring.means())
+        if len(scoring.finished) == len(self._validation_splits):
+            learner.recipe._after_validation(scoring.results())
+            self._end_validation(scoring.results())
 
     def _end_validation(self, means: dict[str, float] | None) -> None:
         """Within an epoch, this changes nothing that training uses."""
+        if self.learner.epochs.is_over and self.learner.hooks.defines("on_epoch_end"):
+            self._call_epoch_hook("on_epoch_end", {**(means or {}), TRAIN_LOSS: self.cursor.epoch_loss.value or 0.0})
+            self.metrics.gather_logged()
         monitored = self.metrics.after_validation(means)
         self.cursor.validating = False
-        if self.learner.epoch_is_over:
+        if self.learner.epochs.is_over:
             self.close()
             self.learner.schedules.step("epoch", self.cursor.epoch + 1, monitored)
             self.cursor.begin_next_epoch()
@@ -239,6 +282,8 @@ class Loop:
     def capture(self) -> Capture:
         """Copy all that a checkpoint holds. Training can continue while the copy is encoded and written."""
         self.metrics.read_losses()
+        if self.learner.team.size == 1:  # after a failed batch, on_epoch_start may have logged
+            self.metrics.gather_logged()
         self.learner.check_weights()
         return Capture(self.learner)
 

@@ -8,6 +8,7 @@ from steptrain.spec.monitor import TRAIN_LOSS, MonitorSpec
 from steptrain.training.cursor import Mean, Watch
 from steptrain.training.failures import DivergedError
 from steptrain.training.learner.learner import Learner, Loss
+from steptrain.training.recipes.logbook import MAX_NAMES
 
 BATCHES_PER_ROW = 50
 
@@ -40,17 +41,39 @@ class MetricLog:
             del self._unread[0]
 
     def after_batch(self) -> None:
-        if self._cursor.batch % BATCHES_PER_ROW == 0:
+        cursor, team = self._cursor, self._learner.team
+        is_due = cursor.batch % BATCHES_PER_ROW == 0
+        team.awaiting_order |= is_due and not self._learner.built_in
+        if team.awaiting_order:
+            self.gather_logged()
+        if is_due:
             self.read_losses()
-            self._add_row("batch", self._cursor.recent_loss.value, None)
-            self._cursor.recent_loss = Mean()
+            self._add_row("batch", cursor.recent_loss.value, None, cursor.recent_logged)
+            cursor.recent_loss, cursor.recent_logged = Mean(), {}
+
+    def gather_logged(self) -> None:
+        """All workers call this whenever they sync. Numbers are added batch by batch, so it does not matter when."""
+        cursor, context = self._cursor, self._learner.context
+        if self._learner.built_in:
+            return
+        own, context.logbook.numbers = context.logbook.numbers, []
+        numbers = [number for some in self._learner.team.exchange(own) for number in some]
+        for _, name, value, weight in sorted(numbers, key=lambda number: number[0]):
+            if name not in cursor.logged_names and len(cursor.logged_names) == MAX_NAMES:
+                context.warn(f"Some logged numbers are left out: a run may log {MAX_NAMES} names.")
+                continue
+            if name not in cursor.logged_names:
+                cursor.logged_names.append(name)
+            cursor.epoch_logged.setdefault(name, Mean()).add(value, weight or 1)
+            if weight:
+                cursor.recent_logged.setdefault(name, Mean()).add(value, weight)
 
     def after_validation(self, means: dict[str, float] | None) -> float | None:
         """Record a validation, or the place of one in a run without validation data. Returns the monitored value."""
-        cursor, spec, epoch_is_over = self._cursor, self._spec, self._learner.epoch_is_over
+        cursor, spec, epoch_is_over = self._cursor, self._spec, self._learner.epochs.is_over
         loss = cursor.epoch_loss.value or 0.0
         if epoch_is_over or means is not None:
-            self._add_row("epoch" if epoch_is_over else "validation", loss, means)
+            self._add_row("epoch" if epoch_is_over else "validation", loss, means, cursor.epoch_logged)
         reported = {**(means or {}), TRAIN_LOSS: loss}
         name = spec.reported_name(cursor.watch.metric, reported)
         if name is None and (spec.monitored or self._learner.schedules.plateaus):
@@ -103,10 +126,15 @@ class MetricLog:
                 "points the other way. Set monitor to the metric that it should follow"
             )
 
-    def _add_row(self, kind: str, loss: float | None, validation: dict[str, float] | None) -> None:
+    def _add_row(
+        self, kind: str, loss: float | None, validation: dict[str, float] | None, logged: dict[str, Mean]
+    ) -> None:
         place = {"kind": kind, "epoch": self._cursor.epoch + 1, "batch": self._cursor.batch}
         scores = None if validation is None else finite_or_none(validation)
-        self.rows.append(place | {"loss": loss, "lr": self._cursor.lr, "validation": scores})
+        row: Row = place | {"loss": loss, "lr": self._cursor.lr, "validation": scores}
+        if logged:
+            row["logged"] = finite_or_none({name: logged[name].total / logged[name].samples for name in sorted(logged)})
+        self.rows.append(row)
 
 
 def finite_or_none(metrics: dict[str, float]) -> dict[str, float | None]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 # "fetch" and "forward" are apart so that what loading a batch draws cannot shift the dropout.
-Stream = Literal["build", "order", "fetch", "forward", "evaluate", "split"]
+Stream = Literal["build", "order", "fetch", "forward", "evaluate", "split", "hook"]
 
 _entropy = [0, 0]
 """The last seed, and the number of unseeded generators made since."""

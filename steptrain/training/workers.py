@@ -13,6 +13,7 @@ import os
 import struct
 import sys
 import time
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from steptrain.spec.schema import ResourcesSpec
 from steptrain.steps.attempt import StepContext
 from steptrain.steps.output import shown_lines
 from steptrain.steps.payloads import StepResult
+from steptrain.training import codec
 from steptrain.training.failures import FailedElsewhere
 
 # limits.stall_seconds is what ends a step that hangs, so torch's own limit must not come first.
@@ -153,6 +155,12 @@ class Team:
     def exchange(self, value: Any = None) -> list[Any]:
         """Every worker's JSON value, by rank. Raises FailedElsewhere in the leader, and WorkFinished in a follower."""
         return [value] if self.size == 1 else self._exchange({"value": value})
+
+    def exchange_states(self, state: Any) -> list[Any]:
+        """Like `exchange`, for a value that may hold tensors."""
+        if self.size == 1:
+            return [state]
+        return [codec.decode(b64decode(each)) for each in self.exchange(b64encode(codec.encode(state)).decode())]
 
     def finish(self, failure: tuple[StepResult, str] | None = None) -> None:
         """End the work for all. A follower gives the failure that makes it do so."""

@@ -89,3 +89,32 @@ class ProcessRig(ProjectRig):
         finally:
             if self.executor is None:
                 executor.shutdown()
+
+
+def finished(store, source, changes=None):
+    rig = ProjectRig(store, source, changes)
+    rig.finish()
+    return rig
+
+
+def exact(store, source, changes=None, cut=CUT):
+    """Train it uncut and cut, check that the two agree, and return the cut run."""
+    whole, pieces = (finished(store, source, merge(how, changes or {})) for how in (UNCUT, cut))
+    assert (pieces.now.result, pieces.metrics()) == (whole.now.result, whole.metrics())
+    assert pieces.exactness().status == "verified"
+    return pieces
+
+
+def on_two_workers(store, executor, source, changes=None):
+    rig = ProcessRig(store, source, merge({"resources": {"workers": 2}}, changes or {}))
+    rig.executor = executor
+    rig.finish()
+    return rig
+
+
+def failure(store, source, changes=None):
+    """The error of a run that fails before it has trained anything."""
+    rig = ProjectRig(store, source, changes)
+    rig.drive()
+    assert (rig.now.state, rig.checkpoints()) == ("failed", [])
+    return rig.now.error.message

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from steptrain.errors import InputError
-from steptrain.spec import merge, parse_spec
+from steptrain.spec import parse_spec
 from steptrain.training.inference.export import export
 from steptrain.training.inference.trained import Trained
 from steptrain.uploads.chunks import store_fetch
-from tests.support.project_rig import CUT, UNCUT, ProcessRig, ProjectRig
+from tests.support.project_rig import CUT, ProcessRig, exact, failure, finished, on_two_workers
 
 pytestmark = pytest.mark.usefixtures("frozen_heap")
 
@@ -48,19 +48,6 @@ WEIGHTED = {
 }
 
 
-def finished(store, source, changes=None):
-    rig = ProjectRig(store, source, changes)
-    rig.finish()
-    return rig
-
-
-def exact(store, source, changes=None):
-    """Train it uncut and cut, and return the cut run."""
-    whole, cut = (finished(store, source, merge(how, changes or {})) for how in (UNCUT, CUT))
-    assert (cut.now.result, cut.metrics(), cut.exactness().status) == (whole.now.result, whole.metrics(), "verified")
-    return cut
-
-
 def assert_agree(one, other, within=1e-5):
     torch.testing.assert_close(one.weights(), other.weights(), rtol=0, atol=within)
     for row, other_row in zip(one.metrics(), other.metrics(), strict=True):
@@ -76,9 +63,7 @@ def test_micro_batches_match_the_full_batch_given_loss_weight(folder, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", WEIGHTED)
 def test_workers_match_the_full_batch(process_store, warm, kind):
-    team = ProcessRig(process_store, WEIGHTED[kind], SGD | CUT | {"resources": {"workers": 2}, "micro_batch_size": 3})
-    team.executor = warm
-    team.finish()
+    team = on_two_workers(process_store, warm, WEIGHTED[kind], SGD | CUT | {"micro_batch_size": 3})
     assert_agree(team, finished(process_store, WEIGHTED[kind], SGD), 1e-3 if kind == "closure" else 1e-5)
     assert team.exactness().status == "verified"
 
@@ -144,9 +129,8 @@ def test_a_recipe_keeps_what_it_has_under_a_later_hooks_name(folder):
     ("hook", "value"), [("loss_weight", "torch.ones(3)"), ("loss_weight", "-1"), ("scored_model", "None")]
 )
 def test_a_hook_that_returns_the_wrong_thing_is_named_before_any_training(folder, hook, value):
-    rig = ProjectRig(folder, f"class Mine(Base):\n    def {hook}(self, _):\n        return {value}")
-    rig.drive()
-    assert (f"the recipe's {hook} must return" in rig.now.error.message, rig.checkpoints()) == (True, [])
+    source = f"class Mine(Base):\n    def {hook}(self, _):\n        return {value}"
+    assert f"the recipe's {hook} must return" in failure(folder, source)
 
 
 def test_a_norm_that_was_frozen_and_left_in_eval_mode_stays_so_and_a_trainable_one_trains(folder):

@@ -1,15 +1,13 @@
 """All that the loop trains with: a Scorer's model and data, and the optimizers, schedules and batching."""
 
-from collections.abc import Iterator
-
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from steptrain.errors import InputError
 from steptrain.training import fingerprints, seeds
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import DivergedError
-from steptrain.training.learner import fine_tuning, spawning
+from steptrain.training.learner import fine_tuning
+from steptrain.training.learner.epochs import epochs_of
 from steptrain.training.learner.optimizers import Optimizers
 from steptrain.training.learner.replica import LayoutAbandoned, Replica, check_replicable
 from steptrain.training.learner.schedules import Schedules
@@ -18,7 +16,6 @@ from steptrain.training.learner.undo import Undo
 from steptrain.training.recipes import guards
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
-from steptrain.training.samples.batches import Batches, Batching, MicroBatches, in_workers
 from steptrain.training.samples.preprocessing import Preprocessed
 from steptrain.training.speed.layout import Choice
 from steptrain.uploads.bundles import WEIGHTS_FILE
@@ -49,12 +46,8 @@ class Learner(Scorer):
         if spec.resources.processes > 1:
             check_replicable(self)
 
-        samples = len(self.splits["train"])
-        no_singles = any(isinstance(module, _BatchNorm) for module in self.model.modules())
-        self.batching = Batching(spec.batch_size, spec.data.drop_last, no_singles)
-        self._micro_batching = Batching(spec.micro_batch_size or samples, False, no_singles)
-        self.batches_per_epoch = self.batching.count(samples)
-        self.total_batches = spec.batches or self._batches_in_all_epochs()
+        self.epochs = epochs_of(self)
+        self.batches_per_epoch, self.total_batches = self.epochs.batches_per_epoch, self.epochs.total_batches
         recipe.batches_per_epoch, recipe.total_batches = self.batches_per_epoch, self.total_batches
 
         seeds.reseed(spec.seed, "build", 3)
@@ -77,31 +70,8 @@ class Learner(Scorer):
             self._check_metrics()
 
     @property
-    def samples_left(self) -> int:
-        """In this epoch."""
-        return max(0, len(self.splits["train"]) - self.context.cursor.offset)
-
-    @property
     def trained_parameters(self) -> list[torch.Tensor]:
         return [*self.model.parameters(), *self.optimizers.outside]
-
-    @property
-    def epoch_is_over(self) -> bool:
-        return self.batching.exhausted(self.samples_left)
-
-    def rest_of_epoch(self) -> Iterator[MicroBatches]:
-        train, seed, cursor = self.splits["train"], self.spec.seed, self.context.cursor
-        self.loose.generators.reseed(seed, "order", cursor.epoch)
-        order = train.order(seed, cursor.epoch)[cursor.offset :]
-        if len(order) == 0:
-            raise InputError(f"the training data has shrunk to {len(train):,} samples since the checkpoint")
-        position = seed, cursor.epoch, cursor.batch, self.team.place
-        batches = Batches(train, order, self.batching, self._micro_batching, self.loose.generators, *position)
-        if not (workers := self.spec.data.loader_workers) or not batches.suits_workers:
-            return batches.load(self.device)
-        if spawning.is_needed():
-            return spawning.load(batches, self.recipe, workers)
-        return in_workers(batches, self.device, workers)
 
     def enter_train_mode(self) -> None:
         self.model.train()
@@ -157,18 +127,14 @@ class Learner(Scorer):
             return
         loose, optimizers, schedulers = self.loose, self.optimizers.all, self.schedules.schedulers
         loose.leave_optimizers(optimizers, schedulers)
-        roots = {f"optimizers[{place}]": each for place, each in enumerate(optimizers)}
+        roots: dict[str, object] = {f"optimizers[{place}]": each for place, each in enumerate(optimizers)}
+        if self.epochs.sampler is not None:
+            roots["datasets['sampler']"] = self.epochs.sampler
         loose.reach(roots | {f"schedulers[{place}]": each for place, each in enumerate(schedulers)})
         if self.context.keeps_loose_state:
             loose.mark_built()
         else:
             loose.mark_built(self.recipe._saved_by_first_release)
-
-    def _batches_in_all_epochs(self) -> int:
-        """Counted from the cursor, since the batch size may have been changed on the way."""
-        cursor = self.context.cursor
-        this_epoch = 0 if cursor.validating and self.epoch_is_over else self.batching.count(self.samples_left)
-        return cursor.batch + max(0, this_epoch + (self.spec.epochs - cursor.epoch - 1) * self.batches_per_epoch)
 
     def _check_metrics(self) -> None:
         """Fail now, and not after all the training."""
@@ -176,6 +142,8 @@ class Learner(Scorer):
             self.hooks.scored_model(self.model)
         if required := self.recipe._required_metric():
             self.check_reported(*required)
+        if self.hooks.defines("collect") or self.hooks.defines("reduce"):
+            self.try_whole_split_metrics()
         if not self.recipe_makes_update or overrides(self.recipe, "loss") or overrides(self.recipe, "metrics"):
             return
         for name in self.splits.keys() - {"train"}:

@@ -138,7 +138,9 @@ class _Pickler(cloudpickle.Pickler):
                 return _global_generator, (place,)
         if isinstance(value, RecipeContext):
             sources = replace(value.sources, on_progress=lambda: None)
-            return replace(value, sources=sources, import_listeners=[], setting_up=contextlib.nullcontext).__reduce_ex__(self.proto)
+            return replace(
+                value, sources=sources, import_listeners=[], datasets={}, setting_up=contextlib.nullcontext
+            ).__reduce_ex__(self.proto)
         if isinstance(value, Team):
             return Team, (), {"place": value.place}
         if isinstance(value, Store) and not isinstance(value, FolderStore):  # it holds connections

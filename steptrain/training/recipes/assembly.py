@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
@@ -18,10 +20,13 @@ from steptrain.training.recipes import project
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
 from steptrain.training.samples import in_memory
-from steptrain.training.samples.base import DatasetSamples, Samples, dataset_of, hold_out
+from steptrain.training.samples.base import DatasetSamples, Samples, Stream, dataset_of, hold_out
 from steptrain.training.samples.shards import ShardedSamples
 
-_SPLITS = {"train": "train", "validation": "validation", "val": "validation", "valid": "validation", "test": "test"}
+_SPLIT = re.compile(r"train|(?:val|valid|validation|test)(?:_[\w.-]{1,40})?")
+_MAX_SPLITS = 20
+# A stream that is scored is read into memory first.
+_MAX_STREAMED_SAMPLES = 1_000_000
 
 
 @contextlib.contextmanager
@@ -53,21 +58,31 @@ def build_splits(recipe: Recipe, context: RecipeContext) -> dict[str, Samples]:
     seeds.reseed(spec.seed, "build", 0)
     with context.setting_up("build_datasets"):
         built: Any = recipe.build_datasets()
-    if not isinstance(built, Mapping) or "train" not in built or not built.keys() <= _SPLITS.keys():
+    is_dict = isinstance(built, Mapping) and built.get("train") is not None and len(built) <= _MAX_SPLITS
+    if not (is_dict and all(_SPLIT.fullmatch(str(name)) for name in built)):
         shown = f"the keys {list(built)}" if isinstance(built, Mapping) else f"a {type(built).__name__}"
         raise InputError(
-            f"build_datasets must return a dict with train, and optionally validation and test: not {shown}"
+            "build_datasets must return a dict with train, and optionally validation, test, validation_NAME and "
+            f"test_NAME, up to {_MAX_SPLITS} in all: not {shown}"
         )
     given = context.data.train_samples
     splits = {
-        _SPLITS[name]: _as_samples(recipe, name, data, given if name == "train" else None)
+        re.sub(r"^val(?:id)?(?=_|$)", "validation", name): _as_samples(
+            recipe, name, data, given if name == "train" else None
+        )
         for name, data in built.items()
         if data is not None
     }
+    context.datasets.update(train=built["train"], whole=splits["train"])
+    held_out = isinstance(spec.data.test, float) and "test" not in splits
+    if isinstance(splits["train"], Stream) and (held_out or (spec.validation_fraction and "validation" not in splits)):
+        raise InputError("build_datasets: no share of a stream can be held out. Return the validation or test data too")
     if spec.data.source is None and isinstance(spec.data.test, float) and "test" not in splits:
         splits["train"], splits["test"] = hold_out(splits["train"], spec.data.test, "data.test")
     if (fraction := spec.validation_fraction) is not None and "validation" not in splits:
         splits["train"], splits["validation"] = context.data.hold_out_validation(splits["train"], fraction)
+    if "validation" not in splits and (further := [name for name in splits if name.startswith("validation_")]):
+        raise InputError(f"build_datasets: {further[0]} needs a split named validation beside it, which is monitored")
     if isinstance(given, ShardedSamples) and given.streamed and len(splits["train"]) != len(given):
         context.warn(
             "The training data is too large to keep in memory, and the recipe picks from it in an order of its own, "
@@ -111,10 +126,17 @@ def _as_samples(recipe: Recipe, name: str, data: Any, given: Samples | None) -> 
     if isinstance(data, DataLoader):
         raise InputError(f"build_datasets: {name} is a DataLoader. Return its .dataset: steptrain makes the batches")
     if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise InputError(
-            f"build_datasets: {name} is an iterable data set, which cannot be resumed at a batch. Give it __len__ "
-            "and __getitem__, for example over a list of its records or of their offsets in the file"
-        )
+        if not isinstance(data, Iterable) or isinstance(data, Iterator):
+            raise InputError(
+                f"build_datasets: {name} is a {type(data).__name__}, which cannot be read again after a resume. "
+                "Return a data set with __len__ and __getitem__, or an IterableDataset"
+            )
+        if name == "train":
+            return Stream(data, recipe.collate)
+        with recipe._recipe_context.setting_up(f"reading the {name} stream"):
+            data = list(itertools.islice(data, _MAX_STREAMED_SAMPLES + 1))
+        if len(data) > _MAX_STREAMED_SAMPLES:
+            raise InputError(f"build_datasets: the {name} stream has more than {_MAX_STREAMED_SAMPLES:,} samples")
     if len(data) == 0:
         raise InputError(f"build_datasets: {name} holds no samples")
     if not overrides(recipe, "collate") and (

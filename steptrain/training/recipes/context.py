@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from steptrain.spec import Spec
 from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
+from steptrain.training.recipes.logbook import Logbook
 from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
 from steptrain.training.samples.sources import Sources, SpecData
@@ -35,12 +37,18 @@ class RecipeContext:
     """Wraps the call of a hook that builds something, given its name. It gets limits.setup_seconds."""
     import_listeners: list[Callable[[ModuleType], None]] = field(default_factory=list)
     """Each is given every module of the user's that is imported from now on."""
+    datasets: dict[str, Any] = field(default_factory=dict)
+    """The training data before any was held out: as the recipe built it under "train", as samples under "whole"."""
     used_sections: set[str] = field(default_factory=set)
     """The sections of the spec that Recipe's default methods have read, to warn of those that have no effect."""
 
     @functools.cached_property
     def data(self) -> SpecData:
         return SpecData(self.spec, self.sources, self.saved_preprocessing, self.warn, self.team.place.local_size)
+
+    @functools.cached_property
+    def logbook(self) -> Logbook:
+        return Logbook(self.cursor, self.warn)
 
     @property
     def keeps_loose_state(self) -> bool:

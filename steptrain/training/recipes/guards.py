@@ -8,6 +8,7 @@ from steptrain.spec.materials import ModelSpec
 from steptrain.spec.schema import OptimizerSpec
 from steptrain.system.scratch import without_scratch
 from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.later import is_used_by_other_methods
 from steptrain.training.recipes.recipe import Recipe, overrides
 
 _HOOKS = [name for name in vars(Recipe) if callable(getattr(Recipe, name)) and not name.startswith("_")]
@@ -17,6 +18,22 @@ _OTHERS_NAMES = {
     "configure_optimizers": "build_optimizer",
     "training_step": "train_batch",
     "validation_step": "metrics",
+    "test_step": "metrics",
+    "evaluate_batch": "metrics",
+    "compute_loss": "loss",
+    "compute_metrics": "reduce",
+    "create_optimizer": "build_optimizer",
+    "create_scheduler": "build_scheduler",
+    "train_dataloader": "build_datasets",
+    "on_epoch_begin": "on_epoch_start",
+    "on_train_epoch_start": "on_epoch_start",
+    "on_train_epoch_end": "on_epoch_end",
+    "on_validation_epoch_end": "reduce",
+    "validation_epoch_end": "reduce",
+    "on_train_batch_end": "after_update",
+    "on_batch_end": "after_update",
+    "on_step_end": "after_update",
+    "predict_step": "predict",
 }
 _MAX_TABLE_ROWS = 500_000
 
@@ -25,7 +42,8 @@ def warn_of_unused(recipe: Recipe, context: RecipeContext) -> None:
     """Warn of methods that are nearly a hook, and of spec keys that the recipe's own hooks ignore."""
     for name in dir(type(recipe)):
         near = [_OTHERS_NAMES[name]] if name in _OTHERS_NAMES else difflib.get_close_matches(name, _HOOKS, 1, 0.9)
-        if near and name not in _HOOKS and not name.startswith("_") and not overrides(recipe, near[0]):
+        is_stray = near and name not in _HOOKS and not name.startswith("_") and not overrides(recipe, near[0])
+        if is_stray and not is_used_by_other_methods(type(recipe), name):
             context.warn(f"steptrain never calls the recipe's {name}. Did you mean {near[0]}?")
     spec = context.spec
     model = (spec.model.name, spec.model.args) != (ModelSpec().name, {})

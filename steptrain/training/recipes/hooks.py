@@ -10,18 +10,24 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from steptrain.errors import InputError
+from steptrain.training.recipes.later import is_used_by_other_methods
 from steptrain.training.recipes.recipe import Recipe
 
-LATER_HOOKS = ("loss_weight", "after_update", "scored_model")
+_EVENTS = ("on_epoch_start", "after_update", "on_epoch_end")
+_OTHERS = ("build_sampler", "loss_weight", "scored_model", "collect", "reduce", "predict")
 
 
 class Hooks:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._defined = {name: hook for name in LATER_HOOKS if (hook := _find(recipe, name))}
+        self._defined = {name: hook for name in (*_EVENTS, *_OTHERS) if (hook := _find(recipe, name))}
 
     def defines(self, name: str) -> bool:
         return name in self._defined
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Call the recipe's hook, or else Recipe's own."""
+        return self._defined.get(name, getattr(Recipe, name))(self._recipe, *arguments)
 
     def loss_weight(self, batch: Any, samples: int) -> float:
         if (hook := self._defined.get("loss_weight")) is None:
@@ -36,11 +42,6 @@ class Hooks:
             raise InputError(f"the recipe's loss_weight must return one number, 0 or more: not {shown[:100]}")
         return number
 
-    def after_update(self, model: nn.Module) -> None:
-        if hook := self._defined.get("after_update"):
-            with torch.no_grad():
-                hook(self._recipe, model)
-
     def scored_model(self, model: nn.Module) -> nn.Module:
         if (hook := self._defined.get("scored_model")) is None:
             return model
@@ -54,20 +55,20 @@ class Hooks:
 def _find(recipe: Recipe, name: str) -> Callable[..., Any] | None:
     """The class's method of that name, unless the recipe has it for a purpose of its own."""
     context, method = recipe._recipe_context, inspect.getattr_static(type(recipe), name)
-    if context.began_in_first_release or not inspect.isfunction(method) or method is getattr(Recipe, name):
+    if context.began_in_first_release or not inspect.isfunction(method):
         return None
+    parameters, is_used = (
+        inspect.signature(getattr(Recipe, name)).parameters,
+        is_used_by_other_methods(type(recipe), name),
+    )
     try:
-        inspect.signature(method).bind(recipe, None)
+        inspect.signature(method).bind(*parameters)
     except TypeError:
-        parameters = ", ".join(inspect.signature(getattr(Recipe, name)).parameters)
-        context.warn(f"steptrain does not call the recipe's {name}, since it is not {name}({parameters}).")
+        if not is_used:
+            context.warn(f"steptrain does not call the recipe's {name}, which is not {name}({', '.join(parameters)}).")
         return None
-    if name == "after_update" and _calls_itself(type(recipe), name):
+    # A loss may well ask for its own weight. But `reduce` and the like are usual names for a recipe's own helpers.
+    if is_used and name not in ("loss_weight", "scored_model", "predict"):
         context.warn(f"steptrain does not call the recipe's {name}, since the recipe calls it itself.")
         return None
     return method
-
-
-def _calls_itself(kind: type[Recipe], name: str) -> bool:
-    others = (each for _, each in inspect.getmembers_static(kind, inspect.isfunction) if each.__name__ != name)
-    return any(name in inspect.unwrap(each).__code__.co_names for each in others)

@@ -1,9 +1,9 @@
 """The class that users extend to say how a run trains. docs/own-code.md is its manual."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from steptrain.spec import Spec
-from steptrain.training.recipes import networks
+from steptrain.training.recipes import class_metrics, networks
 from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.later import later
+from steptrain.training.recipes.logbook import numbers_in
 from steptrain.training.recipes.outputs import (
     are_class_labels,
     are_probabilities,
@@ -27,6 +29,14 @@ OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "sgd": torch.optim.SGD,
 }
+
+
+class Progress(NamedTuple):
+    """How many are finished, so each counts from 0."""
+
+    epoch: int
+    batch: int
+    batch_in_epoch: int
 
 
 class Recipe:
@@ -50,7 +60,7 @@ class Recipe:
     _recipe_context: RecipeContext
 
     def build_datasets(self) -> Mapping[str, Any]:
-        """Map-style data sets: `train`, and optionally `validation` and `test`. Called first."""
+        """`train`, and optionally `validation`, `test`, `validation_NAME` and `test_NAME`. Called first."""
         return self._recipe_context.data.splits()
 
     def build_model(self) -> nn.Module:
@@ -75,8 +85,8 @@ class Recipe:
         """
         return None
 
-    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
-        """The mean over the batch."""
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        """The mean over the batch, or a dict with that under `loss`, whose other numbers are logged."""
         inputs, labels = batch
         output = model(inputs)
         scores = logits_of(output, is_classifier=are_class_labels(labels) or isinstance(output, tuple | list))
@@ -88,32 +98,22 @@ class Recipe:
             )
         return nn.functional.cross_entropy(scores, labels)
 
-    def loss_weight(self, batch: Any) -> float | torch.Tensor:
-        """What `loss` is a mean over, such as tokens or the sum of class weights. By default, the samples.
-
-        It weighs the micro-batches and workers of a batch, and the batches in a mean loss.
-        """
-        return len(next(leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)))
-
-    def after_update(self, model: nn.Module) -> None:
-        """Called after each batch's update, without gradients. This is the place for a moving average."""
-
-    def scored_model(self, model: nn.Module) -> nn.Module:
-        """The model that is validated, evaluated, exported and loaded."""
-        return model
-
     def train_batch(self, model: nn.Module, batch: Any, optimizer: Any) -> torch.Tensor | float:
         """Override this to make the whole update yourself, and return the loss. Gradients are zero on entry."""
-        loss = self.loss(model, batch)
+        loss: torch.Tensor = self._recipe_context.logbook.take_loss(self.loss(model, batch))
         loss.backward()  # type: ignore[no-untyped-call]
         for each in listed(optimizer):
             each.step()
         return loss
 
     def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        """Means over a validation or test batch: by default `loss`, and for a classifier `accuracy`."""
+        """Means over a validation or test batch, or torchmetrics objects that it has updated.
+
+        By default `loss`, and for a classifier `accuracy`.
+        """
         with outputs_of(model) as outputs:
-            means = {"loss": self.loss(model, batch)}
+            loss = self.loss(model, batch)
+        means = numbers_in(loss) if isinstance(loss, Mapping) else {"loss": loss}
         if classified := classification(batch, outputs, is_classifier=is_classifier(self)):
             labels, scores = classified
             means["accuracy"] = (scores.argmax(1) == labels).sum().double() / (labels >= 0).sum()
@@ -128,6 +128,77 @@ class Recipe:
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write files into `folder` that belong beside the exported model, such as a vocabulary."""
+
+    @later
+    def build_sampler(self, dataset: Any) -> Any:
+        """A torch sampler or batch sampler for the training data. None means the spec's order."""
+        return None
+
+    @later
+    def loss_weight(self, batch: Any) -> float | torch.Tensor:
+        """What `loss` is a mean over, such as tokens or the sum of class weights. By default, the samples.
+
+        It weighs the micro-batches and workers of a batch, and the batches in a mean loss.
+        """
+        return len(next(leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)))
+
+    @later
+    def on_epoch_start(self, model: nn.Module) -> None:
+        """Called once for each epoch, before its order is drawn."""
+
+    @later
+    def after_update(self, model: nn.Module) -> None:
+        """Called after each batch's update, without gradients. This is the place for a moving average."""
+
+    @later
+    def on_epoch_end(self, model: nn.Module, metrics: dict[str, float]) -> None:
+        """Called once for each epoch, after its validation, with those metrics and `train_loss`."""
+
+    @later
+    def scored_model(self, model: nn.Module) -> nn.Module:
+        """The model that is validated, evaluated, exported and loaded."""
+        return model
+
+    @later
+    def collect(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
+        """Tensors or lists with an entry for each sample of a validation or test batch, for `reduce`."""
+        with outputs_of(model) as outputs:
+            self.loss(model, batch)
+        classified = classification(batch, outputs, is_classifier=is_classifier(self))
+        return dict(zip(("labels", "scores"), classified, strict=True)) if classified else {}
+
+    @later
+    def reduce(self, collected: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Metrics from what was collected over a whole split. By default a classifier's, from `labels` and `scores`."""
+        return class_metrics.of(collected)
+
+    @later
+    def predict(self, model: nn.Module, paths: list[Path]) -> Iterable[Mapping[str, Any]]:
+        """Yield one JSON-ready dict for each prediction, for `steptrain predict`."""
+        raise NotImplementedError("only a recipe's own predict can be called")
+
+    # What a recipe can ask and record while it trains.
+
+    @later  # type: ignore[prop-decorator]
+    @property
+    def progress(self) -> Progress:
+        cursor = self._recipe_context.cursor
+        return Progress(cursor.epoch, cursor.batch, cursor.batch_in_epoch)
+
+    @later
+    def log(self, name: str, value: float | torch.Tensor) -> None:
+        """Record a number for the curves. It is averaged like the loss, and committed with it."""
+        self._recipe_context.logbook.add_number(name, value)
+
+    @later
+    def log_image(self, name: str, image: Any) -> None:
+        """Keep a PIL image, an array or a tensor with the run, at this batch."""
+        self._recipe_context.logbook.add_image(name, image)
+
+    @later
+    def log_file(self, name: str, path: str | Path) -> None:
+        """Keep a copy of a file with the run, at this batch."""
+        self._recipe_context.logbook.add_file(name, Path(path))
 
     # Hooks for the adapters of other frameworks. They are not public.
 

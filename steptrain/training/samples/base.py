@@ -1,7 +1,9 @@
 """What the loop trains on: samples that can be fetched by index."""
 
+import contextlib
+import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,20 +76,28 @@ class DatasetSamples(Samples):
         return len(self.dataset)
 
     def fetch(self, indices: torch.Tensor, device: torch.device) -> Any:
-        # A loader worker has one thread, and a sum over several rounds differently.
-        threads = torch.get_num_threads()
-        if threads > 1:
-            torch.set_num_threads(1)
-        try:
+        with one_thread():
             many = getattr(self.dataset, "__getitems__", None)
             items = many(indices.tolist()) if many else [self.dataset[index] for index in indices.tolist()]
             return to_device(self.collate(items), device)
-        finally:
-            if threads > 1:
-                torch.set_num_threads(threads)
 
     def order(self, seed: int, epoch: int) -> torch.Tensor:
         return super().order(seed, epoch) if self.wrapped is None else self.wrapped.order(seed, epoch)
+
+
+@dataclass(frozen=True)
+class Stream(Samples):
+    """A user's iterable data set. It has no known length, and learner/epochs.py reads it."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __len__(self) -> int:
+        return 0
+
+    def fetch(self, indices: torch.Tensor, device: torch.device) -> Any:
+        """Its first samples, as an example of a batch."""
+        return to_device(self.collate(list(itertools.islice(self.dataset, len(indices)))), device)
 
 
 @dataclass(frozen=True)
@@ -109,7 +119,20 @@ def dataset_of(samples: Samples) -> object:
     """The user's data set that the samples are fetched from, if there is one."""
     while isinstance(source := getattr(samples, "source", None), Samples):
         samples = source
-    return samples.dataset if isinstance(samples, DatasetSamples) else None
+    return samples.dataset if isinstance(samples, DatasetSamples | Stream) else None
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """A loader worker has one thread, and a sum over several rounds differently."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
 
 
 def has_room(device: torch.device, size_bytes: int) -> bool:

@@ -64,9 +64,11 @@ class Batches(Dataset[MicroBatches]):
     epoch: int
     first_batch: int
     place: Place
+    ends: list[int] | None = None
+    """Where in `order` each batch ends, if a batch sampler has chosen that."""
 
     def __len__(self) -> int:
-        return self.batching.count(len(self.order))
+        return self.batching.count(len(self.order)) if self.ends is None else len(self.ends)
 
     def __getitem__(self, index: int) -> MicroBatches:
         return self._fetch(index, CPU)
@@ -83,8 +85,11 @@ class Batches(Dataset[MicroBatches]):
         return (self._fetch(index, device) for index in range(len(self)))
 
     def _fetch(self, index: int, device: torch.device) -> MicroBatches:
-        start = index * self.batching.size
-        indices = self.order[start : start + self.batching.take(len(self.order) - start)]
+        if self.ends is None:
+            start = index * self.batching.size
+            indices = self.order[start : start + self.batching.take(len(self.order) - start)]
+        else:
+            indices = self.order[self.ends[index - 1] if index else 0 : self.ends[index]]
         self.generators.reseed(self.seed, "fetch", self.epoch, self.first_batch + index, self.place.rank)
         indices = self.batching.share(indices, self.place.rank, self.place.size)
         return [(self.samples.fetch(part, device), len(part)) for part in self.micro_batching.split(indices)]

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from steptrain.errors import UnavailableError
 from steptrain.runs import checkpoints, exactness
-from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, Manifest, Row, Standing
+from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, LoggedFile, Manifest, Row, Standing
 from steptrain.runs.exactness import Witness
 from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
@@ -59,13 +59,16 @@ class Committer:
         capture = loop.capture()
         standing, rows, self.position = loop.metrics.standing(), loop.metrics.rows, loop.cursor.position
         loop.metrics.rows, self._rows_in_writing = [], rows
+        logbook = loop.learner.context.logbook
+        files, logbook.files = logbook.files, []
         self._context.tick()
 
         def write() -> None:
             with self._context.while_committing():
                 self._attempt.look()
                 if self._attempt.counts:
-                    self._write(capture, standing, self._books_after(rows, standing, ends_step), kind, cause, note)
+                    books = self._books_after(rows, files, standing, ends_step)
+                    self._write(capture, standing, books, kind, cause, note)
             self.seconds = self._context.clock() - self.began_at
 
         self._writing = self._writer.submit(write)
@@ -83,14 +86,24 @@ class Committer:
 
         self._writing = self._writer.submit(write)
 
-    def _books_after(self, rows: list[Row], standing: Standing, ends_step: bool) -> Books:
+    def _books_after(
+        self, rows: list[Row], files: list[tuple[LoggedFile, bytes]], standing: Standing, ends_step: bool
+    ) -> Books:
         run, books = self._attempt.run, self.books
         steps, start = books.steps, books.step_start
         if ends_step:
             end = (standing.epoch, standing.position.batch)
             steps, start = steps.extended(run, [{"epochs": end[0] - start[0], "batches": end[1] - start[1]}]), end
-        metrics = books.metrics.extended(run, rows)
-        return Books(metrics=metrics, steps=steps, step_start=start, compute_seconds=self._attempt.compute_seconds)
+        for file, data in files:
+            run.store.write(checkpoints.file_key(run, file.sha256), data)
+            self._context.tick()
+        metrics, logged = (
+            books.metrics.extended(run, rows),
+            books.files.extended(run, [file.model_dump() for file, _ in files]),
+        )
+        return Books(
+            metrics=metrics, steps=steps, files=logged, step_start=start, compute_seconds=self._attempt.compute_seconds
+        )
 
     def _write(
         self, capture: Capture, standing: Standing, books: Books, kind: Kind, cause: str | None, note: str | None

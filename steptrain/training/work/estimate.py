@@ -64,11 +64,14 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     restore_seconds = context.clock() - began
 
     start_seconds += max(0, sum(timings) - len(timings) * batch_seconds)
-    training_seconds = batches * batch_seconds + epochs * scoring.get("validation", 0)
+    validation_seconds, test_seconds = (
+        sum(seconds for name, seconds in scoring.items() if name.startswith(kind)) for kind in ("validation", "test")
+    )
+    training_seconds = batches * batch_seconds + epochs * validation_seconds
     steps, periodic = _count_checkpoints(spec, batches, epochs, training_seconds)
     # Each step but the first restores a checkpoint, and so does the evaluation.
     handover_seconds = steps * (checkpoint_seconds + restore_seconds) + periodic * checkpoint_seconds
-    evaluation_seconds = scoring.get("test", scoring.get("validation", 0))
+    evaluation_seconds = test_seconds or validation_seconds
     total_seconds = start_seconds + training_seconds + handover_seconds + evaluation_seconds
     peak_bytes = peak_memory_bytes()
     warnings = [*_concerns(context, spec, total_seconds, peak_bytes), *warnings]

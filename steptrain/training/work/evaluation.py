@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from base64 import b64decode, b64encode
 from collections import Counter
 
 from steptrain.errors import DamagedError, UnavailableError
@@ -12,10 +13,11 @@ from steptrain.spec import Spec
 from steptrain.steps import generations
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.payloads import EvaluateRequest, EvaluateResult
-from steptrain.training import conditions, state
+from steptrain.training import codec, conditions, state
 from steptrain.training.cursor import Cursor, Scoring
 from steptrain.training.failures import blaming
 from steptrain.training.learner.scorer import Classified, Scorer
+from steptrain.training.loose.tracker import list_names
 from steptrain.training.metrics import finite_or_none
 from steptrain.training.runtime import Runtime
 from steptrain.training.work import thumbnails
@@ -28,7 +30,8 @@ class PartialEvaluation(Record):
     batches: int
     samples: int
     sums: dict[str, str]
-    weights: dict[str, float] = {}
+    more: str | None = None
+    """The rest of the Scoring, encoded as state is, in base64."""
     confusions: Pairs
     gallery: Gallery = Gallery()
 
@@ -41,17 +44,19 @@ class Evaluation:
         model.load_into(self._scorer.recipe, self._scorer.model, self._scorer.loose)
         conditions.reassert(context.conditions)
         self.warnings = context.warnings
-        self.split = next((name for name in ("test", "validation") if name in self._scorer.splits), None)
+        self._splits = self._scorer.splits_named("test") or self._scorer.splits_named("validation")
+        self.split = next(iter(self._splits), None)
+        """The one that the accuracy and the scores by class are of."""
         self.scoring, self._confusion, self.gallery = Scoring(), Counter[tuple[int, int]](), Gallery()
 
     @property
     def finished(self) -> bool:
-        return self.split is None or self.scoring.samples >= len(self._scorer.splits[self.split])
+        return len(self.scoring.finished) == len(self._splits)
 
     def advance(self) -> None:
-        assert self.split is not None
-        with blaming(f"{self.split} batch {self.scoring.batches + 1}"):
-            self.scoring = self._scorer.score_round(self._scorer.splits[self.split], self.scoring, self._count)
+        done = len(self.scoring.finished)
+        with blaming(f"{self._splits[done]} batch {self.scoring.batches + 1}"):
+            self.scoring = self._scorer.score_round(self._splits, self.scoring, None if done else self._count)
 
     def gather(self) -> None:
         """All workers call this, and the leader then holds the confusions and pictures of all."""
@@ -80,14 +85,17 @@ class Evaluation:
             batches=scoring.batches,
             samples=scoring.samples,
             sums=sums,
-            weights=scoring.weights,
+            more=b64encode(
+                codec.encode([scoring.weights, scoring.collected, scoring.tallies, scoring.finished])
+            ).decode(),
             confusions=self._pairs,
             gallery=self.gallery,
         )
 
     def continue_from(self, partial: PartialEvaluation) -> None:
         sums = {name: float.fromhex(total) for name, total in partial.sums.items()}
-        self.scoring, self.gallery = Scoring(partial.batches, partial.samples, sums, partial.weights), partial.gallery
+        more = codec.decode(b64decode(partial.more)) if partial.more else []
+        self.scoring, self.gallery = Scoring(partial.batches, partial.samples, sums, *more), partial.gallery
         self._confusion = Counter({(true, predicted): samples for true, predicted, samples in partial.confusions})
 
     def report(self) -> Report | None:
@@ -95,12 +103,13 @@ class Evaluation:
         return Report.of(self.split or "", self._pairs, preprocessing.form.classes if preprocessing else None)
 
     def result(self) -> EvaluateResult:
-        means, report = finite_or_none(self.scoring.means()), self.report()
+        metrics = {split: finite_or_none(means) for split, means in self.scoring.finished.items()}
+        means, report = metrics.get(self.split or "", {}), self.report()
         return EvaluateResult(
             status="done",
             accuracy=means.get("accuracy"),
             loss=means.get("loss"),
-            metrics={self.split: means} if self.split else {},
+            metrics=metrics,
             weights_sha256=state.weights_sha256(self._model.weights),
         ).model_copy(update=report.for_result() if report else {})
 
@@ -120,12 +129,13 @@ def evaluate_run(runtime: Runtime, attempt: Attempt, request: EvaluateRequest) -
     with contextlib.suppress(DamagedError):
         if (stored := run.read(PartialEvaluation, "tally")) and stored.subject == subject:
             partial = stored
-    batches, samples = (partial.batches, partial.samples) if partial else (0, 0)
     spec = conditions.for_followers(attempt.spec, model.conditions)
-    team.order("evaluate", spec=spec, batches=batches, samples=samples)
+    team.order("evaluate", spec=spec)
     evaluation = Evaluation(runtime, attempt.spec, model)
     if partial is not None:
         evaluation.continue_from(partial)
+    scoring = evaluation.scoring
+    team.order("begin", batches=scoring.batches, samples=scoring.samples, finished=scoring.finished)
     begun, deadline = evaluation.scoring.batches, context.clock() + (attempt.spec.step.seconds or math.inf)
     while not evaluation.finished:
         out_of_time = evaluation.scoring.batches > begun and (context.clock() >= deadline or context.seconds_left <= 0)
@@ -156,6 +166,11 @@ def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
         shown = ", ".join(f"{name} {value:.4f}" for name, value in means.items() if value is not None)
         attempt.log("info", f"{split.capitalize()}: {shown}.")
     if report := evaluation.report():
+        if never := [str(score.label) for score in report.per_class if score.samples and score.precision is None]:
+            attempt.warn(
+                f"The model never predicts class {list_names(never)} on the {report.split} data. For a rare class, "
+                "try data.balance, and monitor f1 rather than accuracy."
+            )
         attempt.run.write(f"evaluations/{newest.weights_sha256}", report)
         with contextlib.suppress(UnavailableError):
             attempt.run.write(f"galleries/{newest.weights_sha256}", evaluation.gallery)

@@ -44,6 +44,7 @@ class _Follower(Driver):
 
     def after_batch(self) -> None:
         self._loop.metrics.rows.clear()
+        self._loop.learner.context.logbook.files.clear()
         self._runtime.step.tick()
 
 
@@ -64,7 +65,8 @@ def _train(runtime: Runtime, order: dict[str, Any]) -> None:
 def _evaluate(runtime: Runtime, order: dict[str, Any], request: EvaluateRequest) -> None:
     model = state.SavedModel.decode(request.model_state.fetch(runtime.step.settings.store, "the final model"))
     evaluation = Evaluation(runtime, parse_spec(order["spec"]), model)
-    evaluation.scoring = Scoring(order["batches"], order["samples"])
+    place = runtime.team.next_order()
+    evaluation.scoring = Scoring(place["batches"], place["samples"], finished=place["finished"])
     while True:
         if runtime.team.next_order()["kind"] == "gather":
             evaluation.gather()

@@ -80,8 +80,9 @@ class Step(Driver):
         commits, batch, learner = self._commits, self._loop.cursor.batch, self._loop.learner
         note = learner.undo.restore()
         try:
-            if learner.replica.own_states or learner.loose.capture().changed_ids:  # no copy of those is kept
-                note = None
+            has_unshared_logs = learner.team.size > 1 and learner.context.logbook.numbers
+            if has_unshared_logs or learner.replica.own_states or learner.loose.capture().changed_ids:
+                note = None  # no copy of those is kept
             if note is not None and batch > 0:
                 commits.begin("breakpoint", cause="exception", note=note)
             commits.wait()
@@ -195,7 +196,7 @@ class Step(Driver):
         cursor, last = self._loop.cursor, self._commits.last
         if last is None or last.manifest.standing.position != cursor.position:
             return  # the commit was dropped, since this generation is over
-        means = finite_or_none(cursor.validation.means())
+        means = finite_or_none(cursor.validation.results())
         name = self._spec.reported_name(leg.metric, means)
         report = lifecycle.RungReport(
             metric=None if name is None else means[name], validation=means, batches=cursor.batch

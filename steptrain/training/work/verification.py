@@ -46,8 +46,10 @@ def _rehearse(runtime: Runtime, request: VerifyRequest) -> Rehearsal:
 
 
 def _skipped_batches(loop: Loop, epoch_batches: int) -> int:
-    """Zero if the run would be over before its first epoch is."""
+    """Zero if the run would be over before its first epoch is, or its order has to be drawn or read."""
     per_epoch = loop.learner.batches_per_epoch
+    if not loop.learner.epochs.is_derived:
+        return 0
     return max(0, per_epoch - epoch_batches) if per_epoch <= loop.learner.total_batches else 0
 
 
@@ -55,10 +57,11 @@ def _skip_ahead(loop: Loop, epoch_batches: int, skipped: int) -> None:
     """Leave out the middle of the first epoch, and of each validation, so that their ends come soon."""
     cursor, learner = loop.cursor, loop.learner
     if cursor.validating:
-        if cursor.validation.batches == 1:
+        if cursor.validation.batches == 1 and not cursor.validation.finished:
             last_batch_start = len(learner.splits["validation"]) - learner.scoring_size
             cursor.validation.samples = max(cursor.validation.samples, last_batch_start)
     elif skipped and cursor.batch == epoch_batches - 1:
         # The batches count as done, so that a new process finds the run as long as the first did.
-        cursor.batch, cursor.offset = cursor.batch + skipped, cursor.offset + skipped * learner.batching.size
+        cursor.batch, cursor.offset = cursor.batch + skipped, cursor.offset + skipped * learner.epochs.batching.size
+        cursor.batch_in_epoch += skipped
         loop.close()

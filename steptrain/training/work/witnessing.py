@@ -43,6 +43,8 @@ class Witnessing:
         last, team = self._commits.last, self._loop.learner.team
         if last is None or last.manifest.standing.position != self._loop.cursor.position or self._loop.finished:
             return
+        if self._loop.may_call_epoch_hook:  # which must happen only once
+            return
         self._attempt.stop_reporting()
         team.leader_needs_sync = lambda: True
         try:
