@@ -19,7 +19,7 @@ from rich.cells import cell_len, set_cell_size
 from steptrain.cli.options import AsJson, Host, Key, RunId
 from steptrain.cli.output import output
 from steptrain.client import Client, results
-from steptrain.client.connection import connect
+from steptrain.client.connection import Json, connect
 from steptrain.client.display import TaskLine, one_line
 from steptrain.client.upload.paths import shown
 from steptrain.data.names import plural
@@ -29,17 +29,15 @@ from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 
 _KEYS = ("input", "label", "confidence")
 _FORMAT_HELP = "For the model safetensors, pt or onnx; for the metrics csv or tensorboard. Default: by the suffix."
+_OUTPUT_HELP = "Where to write. FOLDER/ gets only what the recipe's export writes, or tensorboard's files."
 _FORMULA_MARKS = ("=", "+", "-", "@")
 
-Prediction = tuple[str, int | str, float]
 Checkpoint = Annotated[str, typer.Option(metavar="latest|best|ID", help="The checkpoint whose weights are used.")]
 
 
 def export(
     id: RunId,
-    file: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write. For tensorboard, a folder.")
-    ],
+    file: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)],
     checkpoint: Checkpoint = "latest",
     format: Annotated[str | None, typer.Option(metavar="NAME", help=_FORMAT_HELP)] = None,
     host: Host = None,
@@ -62,7 +60,9 @@ def track(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False
 
 def predict(
     id: RunId,
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Image files, folders, or a table.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Images, folders, a table, or what the recipe reads.")
+    ],
     checkpoint: Checkpoint = "latest",
     file: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.csv", help="Write CSV in place of the table.")
@@ -71,18 +71,14 @@ def predict(
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
-    """Label new inputs with a run's model."""
-    if missing := [str(path) for path in paths if not path.exists()]:
-        raise InputError(f"there is no such file or folder: {', '.join(missing)}", field="input")
+    """Label new inputs with a run's model, or with its recipe's predict."""
     if file is not None:
         _check_csv_target(file, paths)
     with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
         predictions = Predictions(spool)
-        with _prints_on_stderr(), TaskLine() as line:
-            _, trained = results.fetch_trained(connect(host, key), check_run_id(id), checkpoint)
-            from steptrain.training.inference.predict import predict  # loads torch
-
-            for prediction in predict(trained, paths):
+        rows = results.predict(connect(host, key), check_run_id(id), paths, checkpoint)
+        with _prints_on_stderr(), TaskLine() as line, contextlib.closing(rows):
+            for prediction in rows:
                 predictions.add(prediction)
                 line.show(f"Labelling: {predictions.count:,} so far", predictions.count, None)
         if not predictions.count:
@@ -91,13 +87,13 @@ def predict(
             predictions.write_csv(file)
             output.note(f"Wrote {plural(predictions.count, 'prediction')} to {file}.")
         if as_json or file is None:
-            output.long_result(predictions.as_json() if as_json else predictions.as_table())
+            output.long_result(predictions.as_json() if as_json else predictions.as_text())
 
 
 def _check_csv_target(file: Path, inputs: list[Path]) -> None:
     if file.suffix.lower() != ".csv" or file.is_dir():
         raise InputError(f"--output: {file} must be a file that ends in .csv", field="output")
-    if file.exists() and any(file.samefile(path) for path in inputs):
+    if file.exists() and any(path.exists() and file.samefile(path) for path in inputs):
         raise InputError(f"--output: {file} is one of the inputs, and would be overwritten", field="output")
 
 
@@ -122,21 +118,31 @@ class Predictions:
     def __init__(self, spool: IO[str]) -> None:
         self.count, self._spool = 0, spool
         self._widths = [len(key) for key in _KEYS[:2]]
+        self._columns: dict[str, None] = {}
+        self._are_labels = True
 
-    def add(self, row: Prediction) -> None:
+    def add(self, row: Json) -> None:
         self.count += 1
-        self._widths = [max(width, cell_len(one_line(cell))) for width, cell in zip(self._widths, row, strict=False)]
+        self._columns |= dict.fromkeys(row)
+        confidence = row.get("confidence")
+        self._are_labels &= tuple(row) == _KEYS and isinstance(confidence, float) and 0 <= confidence <= 1
+        if self._are_labels:
+            cells = zip(self._widths, row.values(), strict=False)
+            self._widths = [max(width, cell_len(one_line(cell))) for width, cell in cells]
         self._spool.write(json.dumps(row) + "\n")
 
     def as_json(self) -> Iterator[str]:
         yield "["
         for number, row in enumerate(self._rows()):
-            yield f"{',' if number else ''}\n  {json.dumps(dict(zip(_KEYS, row, strict=True)))}"
+            yield f"{',' if number else ''}\n  {json.dumps(row)}"
         yield "\n]\n"
 
-    def as_table(self) -> Iterator[str]:
-        """Row by row, because a rich Table would hold every row in memory."""
-        rows = ((one_line(name), one_line(label), f"{confidence:.1%}") for name, label, confidence in self._rows())
+    def as_text(self) -> Iterator[str]:
+        """A table of labels, or one dict on each line. A rich Table would hold every row in memory."""
+        if not self._are_labels:
+            yield from (one_line(json.dumps(row, ensure_ascii=False)) + "\n" for row in self._rows())
+            return
+        rows = ((one_line(row["input"]), one_line(row["label"]), f"{row['confidence']:.1%}") for row in self._rows())
         for *cells, last in itertools.chain([tuple(map(str.upper, _KEYS))], rows):
             yield "  ".join([*map(set_cell_size, cells, self._widths), last]) + "\n"
 
@@ -146,10 +152,10 @@ class Predictions:
             file.parent.mkdir(parents=True, exist_ok=True)
             # Without the byte order mark, Excel reads names in the machine's legacy encoding.
             with draft.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as sink:
-                csv.writer(sink).writerow(_KEYS)
+                csv.writer(sink).writerow(map(_escape_for_spreadsheet, self._columns))
                 # Quoted, or a spreadsheet that splits at semicolons would start a new cell inside a name.
                 csv.writer(sink, quoting=csv.QUOTE_NONNUMERIC).writerows(
-                    map(_escape_for_spreadsheet, row) for row in self._rows()
+                    [_escape_for_spreadsheet(row.get(key)) for key in self._columns] for row in self._rows()
                 )
             when_not_busy(lambda: draft.replace(file))
         except OSError as error:
@@ -158,13 +164,15 @@ class Predictions:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def _rows(self) -> Iterator[Prediction]:
+    def _rows(self) -> Iterator[Json]:
         self._spool.seek(0)
         return map(json.loads, self._spool)
 
 
 def _escape_for_spreadsheet(cell: object) -> object:
     """Put an apostrophe before text that a spreadsheet would take for a formula or a number."""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False)
     if not isinstance(cell, str):
         return cell
     plain = unicodedata.normalize("NFKC", cell).strip()  # full-width marks start a formula too

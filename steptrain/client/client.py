@@ -4,7 +4,7 @@ import builtins
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
@@ -31,6 +31,7 @@ _RUN_KEYS = ("id", "status", "spec", "progress")
 _CONTROL_SECONDS = 120
 
 T = TypeVar("T")
+GivenPath = str | os.PathLike[str]
 Changes = Mapping[str, Any] | SpecSource | None
 
 
@@ -230,9 +231,16 @@ class Run:
 
         Class names and preprocessing go beside it in PATH.json, as does whatever the recipe's `export` writes.
         The formats "csv" and "tensorboard" hold the metrics instead. For "tensorboard", `path` is a folder.
+        Any other folder, such as "adapter/", gets only what the recipe's `export` writes.
         """
         written = results.export(self._connection, self.id, path, checkpoint, format)["files"]
-        return Path(path).expanduser().absolute() if format == "tensorboard" else Path(written[0])
+        is_folder = format == "tensorboard" or results.names_folder(path, format)
+        return Path(path).expanduser().absolute() if is_folder else Path(written[0])
+
+    def predict(self, paths: GivenPath | Iterable[GivenPath], *, checkpoint: str = "latest") -> list[Json]:
+        """Return what the recipe's `predict` yields for these files, or else `input`, `label` and `confidence`."""
+        given = [paths] if isinstance(paths, str | os.PathLike) else paths
+        return list(results.predict(self._connection, self.id, [Path(path).expanduser() for path in given], checkpoint))
 
     def track(self) -> Json:
         """Have the host send this run's missing data to MLflow. Returns `mlflow_run_id` and `experiment_id`."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,6 +37,11 @@ def export(
 ) -> Json:
     """Write the model or the metrics, replacing each file whole. Returns their origin and `files`, model first."""
     file = Path(path).expanduser().absolute()
+    if names_folder(path, format):
+        origin, trained = _fetch_with_origin(connection, run_id, checkpoint)
+        from steptrain.training.inference.export import export_folder
+
+        return origin | {"format": "folder", "files": [str(written) for written in export_folder(trained, file)]}
     if file.is_dir() and format != "tensorboard":
         example = file / ("metrics.csv" if format == "csv" else "model.safetensors")
         raise InputError(f"{file} is a folder. Name a file, such as {example}", field="output")
@@ -53,11 +58,36 @@ def export(
         else:
             files = _write_events(connection, run_id, file)
         return {"run": run_id, "format": format, "files": [str(written) for written in files]}
-    found, trained = fetch_trained(connection, run_id, checkpoint)
+    origin, trained = _fetch_with_origin(connection, run_id, checkpoint)
     from steptrain.training.inference.export import export
 
-    origin = {"run": run_id, "checkpoint": found["id"]} | {key: found[key] for key in ("epoch", "weights_sha256")}
     return origin | {"format": format, "files": [str(written) for written in export(trained, file, format, origin)]}
+
+
+def names_folder(path: str | os.PathLike[str], format: str | None) -> bool:
+    """Whether an export to this path is of the recipe's files alone. A Path has lost its last slash."""
+    suffix = Path(path).suffix.lower()
+    if format is not None or suffix in _SUFFIXES:
+        return False
+    return not suffix or os.fspath(path).endswith(("/", os.sep)) or Path(path).expanduser().is_dir()
+
+
+def predict(connection: Connection, run_id: str, paths: Sequence[Path], checkpoint: str) -> Generator[Json, None, None]:
+    """Read it to its end or close it: until then, the working folder may be that of the run's code."""
+    if not paths:
+        raise InputError("name at least one file or folder to predict on", field="input")
+    if missing := [str(path) for path in paths if not path.exists()]:
+        raise InputError(f"there is no such file or folder: {', '.join(missing)}", field="input")
+    _, trained = fetch_trained(connection, run_id, checkpoint)
+    from steptrain.training.inference.predict import predict
+
+    yield from predict(trained, paths)
+
+
+def _fetch_with_origin(connection: Connection, run_id: str, checkpoint: str) -> tuple[Json, "Trained"]:
+    found, trained = fetch_trained(connection, run_id, checkpoint)
+    origin = {"run": run_id, "checkpoint": found["id"]} | {key: found[key] for key in ("epoch", "weights_sha256")}
+    return origin, trained
 
 
 def metric_rows(connection: Connection, run_id: str) -> list[Json]:

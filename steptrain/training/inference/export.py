@@ -40,34 +40,68 @@ def export(trained: Trained, file: Path, format: str, origin: Mapping[str, Any])
     if format == "onnx":
         require_extra("ONNX export", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"}, field="format")
     description = Path(f"{file.name}.json")
-    # Everything is made on the same disk first, so that a failure leaves nothing behind and a rename is enough.
-    nearest = next(folder for folder in file.parents if folder.exists())
-    try:
-        drafting = tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=nearest)
-    except OSError as error:
-        raise InputError(f"{file} cannot be written: {error.strerror}", field="output") from None
-    with drafting as name:
-        draft = Path(name)
+    with _draft_for(file.parent) as draft:
         signature = _write_model(trained, draft / file.name, format)
-        others = sorted({path.relative_to(draft) for path in draft.rglob("*") if path.is_file()} - {Path(file.name)})
+        others = [path for path in _files_in(draft) if path != Path(file.name)]
         if description in others:
             raise InputError(f"the recipe's export writes {description} itself. Choose another name", field="output")
         hashes = {other.as_posix(): _sha256(draft / other) for other in others}
         facts = {"steptrain": steptrain.__version__, **origin, "format": format, **_describe(trained), **signature}
         text = json.dumps(facts | {"files": hashes}, indent=2, ensure_ascii=False) + "\n"
         (draft / description).write_bytes(text.encode(errors="backslashreplace"))
-        _check_free(file.parent, description, hashes)
+        _check_free(file.parent, hashes, description)
         for path in (*others, Path(file.name), description):
             _move(draft / path, file.parent / path)
     return [file, *(file.parent / path for path in (description, *others))]
 
 
+def export_folder(trained: Trained, folder: Path) -> list[Path]:
+    """Write only what the recipe's `export` does, and return those files. `folder` is absolute."""
+    remedy = f"For the weights, name a file, such as {folder / 'model.safetensors'}"
+    refusal = InputError(
+        f"a folder gets what the recipe's export writes, and this run has none. {remedy}", field="output"
+    )
+    if not _may_export_files(trained):
+        raise refusal
+    with _draft_for(folder) as draft:
+        with trained.rebuilt() as built:
+            if not overrides(built.recipe, "export"):
+                raise refusal
+            with own_traceback("the recipe's export failed"):
+                built.recipe.export(built.model, draft)
+        if not (files := _files_in(draft)):
+            raise InputError(f"the recipe's export wrote no file into the folder that it was given. {remedy}")
+        _check_free(folder, {path.as_posix(): _sha256(draft / path) for path in files})
+        for path in files:
+            _move(draft / path, folder / path)
+    return [folder / path for path in files]
+
+
+@contextlib.contextmanager
+def _draft_for(folder: Path) -> Iterator[Path]:
+    """A hidden folder on the same disk, so that a failure leaves nothing behind and a rename is enough."""
+    nearest = next(place for place in (folder, *folder.parents) if place.exists())
+    try:
+        drafting = tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=nearest)
+    except OSError as error:
+        raise InputError(f"nothing can be written in {folder}: {error.strerror}", field="output") from None
+    with drafting as name:
+        yield Path(name)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+
+
+def _may_export_files(trained: Trained) -> bool:
+    adapter = adapter_for(trained.saved.spec)
+    return overrides(adapter, "export") if adapter else trained.saved.spec.recipe is not None
+
+
 def _write_model(trained: Trained, file: Path, format: str) -> dict[str, Any]:
     """With the recipe's files beside it. Returns what the description has to say of an ONNX graph."""
     signature, weights = {}, trained.saved.weights
-    adapter = adapter_for(trained.saved.spec)
-    may_export_files = overrides(adapter, "export") if adapter else trained.saved.spec.recipe is not None
-    if format == "onnx" or may_export_files:
+    if format == "onnx" or _may_export_files(trained):
         with trained.rebuilt() as built:
             weights = built.weights
             if format == "onnx":
@@ -133,16 +167,16 @@ def _steps(preprocessing: Preprocessing) -> dict[str, Any]:
     }
 
 
-def _check_free(folder: Path, description: Path, hashes: Mapping[str, str]) -> None:
-    """The user named only the model's file. Any other is replaced only if this export wrote it, and it is unedited."""
-    earlier = _earlier_files(folder / description)
-    taken = [description.name] if earlier is None else []
+def _check_free(folder: Path, hashes: Mapping[str, str], description: Path | None = None) -> None:
+    """A file that the user did not name is replaced only if it is the same, or as `description` says it was written."""
+    earlier = _earlier_files(folder / description) if description else {}
+    taken = [str(description)] if earlier is None else []
     for name, digest in hashes.items():
         path = folder / name
         if path.is_file():
             free = _sha256(path) in (digest, (earlier or {}).get(name))
         else:
-            free = not path.exists() and not any(parent.is_file() for parent in path.parents)
+            free = not path.exists() and not path.is_symlink() and not any(parent.is_file() for parent in path.parents)
         taken += [] if free else [name]
     if taken:
         raise ConflictError(

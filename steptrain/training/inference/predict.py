@@ -1,45 +1,52 @@
-"""Labelling new inputs with a trained classifier, a batch at a time."""
+"""Predicting on new inputs: through the recipe's `predict`, or as a classifier, a batch at a time."""
 
+import inspect
 import itertools
+import json
+import reprlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from steptrain.data.inputs import Named, read_inputs
-from steptrain.data.packed import Label
 from steptrain.errors import DataError, InputError
 from steptrain.training import seeds
-from steptrain.training.inference.trained import Trained, own_traceback
+from steptrain.training.inference.trained import Rebuilt, Trained, own_traceback
+from steptrain.training.recipes.later import is_used_by_other_methods
 from steptrain.training.recipes.outputs import logits_of
 from steptrain.training.samples.preprocessing import Preprocessing
 
 _MAX_BATCH = 64
-_REMEDY = "In Python, steptrain.Client().get(ID).load_model() gives the model, to call on inputs of your own"
+_REMEDY = (
+    "Give the recipe a predict(self, model, paths) method. Or, in Python, steptrain.Client().get(ID).load_model() "
+    "gives the model, to call on inputs of your own"
+)
 
 
-class Prediction(NamedTuple):
-    input: str
-    label: Label
-    confidence: float
+Prediction = dict[str, Any]
 
 
 def predict(trained: Trained, paths: Sequence[Path]) -> Iterator[Prediction]:
-    """Inputs that cannot be read are reported together, by an InputError after the others."""
-    spec, preprocessing = trained.saved.spec, trained.saved.preprocessing
+    """What the recipe's `predict` yields, or else the `input`, `label` and `confidence` of each input."""
+    preprocessing, absolute = trained.saved.preprocessing, [path.absolute() for path in paths]
+    with trained.rebuilt() as built:
+        if _has_hook(built, preprocessing):
+            yield from _by_recipe(built, absolute)
+            return
     if preprocessing is None:
         raise InputError(f"this run's recipe builds its own data, so only it knows how to read a file. {_REMEDY}")
-    with trained.rebuilt() as built:
-        if built.has_own_inputs:
-            warnings.warn(
-                "The recipe has its own build_datasets or collate, and only the spec's preprocessing is applied "
-                f"here. {_REMEDY}.",
-                stacklevel=1,
-            )
+    if built.has_own_inputs:
+        warnings.warn(
+            "The recipe has its own build_datasets or collate, and only the spec's preprocessing is applied "
+            f"here. {_REMEDY}.",
+            stacklevel=1,
+        )
+    spec = trained.saved.spec
     inputs = read_inputs(paths, preprocessing.form, spec.data.encoding)
     size = min(_MAX_BATCH, spec.micro_batch_size or spec.batch_size)
     try:
@@ -47,6 +54,43 @@ def predict(trained: Trained, paths: Sequence[Path]) -> Iterator[Prediction]:
             yield from _label(built.model, preprocessing, batch)
     except DataError as error:
         raise InputError(error.message, field="input") from None
+
+
+def _has_hook(built: Rebuilt, preprocessing: Preprocessing | None) -> bool:
+    """A recipe on the spec's data may have a `predict(model, inputs)` that is only a helper of its own."""
+    kind = type(built.recipe)
+    if not built.hooks.defines("predict"):
+        return False
+    is_helper = is_used_by_other_methods(kind, "predict") and "paths" not in inspect.signature(kind.predict).parameters
+    return preprocessing is None or not is_helper
+
+
+def _by_recipe(built: Rebuilt, paths: list[Path]) -> Iterator[Prediction]:
+    with own_traceback("the recipe's predict failed"), seeds.fixed(), torch.no_grad():
+        rows = built.hooks.call("predict", built.model, paths)
+        if not isinstance(rows, Iterable) or isinstance(rows, Mapping | str):
+            raise InputError(
+                f"the recipe's predict must yield a dict for each prediction, not return {reprlib.repr(rows)}"
+            )
+        for number, row in enumerate(rows, 1):
+            yield _json_ready(row, number)
+
+
+def _json_ready(row: object, number: int) -> Prediction:
+    """A copy, since a recipe may fill one dict again and again."""
+    problem = f"the recipe's predict must yield JSON-ready dicts, and prediction {number}"
+    if not isinstance(row, Mapping):
+        raise InputError(f"{problem} is a {type(row).__name__}")
+    copied: Prediction = {}
+    for key, value in row.items():
+        try:
+            copied |= json.loads(json.dumps({key: value}, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{problem} has {reprlib.repr(value)} under {key!r} ({error}). Use .tolist() for a tensor or a NumPy "
+                "value, str() for a path, and None for NaN"
+            ) from None
+    return copied
 
 
 def _label(model: nn.Module, preprocessing: Preprocessing, batch: list[Named]) -> Iterator[Prediction]:
@@ -63,4 +107,4 @@ def _label(model: nn.Module, preprocessing: Preprocessing, batch: list[Named]) -
     for (name, _), index, confidence in zip(batch, indices.tolist(), confidences.tolist(), strict=True):
         if not 0 <= confidence <= 1:
             raise InputError(f"{name}: the model's scores for it are not finite", field="input")
-        yield Prediction(name, classes[index], round(confidence, 6))
+        yield {"input": name, "label": classes[index], "confidence": round(confidence, 6)}

@@ -36,7 +36,7 @@ class Rebuilt:
         hooks, loose = Hooks(recipe), assembly.reach_loose_state(recipe, context, model, self._splits or {})
         if hooks.defines("scored_model") or overrides(recipe, "load_state_dict"):
             saved.build_optimizer(recipe, model, loose)
-        tables = guards.tables(recipe)
+        self.hooks, tables = hooks, guards.tables(recipe)
         saved.load_into(recipe, model, loose)
         for warning in guards.changed_tables(saved.tables, tables):
             warnings.warn(warning, stacklevel=1)

@@ -13,10 +13,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from steptrain.cli.results import Predictions
-from steptrain.client.results import fetch_trained
 from steptrain.data.builtin.loading import load_builtin
 from steptrain.errors import InputError
-from steptrain.training.inference.predict import predict
 from tests.support.photos import noise, save
 
 WITHOUT_STEPTRAIN = """
@@ -28,7 +26,7 @@ onnxruntime.disable_telemetry_events()
 
 
 def predictions(run, *paths):
-    return list(predict(fetch_trained(run._connection, run.id, "latest")[1], paths))
+    return [tuple(row.values()) for row in run.predict(paths)]
 
 
 def by_the_documented_script(model, files):
@@ -105,9 +103,9 @@ def test_users_text_stays_text_in_a_spreadsheet_and_inert_in_a_terminal(tmp_path
     with (tmp_path / "spool").open("w+", encoding="ascii") as spool:
         spooled = Predictions(spool)
         for text in (*risky, *harmless):
-            spooled.add((str(text), text, 0.5))
+            spooled.add({"input": str(text), "label": text, "confidence": 0.5})
         spooled.write_csv(tmp_path / "labels.csv")
-        table, as_json = "".join(spooled.as_table()), json.loads("".join(spooled.as_json()))
+        table, as_json = "".join(spooled.as_text()), json.loads("".join(spooled.as_json()))
     with (tmp_path / "labels.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["label"] for row in rows] == [f"'{text}" for text in risky] + [*map(str, harmless)]
