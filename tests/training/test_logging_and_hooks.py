@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from steptrain.runs import checkpoints
-from steptrain.training.recipes import logbook
+from steptrain.training.recipes import imports, logbook
 from tests.support.project_rig import CUT, ProjectRig, exact, failure, finished, on_two_workers
 from tests.support.rig import HookedStore, Killed
 
@@ -151,3 +151,8 @@ def test_past_the_limits_the_run_goes_on_with_a_warning(folder, monkeypatch):
 def test_another_librarys_name_for_a_hook_gets_a_warning(folder):
     rig = finished(folder, "class Mine(Base):\n    def on_train_epoch_end(self):\n        pass", {"epochs": 1})
     assert "Did you mean on_epoch_end?" in rig.warnings()[0]
+
+
+def test_logging_leaves_the_process_fit_for_the_next_step(folder):
+    finished(folder, LOGGING, {"epochs": 1})
+    assert imports.forget()

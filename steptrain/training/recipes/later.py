@@ -1,14 +1,17 @@
 """Members that Recipe gained after the first release, and that give way to a recipe's own of the same name."""
 
 import dis
-import functools
 import inspect
 from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 Member = TypeVar("Member")
+
+# Weak, since a process that still holds a class of the user's cannot be used for the next step.
+_assigned_by_class = WeakKeyDictionary[type, set[str]]()
 
 
 def later(member: Member) -> Member:
@@ -45,10 +48,12 @@ def _loads_self(instruction: dis.Instruction) -> bool:
     return bool((loaded[-1:] if isinstance(loaded, tuple) else (loaded,)) == ("self",))
 
 
-@functools.lru_cache(maxsize=8)
 def _assigned(kind: type) -> set[str]:
-    pairs = (pair for code in _methods(kind) for pair in pairwise(dis.get_instructions(code)))
-    return {second.argval for first, second in pairs if _loads_self(first) and second.opname == "STORE_ATTR"}
+    if kind not in _assigned_by_class:
+        pairs = (pair for code in _methods(kind) for pair in pairwise(dis.get_instructions(code)))
+        stores = (second for first, second in pairs if _loads_self(first) and second.opname == "STORE_ATTR")
+        _assigned_by_class[kind] = {store.argval for store in stores}
+    return _assigned_by_class[kind]
 
 
 def _methods(kind: type) -> Iterator[CodeType]:
