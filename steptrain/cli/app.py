@@ -16,7 +16,7 @@ from steptrain.errors import InputError, SteptrainError
 _COMMANDS: dict[str, list[Callable[..., object]]] = {
     "Train": [training.run, training.verify, training.wait, training.resume, training.extend, training.fork],
     "Inspect": [runs.list_runs, runs.show, runs.logs, runs.checkpoints],
-    "Use": [results.export, results.predict, results.track],
+    "Use": [results.export, results.predict, results.eval_run, results.track],
     "Control": [runs.pause, runs.cancel, runs.delete, runs.gc],
     "Hosts": [hosts.serve, hosts.stop, hosts.login, hosts.doctor],
 }
@@ -51,7 +51,7 @@ def _build_app() -> typer.Typer:
     app.callback()(_root)
     for panel, commands in _COMMANDS.items():
         for command in commands:
-            app.command(command.__name__.removesuffix("_runs"), rich_help_panel=panel)(command)
+            app.command(command.__name__.partition("_")[0], rich_help_panel=panel)(command)
     app.add_typer(data.commands, name="data", rich_help_panel="Inspect")
     return app
 

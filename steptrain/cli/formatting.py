@@ -10,12 +10,13 @@ from steptrain.client import Run, display
 from steptrain.client.connection import Json
 from steptrain.client.display import Row, duration, facts, number, one_line, printable, status, table
 from steptrain.data.names import plural
-from steptrain.spec.materials import is_reference
+from steptrain.spec.materials import ModelSpec, is_reference
 
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}
 _NAME_CELLS = 32
 _SUMMARY_TRIALS = 20
 _DETAILS_TRIALS = 100
+_MAX_CLASS_ROWS = 50
 
 
 def title(run: Run) -> str:
@@ -78,7 +79,9 @@ def details(run: Run) -> list[Text]:
     if run.parent:
         rows.append(("forked from", f"{run.parent['id']} at {run.parent['checkpoint']}"))
     rows += (("warning", Text(one_line(warning), "yellow")) for warning in run.warnings)
-    spec = [(key, _flow(value)) for key, value in run.spec.items() if _flow(value) and key != "version"]
+    spec = [
+        (key, _flow(value)) for key, value in _spec_in_effect(run.spec).items() if _flow(value) and key != "version"
+    ]
     lines = [summary(run)[0], *facts([*_results(run), *rows]), Text(), *trials(run, _DETAILS_TRIALS)]
     lines += [Text("Spec", "bold"), *facts(spec)]
     if run.error and run.error.get("traceback"):
@@ -92,6 +95,21 @@ def verdict(verified: Json) -> Text:
         return Text.assemble(("Not exact", "bold red"), f": batch {verified['batch']} is the first to differ. {cause}")
     cuts = f"with {plural(len(verified['cuts']), 'cut')}, each to a new process"
     return Text.assemble(("Exact", "green"), f": {verified['batches']:,} batches gave the same bits uncut and {cuts}.")
+
+
+def evaluation(scored: Json) -> list[Text]:
+    heading = f"Checkpoint {scored['checkpoint']} of run {scored['run']}, on {scored['samples']:,} {scored['split']}"
+    rows: list[Row] = [
+        _metric(split, name, value) for split, means in scored["metrics"].items() for name, value in means.items()
+    ]
+    lines = [Text(one_line(f"{heading} samples:")), *facts(rows)]
+    if 0 < len(per_class := scored["per_class"] or []) <= _MAX_CLASS_ROWS:
+        rows = [
+            (one_line(each["label"]), _percent(each["precision"]), _percent(each["recall"]), f"{each['samples']:,}")
+            for each in per_class
+        ]
+        lines += [Text(), *table(("CLASS", "PRECISION", "RECALL", "SAMPLES"), rows)]
+    return lines
 
 
 def run_table(runs: list[Run]) -> list[Text]:
@@ -136,7 +154,7 @@ def _results(run: Run) -> list[Row]:
         return _exactness(run)
     epochs = str(result["total_epochs"]) + (" (stopped early)" if result["stopped_early"] else "")
     rows: list[Row] = [
-        (one_line(f"{split} {name}"), Text(_percent(value), "bold") if name == "accuracy" else number(value))
+        _metric(split, name, value)
         for split, means in result["metrics"].items()
         for name, value in means.items()
         if name != "loss" or "accuracy" not in means
@@ -149,6 +167,17 @@ def _results(run: Run) -> list[Row]:
     if best := result["best"]:
         rows.append(("best", f"{best['metric']} {number(best['value'])} at epoch {best['epoch']}"))
     return [*rows, ("weights", f"sha256 {result['weights_sha256'][:16]}"), *_exactness(run)]
+
+
+def _metric(split: str, name: str, value: float | None) -> Row:
+    return one_line(f"{split} {name}"), Text(_percent(value), "bold") if name == "accuracy" else number(value)
+
+
+def _spec_in_effect(spec: Json) -> Json:
+    """A stored spec has the default model's name even where a recipe builds its own."""
+    if spec.get("recipe") and (spec["model"]["name"], spec["model"]["args"]) == (ModelSpec().name, {}):
+        return spec | {"model": spec["model"] | {"name": None}}
+    return spec
 
 
 def _exactness(run: Run) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The commands that use a run's result: export, predict and track."""
+"""The commands that use a run's result: export, predict, eval and track."""
 
 import contextlib
 import csv
@@ -16,6 +16,7 @@ from typing import IO, Annotated
 import typer
 from rich.cells import cell_len, set_cell_size
 
+from steptrain.cli import formatting
 from steptrain.cli.options import AsJson, Host, Key, RunId
 from steptrain.cli.output import output
 from steptrain.client import Client, results
@@ -88,6 +89,32 @@ def predict(
             output.note(f"Wrote {plural(predictions.count, 'prediction')} to {file}.")
         if as_json or file is None:
             output.long_result(predictions.as_json() if as_json else predictions.as_text())
+
+
+def eval_run(
+    id: RunId,
+    checkpoint: Checkpoint = "latest",
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Labelled data to score. Default: the run's own.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="files.NAME=PATH", help="Replace one of a recipe's files. Repeatable."),
+    ] = None,
+    host: Host = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's checkpoint on this machine, without making a run."""
+    files = {}
+    for assignment in assignments or []:
+        name, _, path = assignment.partition("=")
+        if not name.startswith("files."):
+            raise InputError(f"--set: eval can change only files.NAME=PATH, not {name}. For data, use --data PATH")
+        files[name.removeprefix("files.")] = path
+    with _prints_on_stderr():
+        scored = results.evaluate(connect(host, key), check_run_id(id), checkpoint, data, files)
+    output.result(scored, *formatting.evaluation(scored))
 
 
 def _check_csv_target(file: Path, inputs: list[Path]) -> None:

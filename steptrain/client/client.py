@@ -242,6 +242,15 @@ class Run:
         given = [paths] if isinstance(paths, str | os.PathLike) else paths
         return list(results.predict(self._connection, self.id, [Path(path).expanduser() for path in given], checkpoint))
 
+    def evaluate(
+        self, data: GivenPath | None = None, *, files: Mapping[str, GivenPath] | None = None, checkpoint: str = "latest"
+    ) -> Json:
+        """Score a checkpoint on this machine, without making a run.
+
+        `data` is new labelled data, and `files` replaces some of a recipe's files. By default it is the run's own.
+        """
+        return results.evaluate(self._connection, self.id, checkpoint, data, files or {})
+
     def track(self) -> Json:
         """Have the host send this run's missing data to MLflow. Returns `mlflow_run_id` and `experiment_id`."""
         call = ApiCall("POST", f"runs/{self.id}/track", ("mlflow_run_id",), {}, None, Need.TRAINING, _CONTROL_SECONDS)

@@ -1,10 +1,10 @@
-"""Downloads and exports a run's model or metrics. Torch is imported only after the download."""
+"""Downloads, exports, scores and predicts with a run's model. Torch is imported only after the download."""
 
 import contextlib
 import os
 import re
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from tenacity import RetryError, Retrying, retry_if_exception_type, stop_after_a
 
 from steptrain.client.connection import ApiCall, Connection, Json, Transfer
 from steptrain.client.display import TaskLine
+from steptrain.client.upload.paths import absolute, existing
 from steptrain.errors import DamagedError, InputError, NotFoundError, UnavailableError
 from steptrain.runs.checkpoints import Digest
 from steptrain.spec.validation import field_error
@@ -82,6 +83,34 @@ def predict(connection: Connection, run_id: str, paths: Sequence[Path], checkpoi
     from steptrain.training.inference.predict import predict
 
     yield from predict(trained, paths)
+
+
+def evaluate(
+    connection: Connection,
+    run_id: str,
+    checkpoint: str,
+    data: str | os.PathLike[str] | None,
+    files: Mapping[str, str | os.PathLike[str]],
+) -> Json:
+    """Score a checkpoint on this machine. New data is read where it is, and nothing is sent to the host."""
+
+    def found(field: str, path: str | os.PathLike[str]) -> Path:
+        if not os.fspath(path):
+            raise field_error(field, "give a path")
+        return existing(field, absolute(os.fspath(path), Path.cwd()))
+
+    new_data = None if data is None else found("data", data)
+    new_files = {name: found(f"files.{name}", path) for name, path in files.items()}
+    origin, trained = _fetch_with_origin(connection, run_id, checkpoint)
+    from steptrain.training.inference.evaluate import evaluate
+
+    with TaskLine() as line:
+        return origin | evaluate(
+            trained,
+            new_data,
+            new_files,
+            lambda split, done, total: line.show(f"Scoring {split}: {done:,}", done, total),
+        )
 
 
 def _fetch_with_origin(connection: Connection, run_id: str, checkpoint: str) -> tuple[Json, "Trained"]:

@@ -17,6 +17,8 @@ _DEFAULTS = {
     # What Python or C has in a buffer is lost in a crash.
     "PYTHONUNBUFFERED": "1",
 }
+# At INFO these log requests, whose addresses may be signed, or where credentials were found.
+_HTTP_LOGGERS = ("aiobotocore", "aiohttp", "boto3", "botocore", "httpcore", "httpcore2", "httpx", "httpx2", "requests")
 
 
 def environment(inherited: Mapping[str, str], arithmetic: str = "native") -> dict[str, str]:
@@ -39,3 +41,5 @@ def enable_info_logging() -> None:
     logging.root.setLevel(logging.INFO)
     for name in ("azure", "filelock", "msal", "urllib3"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    for name in _HTTP_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)

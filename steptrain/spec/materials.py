@@ -10,8 +10,11 @@ from steptrain.spec.validation import SchemaError, Section, Strict, parse, probl
 
 BUILTIN_DATA = ("mnist", "mnist-sample", "fashion-mnist", "cifar10")
 MAX_IMAGE_SIDE = 2048
+PRETRAINED = "pretrained"
 
 _NOTEBOOK_HINT = "A class in a notebook cell cannot be uploaded: put it in a file, with %%writefile"
+# No colon or further slash, with which timm would read a folder or ask Hugging Face.
+_TIMM = re.compile(r"timm/(\w+(?:\.[\w-]+)?)", re.ASCII)
 _ENTRY = re.compile(r"(.+\.py):([^\W\d]\w*(?:\.[^\W\d]\w*)*)", re.IGNORECASE)
 
 
@@ -84,14 +87,24 @@ class ModelSpec(Section):
     weights: Location | None = None
     freeze: Annotated[list[Text], Field(max_length=1000), BeforeValidator(as_list)] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _timm_brings_weights(cls, value: object) -> object:
+        given = {"name": value} if isinstance(value, str) else value
+        if isinstance(given, dict) and _TIMM.fullmatch(str(given.get("name"))):
+            return {"weights": PRETRAINED} | given
+        return value
+
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name in NATURAL_SIDES or split_entry(name):
+        if name in NATURAL_SIDES or _TIMM.fullmatch(name) or split_entry(name):
             return name
         if ":" in name or name.lower().endswith(".py"):
             raise ValueError(f"name your own model as FILE.py:CLASS, such as net.py:Net. {_NOTEBOOK_HINT}")
-        choices = f"Choose from {', '.join(NETWORK_ARGS)}, torchvision's names such as resnet18, or net.py:Net."
+        choices = (
+            f"Choose from {', '.join(NETWORK_ARGS)}, torchvision's names such as resnet18, timm/NAME, or net.py:Net."
+        )
         raise ValueError(f'"{name[:60]}" is unknown. {suggestion(name, list(NATURAL_SIDES), choices)}')
 
     @model_validator(mode="after")
@@ -100,6 +113,9 @@ class ModelSpec(Section):
             self.network_args()
         except SchemaError as error:
             raise problem(f"args.{error.field}" if error.field else "args", error.reason) from None
+        for key in self.args if self.timm_name else ():
+            if key.startswith("pretrained") or key.endswith(("_path", "_dir")):
+                raise problem(f"args.{key}", "a step downloads nothing and opens no path. Use model.weights")
         return self
 
     def network_args(self) -> dict[str, Any]:
@@ -108,8 +124,17 @@ class ModelSpec(Section):
         return parse(NETWORK_ARGS[self.name], self.args, "args").model_dump(exclude_none=True)
 
     @property
+    def timm_name(self) -> str | None:
+        """As timm knows it: `resnet18.a1_in1k` for `timm/resnet18.a1_in1k`."""
+        return match[1] if (match := _TIMM.fullmatch(self.name)) else None
+
+    @property
+    def takes_colour(self) -> bool:
+        return self.name in TORCHVISION or self.timm_name is not None
+
+    @property
     def natural_size(self) -> tuple[int, int] | None:
-        side = NATURAL_SIDES.get(self.name)
+        side = 224 if self.timm_name else NATURAL_SIDES.get(self.name)
         return (side, side) if side else None
 
 

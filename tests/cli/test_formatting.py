@@ -5,6 +5,7 @@ import pytest
 from steptrain.cli import formatting
 from steptrain.client import Run
 from steptrain.runs import exactness
+from steptrain.spec import parse_spec
 from tests.support.rig import Rig
 
 
@@ -24,3 +25,16 @@ def test_the_verdict_is_printed(folder, step, cause, shown):
     run = Run(None, rig.view().model_dump(mode="json"))
     for lines in (formatting.summary(run), formatting.details(run)):
         assert [" ".join(line.plain.split()) for line in lines if "exactness" in line.plain] == [f"exactness {shown}"]
+
+
+def test_a_recipes_run_is_not_shown_with_the_default_model(folder):
+    view = Rig(folder).view().model_dump(mode="json")
+
+    def model_rows(spec):
+        run = Run(None, view | {"spec": parse_spec(spec).model_dump(mode="json")})
+        return [" ".join(words) for line in formatting.details(run) if (words := line.plain.split())[:1] == ["model"]]
+
+    assert model_rows({}) == ["model {name: cnn}"]
+    assert model_rows({"recipe": "a.py:A"}) == []
+    assert model_rows({"recipe": "a.py:A", "model": {"weights": "w"}}) == ["model {weights: w}"]
+    assert model_rows({"recipe": "a.py:A", "model": "mlp"}) == ["model {name: mlp}"]

@@ -10,10 +10,9 @@ from typing import Any
 
 from steptrain.client.connection import Json
 from steptrain.spec import merge
-from steptrain.spec.materials import BUILTIN_DATA, is_reference, split_entry
+from steptrain.spec.materials import BUILTIN_DATA, PRETRAINED, is_reference, split_entry
 from steptrain.spec.validation import field_error
 
-PRETRAINED = "pretrained"
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?:@[\w./-]+)?", re.ASCII)

@@ -9,10 +9,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from steptrain.client.upload.paths import PICKLE_SUFFIXES, PRETRAINED, absolute, existing, hub_id, reading, shown
+from steptrain.client.upload.paths import PICKLE_SUFFIXES, absolute, existing, hub_id, reading, shown
 from steptrain.errors import UnavailableError
 from steptrain.spec import Spec
-from steptrain.spec.materials import TORCHVISION
+from steptrain.spec.materials import PRETRAINED, TORCHVISION
 from steptrain.spec.validation import field_error
 from steptrain.uploads.bundles import PREPROCESSING_FILE, WEIGHTS_FILE, Content, WeightsPreprocessing
 
@@ -26,7 +26,7 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
 def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing | None) -> dict[str, Content]:
     """Return the files to upload: the weights, and their preprocessing if it is known."""
-    text = spec.model.weights or ""
+    text = _named(spec)
     content: Content
     if text == PRETRAINED:
         from steptrain.training.inference import pretrained
@@ -45,9 +45,9 @@ def weights_files(spec: Spec, folder: Path, preprocessing: WeightsPreprocessing 
 
 def preprocessing_of(spec: Spec, folder: Path) -> WeightsPreprocessing | None:
     """Read the preprocessing that local weights expect, without fetching the weights themselves."""
-    if (text := spec.local_paths().get(FIELD)) is None:
+    if FIELD not in spec.local_paths():
         return None
-    if text == PRETRAINED:
+    if (text := _named(spec)) == PRETRAINED:
         name = _torchvision_name(spec)
         from steptrain.training.inference import pretrained
 
@@ -61,10 +61,22 @@ def preprocessing_of(spec: Spec, folder: Path) -> WeightsPreprocessing | None:
     return _read_preprocessing(next(filter(Path.is_file, map(file.with_name, names)), None))
 
 
+def _named(spec: Spec) -> str:
+    """What `model.weights` says. The pretrained weights of timm's models are on Hugging Face."""
+    model = spec.model
+    if model.weights != PRETRAINED or model.timm_name is None:
+        return model.weights or ""
+    if "." in model.timm_name:
+        return f"hf:{model.name}"
+    from steptrain.training.inference import pretrained
+
+    return f"hf:{pretrained.timm_repository(model.timm_name)}"
+
+
 def _torchvision_name(spec: Spec) -> str:
     if spec.model.name not in TORCHVISION:
         raise _weights_error(
-            f"only torchvision's architectures, such as resnet18, have {PRETRAINED} weights. "
+            f"only torchvision's architectures, such as resnet18, and timm/NAME have {PRETRAINED} weights. "
             "Give a .safetensors file or a model on Hugging Face"
         )
     return spec.model.name

@@ -142,7 +142,7 @@ def _unshared(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def _describe(trained: Trained) -> dict[str, Any]:
     spec, preprocessing = trained.saved.spec, trained.saved.preprocessing
-    unnamed = spec.recipe is not None and spec.model == ModelSpec()
+    unnamed = spec.recipe is not None and (spec.model.name, spec.model.args) == (ModelSpec().name, {})
     return {
         "model": None if unnamed else {"name": spec.model.name, "args": spec.model.args},
         "recipe": spec.recipe and {"name": spec.recipe.name, "args": spec.recipe.args},

@@ -1,4 +1,4 @@
-"""torchvision's own weights for its architectures. The client fetches them, and uploads them as safetensors."""
+"""The weights that come with an architecture. The client fetches them, and uploads them as safetensors."""
 
 import contextlib
 import re
@@ -9,11 +9,21 @@ import torch
 import torchvision.models
 
 from steptrain.errors import UnavailableError
+from steptrain.spec.validation import field_error
+from steptrain.training.recipes.networks import timm_with
 from steptrain.uploads.bundles import WeightsPreprocessing
 
 # These were trained on inputs from -1 to 1. torchvision converts to that inside the network, but only in a
 # network that it has loaded the weights into itself.
 _CENTRED_INPUTS = ("googlenet", "inception_v3")
+
+
+def timm_repository(architecture: str) -> str:
+    """The model on Hugging Face that holds timm's default weights for it."""
+    config = timm_with(architecture).get_pretrained_cfg(architecture)
+    if not (config and config.hf_hub_id):
+        raise field_error("model.weights", f"timm has none for {architecture}. Give a file, or null for random ones")
+    return str(config.hf_hub_id)
 
 
 def preprocessing(name: str) -> WeightsPreprocessing:

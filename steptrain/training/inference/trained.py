@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from steptrain.errors import SteptrainError
+from steptrain.spec import Spec
 from steptrain.training import conditions, failures, seeds
 from steptrain.training.adapters import adapter_for
 from steptrain.training.recipes import assembly, guards, project
@@ -59,7 +60,7 @@ class Trained:
         self.saved = SavedModel.decode(model_state)
         data_dir = Path(os.environ.get("STEPTRAIN_DATA_DIR") or "data").expanduser().absolute()
         mirror = os.environ.get("STEPTRAIN_DATA_MIRROR") or None
-        self._sources = Sources(fetch, data_dir, mirror)
+        self.sources = Sources(fetch, data_dir, mirror)
 
     def load_model(self) -> nn.Module:
         with self.rebuilt() as built:
@@ -67,13 +68,19 @@ class Trained:
 
     @contextlib.contextmanager
     def rebuilt(self) -> Iterator[Rebuilt]:
-        """Inside, the working folder and the modules are those of the run's own code."""
-        context = RecipeContext(self.saved.spec, self._sources, self.saved.preprocessing, CPU, self.saved.conditions)
-        with _as_in_a_step(), project.visiting(context), contextlib.ExitStack() as cleanup:
+        with self.opened(self.saved.spec, self.sources) as (recipe, context):
             with own_traceback("the model could not be rebuilt"):
-                recipe = cleanup.enter_context(assembly.open_recipe(context, adapter_for(context.spec)))
                 built = Rebuilt(recipe, context, self.saved)
             yield built
+
+    @contextlib.contextmanager
+    def opened(self, spec: Spec, sources: Sources) -> Iterator[tuple[Recipe, RecipeContext]]:
+        """Inside, the working folder and the modules are those of the run's own code."""
+        context = RecipeContext(spec, sources, self.saved.preprocessing, CPU, self.saved.conditions)
+        with _as_in_a_step(), project.visiting(context), contextlib.ExitStack() as cleanup:
+            with own_traceback("the model could not be rebuilt"):
+                recipe = cleanup.enter_context(assembly.open_recipe(context, adapter_for(spec)))
+            yield recipe, context
 
 
 @contextlib.contextmanager

@@ -1,14 +1,16 @@
-"""Building the model that a spec names: built in, torchvision's, or the user's own."""
+"""Building the model that a spec names: built in, torchvision's, timm's, or the user's own."""
 
 import functools
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from steptrain.errors import InputError
-from steptrain.spec.materials import NETWORK_ARGS, TORCHVISION
+from steptrain.spec.materials import NETWORK_ARGS
+from steptrain.spec.validation import field_error, suggestion
 from steptrain.system.installation import app_root
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.training.recipes import project
@@ -39,15 +41,29 @@ def build(context: RecipeContext) -> nn.Module:
         with torch.device("meta"):
             _check_fits(network())
         return network()
-    assert spec.name in TORCHVISION
-    return _torchvision(spec.name, shape, {"num_classes": classes} | spec.args)
+    if shape[0] != 3:
+        raise InputError(f"model: {spec.name} takes grey or RGB images, and these have {shape[0]} channels")
+    args = {"num_classes": classes} | spec.args
+    if spec.timm_name is None:
+        return _checked(_torchvision(spec.name, shape, args), spec.name, shape)
+    if spec.weights is None:
+        context.warn(f"model: {spec.name} starts from random weights, since model.weights is null.")
+    return _checked(timm_with(spec.timm_name).create_model(spec.timm_name, **args), spec.name, shape)
 
 
-def _torchvision(name: str, shape: list[int], args: dict[str, object]) -> nn.Module:
+def timm_with(name: str) -> Any:
+    """The timm package, once it is known to be installed and to have this model."""
+    project.check_requirements(["timm"])
+    timm = importlib.import_module("timm")
+    if not timm.is_model(name):
+        hint = suggestion(name.partition(".")[0], timm.list_models(), "timm.list_models() gives its names.")
+        raise field_error("model.name", f"timm {timm.__version__} has no model {name}. {hint}")
+    return timm
+
+
+def _torchvision(name: str, shape: list[int], args: dict[str, Any]) -> nn.Module:
     import torchvision  # a second or two, which other models need not wait for
 
-    if shape[0] != 3:
-        raise InputError(f"model: {name} takes grey or RGB images, and these have {shape[0]} channels")
     if name in {"googlenet", "inception_v3"}:
         args = {"aux_logits": False, "init_weights": True} | args
     if name.startswith("vit_"):
@@ -55,6 +71,10 @@ def _torchvision(name: str, shape: list[int], args: dict[str, object]) -> nn.Mod
     if "weights" in args or "pretrained" in args:
         raise InputError("model.args: a step downloads nothing. Set model.weights: pretrained", field="model.args")
     model: nn.Module = torchvision.models.get_model(name, **args)
+    return model
+
+
+def _checked(model: nn.Module, name: str, shape: list[int]) -> nn.Module:
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, *shape))

@@ -6,8 +6,8 @@ Uploads and built-in data outlast a step, so the next one need not fetch them.
 import functools
 import json
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from steptrain.data.builtin.loading import builtin_form, load_builtin
 from steptrain.data.packed import PackedData
 from steptrain.errors import InputError
 from steptrain.spec import Spec
-from steptrain.spec.materials import TORCHVISION
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.system.scratch import new_scratch_folder
 from steptrain.training.samples.base import Samples, Subset, TensorSamples, hold_out
@@ -47,9 +46,15 @@ class Sources:
     data_dir: Path = Path("data")
     data_mirror: str | None = None
     on_progress: Callable[[], None] = lambda: None
+    local_files: tuple[Path, ...] = ()
+    """For `eval` in a client: the paths that the spec may name in place of uploads."""
+    replaced_splits: Mapping[str, Samples] = field(default_factory=dict)
+    """For `eval` too: what takes the place of the spec's data. With `train`, none of that is opened."""
 
     def path(self, reference: str, spec: Spec) -> Path:
         """Unpack an upload. What users' code wrote there under another spec, such as a cache, is removed."""
+        if Path(reference) in self.local_files:
+            return Path(reference)
         known = _unpacked.get(reference)
         if known is not None and (known.spec == spec or known.stamp == _stamp(known.folder)):
             known.spec = spec
@@ -115,7 +120,7 @@ class SpecData:
         if form.kind == "image":
             if data.is_builtin:  # users' own data has been resized by the packer
                 shape[1:] = data.size or pretrained.get("image_size") or shape[1:]
-            if shape[0] == 1 and (self.spec.model.name in TORCHVISION or len(pretrained.get("mean", [])) == 3):
+            if shape[0] == 1 and (self.spec.model.takes_colour or len(pretrained.get("mean", [])) == 3):
                 shape[0] = 3
         elif data.augment is not None:
             raise InputError("data.augment: flips and crops are for images, and this data is a table")
@@ -133,7 +138,9 @@ class SpecData:
         preprocessing, data = self.preprocessing, self.spec.data
         if preprocessing is None or data.source is None:
             raise InputError("data: the spec names none, so the recipe must have a build_datasets method")
-        splits = self._builtin_splits(data.source) if data.is_builtin else self._packed_splits()
+        splits = dict(self.sources.replaced_splits)
+        if "train" not in splits:
+            splits = (self._builtin_splits(data.source) if data.is_builtin else self._packed_splits()) | splits
         self.train_samples = splits["train"]
         return {
             name: Preprocessed(samples, preprocessing, data.augment if name == "train" else None)

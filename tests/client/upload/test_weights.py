@@ -9,11 +9,19 @@ import torch
 import torchvision
 from huggingface_hub import constants, try_to_load_from_cache
 
+from steptrain.client.source import SpecSource
 from steptrain.client.upload.paths import hub_id
 from steptrain.client.upload.prepare import pack_options
 from steptrain.client.upload.weights import preprocessing_of, weights_files
+from steptrain.client.verification import _IntoFolder
 from steptrain.errors import InputError, UnavailableError
 from steptrain.spec import parse_spec
+from steptrain.store import FolderStore
+from steptrain.training.inference.trained import Trained
+from steptrain.training.recipes.recipe import Recipe
+from steptrain.uploads.chunks import store_fetch
+from tests.support.photos import noise, save
+from tests.support.rig import Rig
 from tests.support.shelf import write_tree
 
 TIMM = "timm/resnet18.a1_in1k"
@@ -46,6 +54,36 @@ def test_a_model_from_hugging_face_brings_its_preprocessing(tmp_path):
         spec = parse_spec({"model": {"name": "resnet18", "weights": f"hf:{TIMM}"}, "data": {"image_size": size}})
         options = pack_options(spec, tmp_path, preprocessing_of(spec, tmp_path))
         assert (options.image_size, options.channels, options.crop_share) == (expected, 3, 0.95)
+
+
+@pytest.mark.slow
+def test_a_timm_model_trains_from_its_own_weights_with_their_preprocessing(tmp_path):
+    pytest.importorskip("timm")
+    if not all(isinstance(try_to_load_from_cache(TIMM, name), str) for name in ("config.json", "model.safetensors")):
+        pytest.skip(f"needs weights in the cache: hf download {TIMM} config.json model.safetensors")
+    for n in range(8):
+        save(noise(n, (40, 40)), tmp_path / f"photos/{'ab'[n % 2]}/{n}.png")
+    store, data = FolderStore(tmp_path / "store"), {"source": tmp_path / "photos", "image_size": 32, "test": 0.25}
+    source = SpecSource.of({"model": {"name": "timm/resnet18", "freeze": "backbone"}, "data": data, "epochs": 1})
+    rig = Rig(store, source.upload_through(_IntoFolder(store)), Recipe)
+    rig.finish()
+    trained = Trained(rig.newest().model, store_fetch(store))
+    model, given = trained.load_model(), safetensors.torch.load_file(try_to_load_from_cache(TIMM, "model.safetensors"))
+    assert (type(model).__module__, model.fc.out_features) == ("timm.models.resnet", 2)
+    assert torch.equal(model.conv1.weight, given["conv1.weight"])
+    preprocessing = trained.saved.preprocessing
+    assert (preprocessing.mean, preprocessing.form.crop_share) == ([0.485, 0.456, 0.406], 0.95)
+
+
+def test_timms_weights_are_a_default_and_nothing_else_makes_a_step_fetch_any():
+    assert parse_spec({"model": TIMM}).model.weights == "pretrained"
+    random = parse_spec({"model": {"name": TIMM, "weights": None}})
+    assert parse_spec(random.model_dump(mode="json")).model.weights is None
+    for args in ({"pretrained": True}, {"checkpoint_path": "a.pt"}):
+        with pytest.raises(InputError, match="downloads nothing"):
+            parse_spec({"model": {"name": TIMM, "args": args}})
+    with pytest.raises(InputError, match=r"model\.name"):
+        parse_spec({"model": "timm/local-dir:weights"})
 
 
 def test_a_model_that_is_not_cached_says_so_offline(tmp_path):
