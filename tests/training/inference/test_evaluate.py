@@ -113,3 +113,24 @@ def test_a_recipes_file_is_replaced_unless_that_renumbers_its_classes(folder, tm
     ]:
         with pytest.raises(InputError, match=message):
             evaluate(trained, data, {name: new})
+
+
+@pytest.mark.parametrize("test", ["splits['test']", "splits['train']"])
+def test_new_data_goes_through_a_recipes_build_datasets_or_is_refused(folder, tmp_path, test):
+    source = f"""
+        class Mine(steptrain.Recipe):
+            def build_datasets(self):
+                splits = super().build_datasets()
+                return dict(train=Subset(splits["train"], range(8)), test=Subset({test}, range(2)))
+    """
+    rig = ProjectRig(folder, source, {"data": "mnist-sample", "model": "mlp", "epochs": 1})
+    rig.finish()
+    trained = Trained(rig.newest().model, store_fetch(folder))
+    for n in range(2):
+        save(noise(n, (30, 40)), tmp_path / f"new/{7 + n}/{n}.png")
+    if test == "splits['train']":
+        with pytest.raises(InputError, match="does not test on the spec's data"):
+            evaluate(trained, tmp_path / "new", {})
+    else:
+        per_class = evaluate(trained, tmp_path / "new", {})["per_class"]
+        assert [each["samples"] for each in per_class] == [0] * 7 + [1, 1, 0]
