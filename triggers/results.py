@@ -1,4 +1,4 @@
-"""What a run has produced: metrics, curves, its evaluation and its checkpoints."""
+"""What a run has produced: metrics, curves, logged files, its evaluation and its checkpoints."""
 
 from typing import Annotated, Literal
 
@@ -17,7 +17,7 @@ from steptrain.spec.validation import Strict
 from steptrain.tracking import reporter
 from steptrain.tracking.curves import metrics_csv
 from steptrain.tracking.mirror import Link
-from steptrain.views import curves, runs
+from steptrain.views import curves, files, runs
 from triggers.reconcile import reconcile
 from triggers.web import BYTES, NO_CACHE, ApiRequest, attachment, in_own_thread, route
 
@@ -25,11 +25,16 @@ blueprint = df.Blueprint()
 
 
 _Points = Annotated[int, Field(ge=4, le=10_000)]
+_Cursor = Annotated[int, Field(ge=0, le=10**12, description="`cursor` from an earlier answer.")]
 
 
 class CurvesQuery(Strict):
-    cursor: Annotated[int, Field(ge=0, le=10**12, description="`cursor` from an earlier answer.")] = 0
+    cursor: _Cursor = 0
     points: _Points = 600
+
+
+class FilesQuery(Strict):
+    cursor: _Cursor = 0
 
 
 class TrialCurvesQuery(Strict):
@@ -52,8 +57,12 @@ class MetricRow(Record):
     validation: dict[str, float | None] | None
 
 
+class LoggedRow(MetricRow):
+    logged: dict[str, float | None] = Field(description="The means of the numbers that the recipe has logged.")
+
+
 class Metrics(Record):
-    metrics: list[MetricRow]
+    metrics: list[LoggedRow | MetricRow]
     warnings: list[str] = Field(default=[], description="Says so if rows are lost.")
 
 
@@ -97,6 +106,18 @@ def get_trial_curves(request: ApiRequest, record: RunRecord, query: TrialCurvesQ
     """Get the validation curves of a search's trials"""
     numbers = sorted({int(number) for number in query.trials.split(",")})
     return curves.trial_curves(request.store, record, numbers, query.points)
+
+
+@route(blueprint, "GET", "runs/{id}/files")
+def list_files(request: ApiRequest, record: RunRecord, query: FilesQuery) -> files.FileList:
+    """List the images and files that a run has logged, or the new ones"""
+    return files.listed(*_open(request, record), query.cursor)
+
+
+@route(blueprint, "GET", "runs/{id}/files/{hash}", gives=BYTES)
+def get_file(request: ApiRequest, record: RunRecord) -> func.HttpResponse:
+    """Download a logged image or file by its SHA-256"""
+    return attachment(files.content(*_open(request, record), request.path["hash"]))
 
 
 @route(blueprint, "GET", "runs/{id}/evaluation")

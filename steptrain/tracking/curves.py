@@ -16,7 +16,7 @@ from steptrain.store import Store
 
 _LOSS_NAMES = {"batch": "train/loss", "epoch": "train/epoch_loss"}
 _COLUMNS = ("kind", "epoch", "batch", "loss", "lr")
-# A metric's name has its split as a prefix, so it can start a cell only if a spreadsheet splits inside the quotes,
+# A metric's name always has a prefix, so it can start a cell only if a spreadsheet splits inside the quotes,
 # as one that expects semicolons does. Full-width signs start a formula too.
 _FORMULA_START = re.compile(r'[;,\t\r\n][\s"]*(?=[-=+@\uff0d\uff1d\uff0b\uff20])')
 
@@ -33,20 +33,30 @@ def with_result(rows: list[Row], result: Mapping[str, Any] | None, batch: int) -
     """Add a row for the final evaluation, if the run has a result. `batch` is the run's last batch."""
     if not result or not result["metrics"]:
         return rows
-    return [*rows, {"kind": "result", "epoch": result["total_epochs"], "batch": batch, **result["metrics"]}]
+    return [*rows, {"kind": "result", "epoch": result["total_epochs"], "batch": batch, "splits": result["metrics"]}]
 
 
 def scores(row: Row) -> dict[str, float | None]:
+    """A result's `validation_hard` gets the names that each validation has given it: `validation/hard/NAME`."""
+    splits = row.get("splits") or {"validation": row.get("validation") or {}}
     return {
-        f"{split}/{name}": value for split in ("validation", "test") for name, value in (row.get(split) or {}).items()
+        f"{re.sub('^validation_', 'validation/', split)}/{name}": value
+        for split, metrics in splits.items()
+        for name, value in metrics.items()
     }
+
+
+def _logged(row: Row, prefix: str) -> dict[str, float | None]:
+    return {f"{prefix}/{name}": value for name, value in row.get("logged", {}).items()}
 
 
 def points(rows: Iterable[Row]) -> Iterator[Point]:
     """Yield the points in order, at most one for a name and a batch. Values that were not finite are left out."""
     last_batches: dict[str, int] = {}
     for index, row in enumerate(rows):
-        values = {"train/lr": row.get("lr")} | scores(row)
+        # A batch row and an epoch row can share a batch, and their means are over different spans.
+        logged = _logged(row, "logged" if row["kind"] == "batch" else "epoch_logged")
+        values = {"train/lr": row.get("lr")} | scores(row) | logged
         if row["kind"] in _LOSS_NAMES:
             values[_LOSS_NAMES[row["kind"]]] = row["loss"]
         if row["kind"] == "epoch":
@@ -91,8 +101,9 @@ def _rows(run: RunFolder) -> list[Row]:
 
 
 def _encode(rows: list[Row], columns: tuple[str, ...]) -> bytes:
-    flat = [row | scores(row) for row in rows]
-    names = [*columns, *dict.fromkeys(name for row in rows for name in scores(row))]
+    named = [scores(row) | _logged(row, "logged") for row in rows]
+    flat = [row | values for row, values in zip(rows, named, strict=True)]
+    names = [*columns, *dict.fromkeys(name for values in named for name in values)]
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_FORMULA_START.sub(r"\g<0>'", name) for name in names)

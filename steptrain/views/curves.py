@@ -47,13 +47,13 @@ def of_rows(rows: list[Row], points: int) -> dict[str, Curve]:
     curves: defaultdict[str, Curve] = defaultdict(list)
     for row in rows:
         batch, kind = row["batch"], row["kind"]
-        if row["loss"] is not None and kind != "validation":
-            curves["loss" if kind == "batch" else "epoch_loss"].append((batch, row["loss"]))
-        if row["lr"] is not None and not (curves["lr"] and curves["lr"][-1][0] == batch):
-            curves["lr"].append((batch, row["lr"]))
-        for name, value in (row["validation"] or {}).items():
-            if value is not None:
-                curves[f"validation.{name}"].append((batch, value))
+        span = "" if kind == "batch" else "epoch_"
+        values = {f"{span}loss": None if kind == "validation" else row["loss"], "lr": row["lr"]}
+        values |= {f"validation.{name}": value for name, value in (row["validation"] or {}).items()}
+        values |= {f"{span}logged.{name}": value for name, value in row.get("logged", {}).items()}
+        for name, value in values.items():
+            if value is not None and not (curves[name] and curves[name][-1][0] == batch):
+                curves[name].append((batch, value))
     return {name: thinned(curve, points) for name, curve in curves.items()}
 
 

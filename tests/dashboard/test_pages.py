@@ -14,9 +14,12 @@ import pytest
 from playwright.sync_api import expect
 
 import steptrain
+from steptrain.store import FolderStore
+from tests.support import project_rig
 from tests.support.browser import Tab
 from tests.support.desk import until
 from tests.support.server import SMALL, Server
+from tests.views import logging_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -307,6 +310,35 @@ def test_names_labels_and_logs_full_of_html_stay_text_and_fit_a_phone(tab, serve
         assert MARKUP in page.locator(place).first.text_content(), fragment
         assert page.locator(".injected, img[src=x], main script").count() == 0, fragment
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, fragment
+
+
+def test_a_recipes_run_shows_what_it_logged_and_claims_no_model(tab, server):
+    rig = project_rig.finished(FolderStore(server.home.store), logging_recipe.LOGGING, logging_recipe.LENGTH)
+    name, page = logging_recipe.MARKUP, tab.open(f"#/runs/{rig.record.id}")
+    for title, end in {
+        "Logged loss": "training is 24.5 at batch 50; epoch mean is 50.5 at batch 52",
+        f"Logged {name}": "epoch mean is 7 at batch 50",
+    }.items():
+        expect(region(page, title).get_by_role("img")).to_have_accessible_name(f"{title}: {end}")
+    expect(region(page, "Validation hard/loss")).to_be_visible()
+    expect(page.locator(".figures")).to_contain_text("Test loss")
+
+    page.get_by_role("link", name="Files").click()
+    expect(page.get_by_alt_text(f"{name} at batch 50")).to_have_js_property("naturalWidth", 14)
+    page.get_by_label(f"Batch of {name}").press("ArrowLeft")
+    expect(page.get_by_alt_text(f"{name} at batch 45")).to_have_js_property("naturalWidth", 13)
+    assert sum("/files/" in path for path in tab.paths()) == 2
+    assert downloaded(page, region(page, "Files"), "Download") == logging_recipe.PAGE
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.locator("img[src=x]").count() == 0 and page.evaluate("document.documentElement.scrollWidth") <= 375
+
+    page.get_by_role("link", name="Spec").click()
+    expect(region(page, "Spec")).to_contain_text("train.py:Mine")
+    expect(region(page, "Spec")).not_to_contain_text("cnn")
+    tab.open(f"#/compare?runs={rig.record.id}")
+    expect(page.get_by_role("heading", name="Logged")).to_have_text(
+        ["Logged loss", f"Logged {name} by epoch", "Logged lr by epoch"]
+    )
 
 
 def test_the_key_is_asked_for_once_and_sent_only_as_a_header(browser, server, finished, tmp_path):

@@ -13,10 +13,13 @@ from steptrain.errors import ConflictError, InputError, UnavailableError
 from steptrain.spec import parse_spec
 from steptrain.spec.changes import trains_alike
 from steptrain.tracking import reporter
+from steptrain.tracking.curves import points, with_result
 from steptrain.tracking.mirror import MirrorGroup, accepted_name
 from tests.support.desk import until
+from tests.support.project_rig import ProjectRig
 from tests.support.rig import Killed, Rig, Tiny, raising, troubled
 from tests.support.tracked import TrackedRig, TrackedSearchRig, expected_curves
+from tests.views.logging_recipe import BY_EPOCH, LENGTH, LOGGING, MARKUP
 
 TRACKED = {"tracking": "mlflow", "step": {"epochs": 1}}
 
@@ -178,6 +181,28 @@ def test_names_that_mlflow_refuses_lose_nothing(folder, relay, mlflow):
     assert {"empty", "x" * 500} <= set(run.data.tags.values())
     assert (run.info.status, run.data.params["seed"]) == ("FINISHED", "0")
     assert rig.view().warnings == ["MLflow refused these parameters or tags: banned."]
+
+
+@pytest.mark.slow
+def test_logged_numbers_and_further_splits_are_sent_once(folder, relay, mlflow):
+    rig = ProjectRig(folder, LOGGING, LENGTH)
+    settings = replace(rig.settings, tracking_uri=relay.url)
+    rig.deliver("TrainActivity", rig.plan().train_payload())
+    MirrorGroup(settings, rig.record).update()
+    result = rig.finish()[0]
+    MirrorGroup(settings, rig.record).update()
+    curves = mlflow.curves(rig.record.id)
+    assert (curves["logged/loss"], curves["epoch_logged/loss"]) == ([(50, 24.5)], BY_EPOCH)
+    assert len(curves[accepted_name(f"epoch_logged/{MARKUP}")]) == 10
+    assert curves["test_easy/loss"] == [(52, result.metrics["test_easy"]["loss"])]
+    assert len(points_sent(relay)) == len(set(points_sent(relay)))
+    assert "model.name" not in mlflow.run(rig.record.id).data.params
+
+
+def test_a_result_on_a_further_validation_split_repeats_no_point():
+    row = {"kind": "validation", "batch": 5, "validation": {"f1": 0.5, "hard/f1": 0.25}}
+    result = {"total_epochs": 1, "metrics": {"validation": {"f1": 0.5}, "validation_hard": {"f1": 0.25}}}
+    assert [point.name for point in points(with_result([row], result, 5))] == ["validation/f1", "validation/hard/f1"]
 
 
 @pytest.mark.slow

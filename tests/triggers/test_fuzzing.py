@@ -68,6 +68,10 @@ class Pictures(Tiny):
     def build_model(self):
         return nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
 
+    def on_epoch_end(self, model, metrics):
+        self.log("gap", metrics["loss"] - metrics["train_loss"])
+        self.log_image("weights", model[1].weight)
+
 
 class Api:
     def __init__(self, server):
@@ -91,7 +95,7 @@ class Api:
         described = OPERATIONS[name]
         if described.path.startswith("estimates/"):
             return [{"id": self.server.json("POST", "/api/estimates", {}, 202)["id"]}]
-        if "{hash}" in described.path:
+        if described.path.startswith("uploads") and "{hash}" in described.path:
             self.send(self.operation("put_chunk").Case(path_parameters={"hash": DIGEST}, **REQUIRED["put_chunk"]))
             return [{"hash": DIGEST}]
         if described.path.startswith("uploads"):
@@ -101,6 +105,9 @@ class Api:
             return [{"asset": name} for name in re.findall(r'(?:src|href)="[^"]*dashboard/([^"?]+)', page)]
         rigs = self._stock or self._runs_of_every_status()
         self._stock = rigs if described.method == "GET" or described.path in {"runs", "estimates"} else None
+        if "{hash}" in described.path:
+            digest = self.server.json("GET", f"/api/runs/{rigs[0].record.id}/files")["files"][0]["sha256"]
+            return [{"id": rig.record.id, "hash": digest} for rig in rigs]
         if "{checkpoint}" in described.path:
             kept = [(rig, [each.id for each in rig.checkpoints()[:1]]) for rig in rigs]
             return [{"id": rig.record.id, "checkpoint": which} for rig, ids in kept for which in [*ids, "best"]]

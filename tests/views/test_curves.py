@@ -37,7 +37,8 @@ def test_a_cursor_gives_only_the_points_since(folder):
     rig = Rig(folder, {"epochs": 10}, Validated)
     rig.finish()
     first = curves.read(rig.run, rig.now, 0, 600)
-    assert first.curves.keys() == {"loss", "epoch_loss", "lr", "validation.loss", "validation.accuracy"}
+    validated = {f"validation.{name}" for name in ("loss", "accuracy", "f1", "balanced_accuracy", "auc")}
+    assert first.curves.keys() == {"loss", "epoch_loss", "lr", *validated}
     assert first.curves["epoch_loss"] == [(row["batch"], row["loss"]) for row in rig.metrics("epoch")]
     assert curves.read(rig.run, rig.now, first.cursor, 600).curves == {}
 

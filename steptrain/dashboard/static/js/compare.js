@@ -2,9 +2,9 @@
 
 import { getIfAny, runPath } from "./api.js";
 import { loadCharts, seriesStyle, swatch } from "./chart.js";
-import { ChartGrid, Curves, curveTitle } from "./curves.js";
+import { ChartGrid, curveParts, Curves, curveTitle } from "./curves.js";
 import { h, patch } from "./dom.js";
-import { ABSENT, count, decimal, duration, flattened, metricValue, setting } from "./format.js";
+import { ABSENT, count, decimal, duration, flattened, mainScores, metricValue, setting, shownSpec } from "./format.js";
 import { adjust, listParam, param, runLink } from "./place.js";
 import { changeDetector, isLive } from "./poller.js";
 import { badge, nothing, paramTick } from "./widgets.js";
@@ -78,8 +78,11 @@ export function comparePage() {
 function overlaid(entries) {
   const names = new Set(entries.flatMap(({ curves }) => curves.names));
   // An epoch's mean adds nothing to the finer curve, but a very short run has only that.
-  if (entries.every(({ curves }) => curves.names.includes("loss") || !curves.names.length)) names.delete("epoch_loss");
-  const place = (name) => (name === "lr" ? 2 : Number(name.startsWith("validation.")));
+  for (const name of [...names].filter((each) => each.startsWith("epoch_"))) {
+    const finer = name.replace("epoch_", "");
+    if (entries.every(({ curves }) => curves.points(finer).length || !curves.points(name).length)) names.delete(name);
+  }
+  const place = (name) => ["validation", "lr", "logged", "epoch_logged"].indexOf(curveParts(name)[0]);
   return [...names]
     .sort((a, b) => place(a) - place(b))
     .map((name) => ({
@@ -91,10 +94,8 @@ function overlaid(entries) {
 
 /** The evaluation's accuracy, else its loss, else its first metric. */
 function finalScore({ result }) {
-  const [split, scores] = Object.entries(result?.metrics ?? {}).at(-1) ?? [];
-  const all = { ...scores, accuracy: result?.accuracy };
-  const name = ["accuracy", "loss", ...Object.keys(all)].find((each) => typeof all[each] === "number");
-  return name ? [metricValue(name, all[name]), " ", h("span.muted", `${split} ${name}`)] : ABSENT;
+  const [split, [first]] = mainScores(result);
+  return first ? [metricValue(...first), " ", h("span.muted", `${split} ${first[0]}`)] : ABSENT;
 }
 
 function summaryTable(entries) {
@@ -131,7 +132,7 @@ function summaryTable(entries) {
 }
 
 function specDifferences(entries) {
-  const specs = entries.map(({ run }) => flattened(run.spec));
+  const specs = entries.map(({ run }) => flattened(shownSpec(run.spec)));
   const keys = [...new Set(specs.flatMap((spec) => [...spec.keys()]))].sort();
   const differs = (key) => new Set(specs.map((spec) => JSON.stringify(spec.get(key)))).size > 1;
   const listed = param("keys") === "all" ? keys : keys.filter(differs);

@@ -51,8 +51,12 @@ export function curveTitle(name) {
     ["epoch_loss", "Loss by epoch"],
     ["lr", "Learning rate"],
   ]);
-  return known.get(name) ?? capitalized(name.replace("validation.", "validation "));
+  const [group, own] = curveParts(name);
+  return known.get(name) ?? (group === "epoch_logged" ? `Logged ${own} by epoch` : capitalized(`${group} ${own}`));
 }
+
+/** Split `validation.f1` at its first dot. What follows is the user's name, and may be any text. */
+export const curveParts = (name) => name.match(/^([^.]*)\.?(.*)$/s).slice(1);
 
 export class ChartGrid {
   element = h("div.charts");
@@ -61,7 +65,7 @@ export class ChartGrid {
   /** Each of `wanted` is {name, title, series}. The log scale is for losses, which alone span powers of ten. */
   show(wanted, options = {}) {
     const names = wanted.map(({ name }) => name);
-    if (String(names) !== String([...this.#charts.keys()])) {
+    if (JSON.stringify(names) !== JSON.stringify([...this.#charts.keys()])) {
       this.#charts = new Map(
         wanted.map(({ name, title }) => [name, this.#charts.get(name) ?? new LineChart(title, name)]),
       );

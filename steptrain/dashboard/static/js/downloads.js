@@ -15,6 +15,10 @@ export async function downloadMetrics(id) {
   saveFile(`${id}-metrics.csv`, await (await request("GET", runPath(id, "metrics.csv"))).blob());
 }
 
+export async function loggedBlob(id, file) {
+  return (await request("GET", runPath(id, `files/${file.sha256}`))).blob();
+}
+
 export async function downloadCheckpoint(id, checkpoint, onProgress) {
   const path = runPath(id, `checkpoints/${encodeURIComponent(checkpoint)}`);
   const { model } = await get(path);

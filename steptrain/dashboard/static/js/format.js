@@ -57,6 +57,20 @@ export function byteSize(bytes) {
 
 export const isMapping = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
 
+/** A spec without the default model's name, if it has a recipe, which builds its own. */
+export function shownSpec(spec) {
+  const { name, ...rest } = spec.model;
+  return spec.recipe && name === "cnn" && !Object.keys(rest.args).length ? { ...spec, model: rest } : spec;
+}
+
+/** A result's main split, and its [name, number] pairs with the best known first. */
+export function mainScores(result) {
+  const [split] = Object.keys(result?.metrics ?? {}).sort();
+  const scores = result?.metrics[split] ?? {};
+  const names = [...new Set(["accuracy", "loss", "f1", ...Object.keys(scores)])];
+  return [split, names.map((name) => [name, scores[name]]).filter(([, value]) => typeof value === "number")];
+}
+
 /** A spec's leaves that are set, by their dotted keys. */
 export function flattened(value, prefix = "", leaves = new Map()) {
   for (const [key, inner] of Object.entries(value)) {

@@ -1,7 +1,7 @@
 // A run's first tab: its curves, and the timeline of its steps.
 
 import { loadCharts, seriesStyle } from "./chart.js";
-import { ChartGrid, Curves, curveTitle } from "./curves.js";
+import { ChartGrid, curveParts, Curves, curveTitle } from "./curves.js";
 import { h, patch } from "./dom.js";
 import { downloadMetrics } from "./downloads.js";
 import { linkTo } from "./place.js";
@@ -55,9 +55,16 @@ function runCharts(curves) {
     series: [series(name, name.replace("validation.", ""), index)],
   });
   const validation = curves.names.filter((name) => name.startsWith("validation.") && name !== "validation.loss");
+  const logged = curves.names.map(curveParts).filter(([group]) => group.endsWith("logged"));
+  const loggedChart = (own) => ({
+    name: `logged.${own}`,
+    title: curveTitle(`logged.${own}`),
+    series: [series(`logged.${own}`, "training", 0), series(`epoch_logged.${own}`, "epoch mean", 2)],
+  });
   return [
     { name: "loss", title: "Loss", series: LOSSES.map(([name, label], index) => series(name, label, index)) },
     ...validation.map((name) => single(name, 1)),
     ...(curves.names.includes("lr") ? [single("lr", 0)] : []),
+    ...[...new Set(logged.map(([, own]) => own))].sort().map(loggedChart),
   ];
 }

@@ -3,7 +3,7 @@
 import { get, runPath } from "./api.js";
 import { h, patch } from "./dom.js";
 import { downloadCheckpoint, saveFile } from "./downloads.js";
-import { byteSize, count, flattened, percent, setting } from "./format.js";
+import { byteSize, count, flattened, percent, setting, shownSpec } from "./format.js";
 import { changeDetector, isLive } from "./poller.js";
 import { askToFork } from "./verbs.js";
 import { card, facts, nothing, pagedTable, timeAgo, working } from "./widgets.js";
@@ -85,8 +85,9 @@ export function specTab() {
   }
 
   function draw(run) {
+    const spec = shownSpec(run.spec);
     const save = () =>
-      saveFile(`${run.id}-spec.json`, new Blob([JSON.stringify(run.spec, null, 2)], { type: "application/json" }));
+      saveFile(`${run.id}-spec.json`, new Blob([JSON.stringify(spec, null, 2)], { type: "application/json" }));
     const pairs = (mapping) => [...flattened(mapping)].map(([key, value]) => [key, setting(value)]);
     const known = [...pairs(environment), ...(run.result ? [["weights_sha256", run.result.weights_sha256]] : [])];
     patch(
@@ -95,7 +96,7 @@ export function specTab() {
         "section.card",
         { "aria-label": "Spec" },
         h("header", h("h2", "Spec"), h("button", { onclick: save }, "Download JSON")),
-        facts(pairs(run.spec)),
+        facts(pairs(spec)),
       ),
       card("Environment", known.length ? facts(known) : nothing("It is recorded once training has begun.")),
     );

@@ -6,7 +6,8 @@
 import { getIfAny, runPath } from "./api.js";
 import { loadCharts } from "./chart.js";
 import { h, patch } from "./dom.js";
-import { ABSENT, capitalized, count, decimal, duration, metricValue, plural, shareDone } from "./format.js";
+import { filesTab } from "./files.js";
+import { ABSENT, capitalized, count, decimal, duration, mainScores, metricValue, plural, shareDone } from "./format.js";
 import { logsTab } from "./logs.js";
 import { overviewTab } from "./overview.js";
 import { linkTo, param, runLink } from "./place.js";
@@ -19,6 +20,7 @@ import { badge, progressBar, tagLinks, timeAgo } from "./widgets.js";
 
 const SHARED_TABS = [
   ["results", resultsTab],
+  ["files", filesTab],
   ["checkpoints", checkpointsTab],
   ["logs", logsTab],
   ["spec", specTab],
@@ -55,6 +57,7 @@ export function runPage(id, refreshNow) {
       return { live: false };
     }
     const makers = new Map([run.spec.search ? ["trials", trialsTab] : ["overview", overviewTab], ...SHARED_TABS]);
+    if (!run.spec.recipe) makers.delete("files"); // only a recipe logs any
     const names = [...makers.keys()];
     const name = makers.has(param("tab")) ? param("tab") : names[0];
     document.title = `${run.id} · ${run.name} · steptrain`;
@@ -155,10 +158,7 @@ function figures(run, secondsLeft) {
     : isLive(run.status)
       ? "starting"
       : "no batch was kept";
-  const [split, scores] = Object.entries(result?.metrics ?? {}).at(-1) ?? [];
-  const scored = Object.entries(scores ?? {})
-    .filter(([, value]) => typeof value === "number")
-    .slice(0, 3);
+  const [split, scores] = mainScores(result);
   return h(
     "dl.figures.card",
     figure("Progress", [total ? shareDone(fraction) : ABSENT, progressBar(fraction, run.status)], amount),
@@ -171,7 +171,7 @@ function figures(run, secondsLeft) {
     !spec.search && figure("Training loss", decimal(result?.final_loss ?? progress.loss)),
     result?.best_trial &&
       figure("Winner", h("a", { href: runLink(result.best_trial) }, `Trial ${result.best_trial.match(/\d+$/)[0]}`)),
-    scored.map(([name, value]) => figure(capitalized(`${split} ${name}`), metricValue(name, value))),
+    scores.slice(0, 3).map(([name, value]) => figure(capitalized(`${split} ${name}`), metricValue(name, value))),
     result?.best &&
       figure(
         bestTitle(result.best.metric),
