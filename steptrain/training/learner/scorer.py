@@ -48,7 +48,7 @@ class Scorer:
         self.spec = recipe._effective_spec()
         self.model = assembly.build_model(recipe, context).to(self.device)
         context.sources.on_progress()
-        self.built_in = type(recipe) is Recipe and self.spec.project is None
+        self.built_in = type(recipe) is Recipe and self.spec.project is None and self.spec.model.timm_name is None
         """True if no code of the user's takes part."""
         if self.spec.resources.layout == "plain" or not recipe._allows_channels_last():
             layout = "plain"
