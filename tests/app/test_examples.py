@@ -1,4 +1,7 @@
-"""Every example runs as it is written, but for fewer epochs where they are long."""
+"""Every example runs as it is written, but for fewer epochs where they are long.
+
+Those that use other libraries are in test_recipe_examples.py.
+"""
 
 import os
 import runpy
