@@ -23,7 +23,7 @@ _PATH_PARAMETERS: dict[str, tuple[Any, str]] = {
     "id": (RunId, "The id of the run, trial or dry run."),
     "checkpoint": (str, "A checkpoint's id. To describe one, also `latest` or `best`."),
     "asset": (str, "The file's name, as the page gives it."),
-    "hash": (Hash, "The chunk's SHA-256."),
+    "hash": (Hash, "The SHA-256 of the chunk or logged file."),
 }
 _OWNER = {
     "name": "x-steptrain-owner",

@@ -16,6 +16,8 @@ Pairs = list[tuple[int, int, int]]
 # A result is an orchestration message. Above this size, only the evaluation record has the classes.
 _MAX_RESULT_BYTES = 12_000
 
+_MAX_CLASSES_NAMED = 10
+
 SAMPLES = 20
 MISTAKES = 20
 _GOLDEN_RATIO_32 = 0x9E3779B9
@@ -67,6 +69,14 @@ class Report(Record):
         for true, predicted, samples in self.confusions:
             matrix[true][predicted] = samples
         return {"per_class": self.per_class, "confusion_matrix": matrix}
+
+
+def never_predicted(per_class: list[ClassScore]) -> str | None:
+    """A warning, if some class of the evaluated data was never predicted."""
+    if not (labels := [str(score.label) for score in per_class if score.samples and score.precision is None]):
+        return None
+    shown = ", ".join(labels[:_MAX_CLASSES_NAMED]) + (", and more" if len(labels) > _MAX_CLASSES_NAMED else "")
+    return f"The model never predicts class {shown}. For a rare class, try data.balance, and monitor f1."
 
 
 class Pick(NamedTuple):

@@ -72,7 +72,7 @@ class MetricLog:
         """Record a validation, or the place of one in a run without validation data. Returns the monitored value."""
         cursor, spec, epoch_is_over = self._cursor, self._spec, self._learner.epochs.is_over
         loss = cursor.epoch_loss.value or 0.0
-        if epoch_is_over or means is not None:
+        if epoch_is_over or means is not None or cursor.epoch_logged:
             self._add_row("epoch" if epoch_is_over else "validation", loss, means, cursor.epoch_logged)
         reported = {**(means or {}), TRAIN_LOSS: loss}
         name = spec.reported_name(cursor.watch.metric, reported)

@@ -13,6 +13,7 @@ from steptrain.runs.exactness import Exactness
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Failure, Result, Transition
 from steptrain.runs.records import Record, RunFolder
+from steptrain.runs.scores import never_predicted
 from steptrain.search.board import Trial, newest_board
 from steptrain.search.trial_runs import TrialRun
 from steptrain.settings import Settings
@@ -93,6 +94,8 @@ def run_view(settings: Settings, record: RunRecord, transition: Transition) -> R
     spec = transition.next_spec or transition.spec
     steps, lost_steps = newest.books.steps.read(run) if newest else ([], [])
     warnings = [*spec.notes, *logs.warnings(run), *(f"{DAMAGE} Of its steps, {each}" for each in lost_steps)]
+    if transition.result and (warning := never_predicted(transition.result.per_class or [])):
+        warnings.append(warning)
     if record.damage is not None:
         warnings.append(f"{DAMAGE} {record.damage}. {REPAIR}")
     if record.spec.search is None and (lost := verbs.lost_checkpoint(transition, newest, beat)):

@@ -251,7 +251,9 @@ class Rig:
         catalog.remove(self.settings.store, self.record)
 
     def view(self):
-        return runs.run_view(self.settings, self.record, self.now)
+        """Without the warning that these barely trained models get whatever a test does."""
+        view = runs.run_view(self.settings, self.record, self.now)
+        return view.model_copy(update={"warnings": [each for each in view.warnings if "never predicts" not in each]})
 
     def metrics(self, kind=None):
         return [row for row in runs.metric_rows(self.run, self.now)[0] if kind in (None, row["kind"])]

@@ -156,3 +156,15 @@ def test_another_librarys_name_for_a_hook_gets_a_warning(folder):
 def test_logging_leaves_the_process_fit_for_the_next_step(folder):
     finished(folder, LOGGING, {"epochs": 1})
     assert imports.forget()
+
+
+def test_a_run_that_ends_inside_an_epoch_keeps_what_it_logged_last(folder):
+    source = """
+        class Mine(Base):
+            def build_datasets(self):
+                return {"train": points(40, 1)}
+
+            def after_update(self, model):
+                self.log("place", self.progress.batch)
+    """
+    assert [row["logged"] for row in finished(folder, source, {"batches": 3}).metrics()] == [{"place": 1}]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from steptrain.views.runs import run_view
 from tests.support.project_rig import exact, failure, finished, on_two_workers
 from tests.support.rig import Rig
 from tests.support.search_rig import SearchRig
@@ -126,7 +127,8 @@ def test_a_class_that_is_never_predicted_gets_a_warning(folder):
             def build_model(self):
                 return nn.Sequential(nn.Linear(4, 2), nn.Threshold(9, 0))
     """
-    assert "never predicts class 1" in finished(folder, source, {"epochs": 1}).view().warnings[-1]
+    rig = finished(folder, source, {"epochs": 1})
+    assert "never predicts class 1" in run_view(rig.settings, rig.record, rig.now).warnings[-1]
 
 
 def test_further_splits_are_scored_and_can_be_monitored(folder):

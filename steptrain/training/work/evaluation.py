@@ -8,7 +8,7 @@ from collections import Counter
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs import checkpoints
 from steptrain.runs.records import Record
-from steptrain.runs.scores import Gallery, Pairs, Report
+from steptrain.runs.scores import Gallery, Pairs, Report, never_predicted
 from steptrain.spec import Spec
 from steptrain.steps import generations
 from steptrain.steps.attempt import Attempt
@@ -17,7 +17,6 @@ from steptrain.training import codec, conditions, state
 from steptrain.training.cursor import Cursor, Scoring
 from steptrain.training.failures import blaming
 from steptrain.training.learner.scorer import Classified, Scorer
-from steptrain.training.loose.tracker import list_names
 from steptrain.training.metrics import finite_or_none
 from steptrain.training.runtime import Runtime
 from steptrain.training.work import thumbnails
@@ -166,11 +165,8 @@ def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
         shown = ", ".join(f"{name} {value:.4f}" for name, value in means.items() if value is not None)
         attempt.log("info", f"{split.capitalize()}: {shown}.")
     if report := evaluation.report():
-        if never := [str(score.label) for score in report.per_class if score.samples and score.precision is None]:
-            attempt.warn(
-                f"The model never predicts class {list_names(never)} on the {report.split} data. For a rare class, "
-                "try data.balance, and monitor f1 rather than accuracy."
-            )
+        if scored.per_class is None and (warning := never_predicted(report.per_class)):
+            attempt.warn(warning)  # where the result holds the classes, the run's view says it
         attempt.run.write(f"evaluations/{newest.weights_sha256}", report)
         with contextlib.suppress(UnavailableError):
             attempt.run.write(f"galleries/{newest.weights_sha256}", evaluation.gallery)
