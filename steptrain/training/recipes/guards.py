@@ -40,9 +40,9 @@ _MAX_TABLE_ROWS = 500_000
 
 def warn_of_unused(recipe: Recipe, context: RecipeContext) -> None:
     """Warn of methods that are nearly a hook, and of spec keys that the recipe's own hooks ignore."""
-    for name in dir(type(recipe)):
+    for name in sorted({*dir(type(recipe))} - {*dir(Recipe)}):
         near = [_OTHERS_NAMES[name]] if name in _OTHERS_NAMES else difflib.get_close_matches(name, _HOOKS, 1, 0.9)
-        is_stray = near and name not in _HOOKS and not name.startswith("_") and not overrides(recipe, near[0])
+        is_stray = near and not name.startswith("_") and not overrides(recipe, near[0])
         if is_stray and not is_used_by_other_methods(type(recipe), name):
             context.warn(f"steptrain never calls the recipe's {name}. Did you mean {near[0]}?")
     spec = context.spec
