@@ -118,6 +118,11 @@ class ModelSpec(Section):
                 raise problem(f"args.{key}", "a step downloads nothing and opens no path. Use model.weights")
         return self
 
+    @property
+    def is_default(self) -> bool:
+        """A stored spec has this model even where a recipe builds its own."""
+        return (self.name, self.args) == (ModelSpec().name, {})
+
     def network_args(self) -> dict[str, Any]:
         if self.name not in NETWORK_ARGS:
             return self.args

@@ -22,7 +22,6 @@ from steptrain.search.trial_runs import all_trials
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.spec.changes import leaves
-from steptrain.spec.materials import ModelSpec
 from steptrain.store import Store
 from steptrain.tracking.curves import points, with_result
 from steptrain.tracking.server import MlflowRun, Server
@@ -238,7 +237,7 @@ def accepted_name(name: str) -> str:
 
 def _parameters(spec: Spec) -> dict[str, str]:
     document = spec.model_dump(mode="json", exclude={"version", "name", "tags", "tracking"})
-    if spec.recipe and (spec.model.name, spec.model.args) == (ModelSpec().name, {}):
+    if spec.recipe and spec.model.is_default:
         del document["model"]["name"]  # only the default, since the recipe builds its own
     return {accepted_name(key): _text(value) for key, value in leaves(document) if value not in (None, [], {})}
 

@@ -18,7 +18,6 @@ from torch.utils import _pytree as pytree
 
 import steptrain
 from steptrain.errors import ConflictError, InputError, SteptrainError
-from steptrain.spec.materials import ModelSpec
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 from steptrain.system.installation import require_extra
 from steptrain.training.adapters import adapter_for
@@ -142,7 +141,7 @@ def _unshared(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 def _describe(trained: Trained) -> dict[str, Any]:
     spec, preprocessing = trained.saved.spec, trained.saved.preprocessing
-    unnamed = spec.recipe is not None and (spec.model.name, spec.model.args) == (ModelSpec().name, {})
+    unnamed = spec.recipe is not None and spec.model.is_default
     return {
         "model": None if unnamed else {"name": spec.model.name, "args": spec.model.args},
         "recipe": spec.recipe and {"name": spec.recipe.name, "args": spec.recipe.args},

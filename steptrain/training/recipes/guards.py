@@ -4,7 +4,6 @@ import difflib
 from collections.abc import Iterator
 
 from steptrain.runs.records import sha256
-from steptrain.spec.materials import ModelSpec
 from steptrain.spec.schema import OptimizerSpec
 from steptrain.system.scratch import without_scratch
 from steptrain.training.recipes.context import RecipeContext
@@ -46,8 +45,7 @@ def warn_of_unused(recipe: Recipe, context: RecipeContext) -> None:
         if is_stray and not is_used_by_other_methods(type(recipe), name):
             context.warn(f"steptrain never calls the recipe's {name}. Did you mean {near[0]}?")
     spec = context.spec
-    model = (spec.model.name, spec.model.args) != (ModelSpec().name, {})
-    for key, given in {"optimizer": spec.optimizer != OptimizerSpec(), "model": model}.items():
+    for key, given in {"optimizer": spec.optimizer != OptimizerSpec(), "model": not spec.model.is_default}.items():
         if given and key not in context.used_sections:
             context.warn(f"The spec's {key} has no effect, since the recipe has its own build_{key}. Use recipe.args.")
 

@@ -187,6 +187,7 @@ class Step(Driver):
     def _log_epoch(self) -> None:
         row = self._loop.metrics.rows[-1]
         scores = {"loss": row["loss"]} | {f"validation {k}": v for k, v in (row["validation"] or {}).items()}
+        scores |= {f"logged {name}": value for name, value in row.get("logged", {}).items()}
         shown = ", ".join(f"{name} {math.nan if value is None else value:.4f}" for name, value in scores.items())
         total = "" if self._spec.batches else f" of {self._spec.epochs}"
         self._attempt.log("info", f"Epoch {row['epoch']}{total}: {shown}.")
