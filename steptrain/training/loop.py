@@ -56,6 +56,8 @@ class Loop:
         self.recorder = Recorder(self.learner)
         self.extra_validation_batch: int | None = None
         """In a run whose length is in batches: validate after this one too."""
+        self.is_looking_ahead = False
+        """The next batch is trained only for a witness, so the end of its epoch is not to be announced."""
         self._validation_splits = self.learner.splits_named("validation")
         self._batches: Iterator[MicroBatches] | None = None
 
@@ -209,20 +211,17 @@ class Loop:
         learner = self.learner
         if learner.hooks.defines(name):
             learner.undo.mark_irreversible()
+            # No checkpoint holds the mode or the gradients, so the hook must not see what the last batch left.
+            learner.model.eval()
+            learner.optimizers.zero_grad()
             learner.loose.generators.reseed(self.spec.seed, "hook", self.cursor.epoch, len(arguments))
             with learner.context.logbook.open(self.cursor.batch, 0), learner.layout.guard():
                 learner.hooks.call(name, learner.model, *arguments)
 
     @property
-    def may_call_epoch_hook(self) -> bool:
-        """True if the next batch begins an epoch, or may end one, for a recipe that has a hook for that."""
-        cursor, learner = self.cursor, self.learner
-        if cursor.offset == 0 and not cursor.epoch_begun and learner.hooks.defines("on_epoch_start"):
-            return True
-        may_end = (
-            learner.epochs.is_over if cursor.validating else not self._validation_splits and learner.epochs.may_end
-        )
-        return may_end and learner.hooks.defines("on_epoch_end")
+    def starts_with_hook(self) -> bool:
+        """True if the next batch would call the recipe's on_epoch_start."""
+        return self.cursor.offset == 0 and not self.cursor.epoch_begun and self.learner.hooks.defines("on_epoch_start")
 
     # Validate
 
@@ -258,7 +257,7 @@ class Loop:
 
     def _end_validation(self, means: dict[str, float] | None) -> None:
         """Within an epoch, this changes nothing that training uses."""
-        if self.learner.epochs.is_over and self.learner.hooks.defines("on_epoch_end"):
+        if self.learner.epochs.is_over and self.learner.hooks.defines("on_epoch_end") and not self.is_looking_ahead:
             self._call_epoch_hook("on_epoch_end", {**(means or {}), TRAIN_LOSS: self.cursor.epoch_loss.value or 0.0})
             self.metrics.gather_logged()
         monitored = self.metrics.after_validation(means)

@@ -37,7 +37,7 @@ class Capture:
 
     def __init__(self, learner: Learner) -> None:
         weights, preprocessing = learner.model.state_dict(), learner.context.data.preprocessing
-        loose = learner.loose.capture()
+        loose, cursor = learner.loose.capture(), learner.context.cursor
         model: dict[str, Any] = {
             "weights": weights,
             "spec": learner.spec.model_dump(mode="json", exclude={"name", "tags"}),
@@ -48,6 +48,7 @@ class Capture:
             "tables": learner.tables,
             "layout": learner.layout.choice,
             "lengths": [learner.batches_per_epoch, learner.total_batches],
+            "progress": [cursor.epoch, cursor.batch, cursor.batch_in_epoch],
         }
         extras = [value for value in weights.values() if not isinstance(value, torch.Tensor)]
         model |= {"on_gpu": codec.gpu_tensors([model["recipe"], extras]), "loose": loose.for_model}
@@ -84,6 +85,8 @@ class SavedModel:
     on_gpu: list[torch.Tensor]
     lengths: list[int]
     """The recipe's batches_per_epoch and total_batches."""
+    progress: list[int]
+    """The epochs, batches, and batches of the last epoch, that were finished."""
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -92,7 +95,7 @@ class SavedModel:
         spec, weights = parse_spec(state["spec"]), state["weights"]
         extras = state["loose_buffers"], state["recipe"], state["tables"], state.get("layout")
         later = state.get("loose"), state.get("on_gpu", []), state.get("lengths", [1, spec.length])
-        return cls(spec, state["conditions"], weights, preprocessing, *extras, *later)
+        return cls(spec, state["conditions"], weights, preprocessing, *extras, *later, state.get("progress", [0, 0, 0]))
 
     def layout_for(self, spec: Spec) -> Choice | None:
         """None if the code has changed, as in a resume that fixes a bug: the layout is then chosen again."""
@@ -103,6 +106,12 @@ class SavedModel:
         return all(getattr(self.spec, key) == getattr(spec, key) for key in ("code", "recipe", "files")) and (
             self.spec.data.augment == spec.data.augment
         )
+
+    def load_for_scoring(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
+        """Load it where nothing trains. The recipe's `progress` is then that of the checkpoint."""
+        self.load_into(recipe, model, loose)
+        cursor = recipe._recipe_context.cursor
+        cursor.epoch, cursor.batch, cursor.batch_in_epoch = self.progress
 
     def build_optimizer(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
         """Call a recipe's own build_optimizer where nothing trains, since it may make what scoring needs."""

@@ -19,7 +19,8 @@ WEIGHTED = {
             weights = torch.tensor([1.0, 20.0])
 
             def loss(self, model, batch):
-                return F.cross_entropy(model(batch[0]), batch[1], weight=self.weights)
+                loss = F.cross_entropy(model(batch[0]), batch[1], weight=self.weights)
+                return {"loss": loss, "again": loss}
 
             def loss_weight(self, batch):
                 return self.weights[batch[1]].sum()
@@ -52,7 +53,7 @@ def assert_agree(one, other, within=1e-5):
     torch.testing.assert_close(one.weights(), other.weights(), rtol=0, atol=within)
     for row, other_row in zip(one.metrics(), other.metrics(), strict=True):
         assert row["loss"] == pytest.approx(other_row["loss"], abs=within)
-        assert row["validation"]["loss"] == pytest.approx(other_row["validation"]["loss"], abs=within)
+        assert row["validation"] == pytest.approx(other_row["validation"], abs=within)
 
 
 @pytest.mark.parametrize("kind", ["classes", "tokens"])
@@ -179,6 +180,7 @@ def test_one_logit_is_a_binary_classifier(folder, output):
 
 def test_a_model_that_ends_in_softmax_gets_a_warning(folder):
     assert "softmax" in finished(folder, OUTPUT.format(output="scores.softmax(1)", width=2)).warnings()[0]
+    assert "sigmoid" in finished(folder, OUTPUT.format(output="scores.sigmoid()[:, 0]", width=1)).warnings()[0]
     assert finished(folder, OUTPUT.format(output="scores.relu()", width=2)).warnings() == []
 
 
@@ -241,6 +243,11 @@ TIMM = "from timm.scheduler import StepLRScheduler"
     [
         ("SequentialLR(optimizer, [ConstantLR(optimizer, 0.5, 1), StepLR(optimizer, 1)], [1])", None, [0.5, 1, 0.1]),
         ("ChainedScheduler([ConstantLR(optimizer, 0.5, 2), StepLR(optimizer, 10)])", None, [1, 1, 0.1]),
+        (
+            "SequentialLR(optimizer, [ConstantLR(optimizer, 1, 4), ExponentialLR(optimizer, 0.5)], [4])",
+            None,
+            [1, 2**-5, 2**-10],
+        ),
         ("Warm(optimizer, StepLR(optimizer, 2))", "epoch", [1, 1, 0.1]),
         pytest.param("StepLRScheduler(optimizer, 1, 0.5)", None, [1, 0.5, 0.25], marks=pytest.mark.slow),
         pytest.param(

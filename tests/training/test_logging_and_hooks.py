@@ -168,3 +168,44 @@ def test_a_run_that_ends_inside_an_epoch_keeps_what_it_logged_last(folder):
                 self.log("place", self.progress.batch)
     """
     assert [row["logged"] for row in finished(folder, source, {"batches": 3}).metrics()] == [{"place": 1}]
+
+
+def test_an_epoch_hook_sees_the_same_mode_and_gradients_after_a_cut(folder):
+    source = """
+        class Mine(Base):
+            def on_epoch_start(self, model):
+                self.offset = float(model.training) + float(model[0].weight.grad is None)
+
+            def shift(self, model):
+                return self.offset
+    """
+    assert finished(folder, source, {"step": {"epochs": 1}}).outcome()[0] == finished(folder, source).outcome()[0]
+
+
+def test_the_evaluation_sees_the_progress_of_its_checkpoint(folder):
+    source = """
+        class Mine(Base):
+            def metrics(self, model, batch):
+                return {"loss": 0, "epoch": self.progress.epoch, "batch": self.progress.batch}
+
+            def on_epoch_end(self, model, metrics):
+                pass
+    """
+    rig = exact(folder, source, cut={"step": {"seconds": 1e-9}})
+    assert rig.now.result.metrics["validation"] == {"loss": 0, "epoch": 3, "batch": 15}
+
+
+def test_a_static_hook_is_called_and_a_helper_with_other_parameters_is_not(folder):
+    source = """
+        class Mine(Base):
+            @staticmethod
+            def reduce(collected):
+                return {"count": len(collected["labels"])}
+
+            def loss_weight(self, labels):
+                return labels.numel() / len(labels)
+
+            def loss(self, model, batch):
+                return self.loss_weight(batch[1]) * super().loss(model, batch)
+    """
+    assert finished(folder, source, {"epochs": 1}).now.result.metrics["validation"]["count"] == 16

@@ -168,3 +168,24 @@ def test_a_built_in_model_can_be_monitored_and_searched_on_them(folder):
 def test_a_hook_that_returns_the_wrong_thing_fails_before_any_training(folder, hook, body):
     message = failure(folder, f"class Mine(Base):\n    def {hook}:\n        return {body}")
     assert f"the recipe's {hook.partition('(')[0]} must" in message
+
+
+@pytest.mark.parametrize(
+    ("body", "changes", "problem"),
+    [("int('no')", {}, "ValueError"), ("{'f1': 1}", {"monitor": "fl"}, "fl is not reported")],
+)
+def test_a_reduce_that_cannot_work_fails_before_any_training(folder, body, changes, problem):
+    source = f"class Mine(Base):\n    def reduce(self, collected):\n        return {body}"
+    assert problem in failure(folder, source, changes)
+
+
+def test_single_scores_give_the_same_report_at_any_batch_size(folder):
+    source = """
+        def collect(self, model, batch):
+            return {"labels": batch[1], "scores": batch[1] * 1.25 - 1}
+
+        def metrics(self, model, batch):
+            return {}
+    """
+    rig = finished(folder, PERFECT + source, {"epochs": 1, "batch_size": 2})
+    assert rig.now.result.confusion_matrix == [[288, 0], [0, 32]]

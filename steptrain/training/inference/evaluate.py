@@ -47,7 +47,7 @@ def evaluate(
             context.warnings.clear()  # the run has shown these
             saved.build_optimizer(recipe, scorer.model, scorer.loose)
             _check_numbering(scorer, saved, has_new_files=bool(files))
-            saved.load_into(recipe, scorer.model, scorer.loose)
+            saved.load_for_scoring(recipe, scorer.model, scorer.loose)
             groups = [scorer.splits_named(kind) for kind in (("test",) if data else ("test", "validation"))]
             result = _score(scorer, [group for group in groups if group], saved, on_progress)
         if samples is not None and not samples.was_read:

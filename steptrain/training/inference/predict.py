@@ -1,6 +1,5 @@
 """Predicting on new inputs: through the recipe's `predict`, or as a classifier, a batch at a time."""
 
-import inspect
 import itertools
 import json
 import reprlib
@@ -11,14 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from steptrain.data.inputs import Named, read_inputs
 from steptrain.errors import DataError, InputError
 from steptrain.training import seeds
 from steptrain.training.inference.trained import Rebuilt, Trained, own_traceback
-from steptrain.training.recipes.later import is_used_by_other_methods
 from steptrain.training.recipes.outputs import logits_of
+from steptrain.training.recipes.recipe import is_classifier
 from steptrain.training.samples.preprocessing import Preprocessing
 
 _MAX_BATCH = 64
@@ -35,7 +33,7 @@ def predict(trained: Trained, paths: Sequence[Path]) -> Iterator[Prediction]:
     """What the recipe's `predict` yields, or else the `input`, `label` and `confidence` of each input."""
     preprocessing, absolute = trained.saved.preprocessing, [path.absolute() for path in paths]
     with trained.rebuilt() as built:
-        if _has_hook(built, preprocessing):
+        if built.hooks.defines("predict"):
             yield from _by_recipe(built, absolute)
             return
     if preprocessing is None:
@@ -51,18 +49,9 @@ def predict(trained: Trained, paths: Sequence[Path]) -> Iterator[Prediction]:
     size = min(_MAX_BATCH, spec.micro_batch_size or spec.batch_size)
     try:
         while batch := list(itertools.islice(inputs, size)):
-            yield from _label(built.model, preprocessing, batch)
+            yield from _label(built, preprocessing, batch)
     except DataError as error:
         raise InputError(error.message, field="input") from None
-
-
-def _has_hook(built: Rebuilt, preprocessing: Preprocessing | None) -> bool:
-    """A recipe on the spec's data may have a `predict(model, inputs)` that is only a helper of its own."""
-    kind = type(built.recipe)
-    if not built.hooks.defines("predict"):
-        return False
-    is_helper = is_used_by_other_methods(kind, "predict") and "paths" not in inspect.signature(kind.predict).parameters
-    return preprocessing is None or not is_helper
 
 
 def _by_recipe(built: Rebuilt, paths: list[Path]) -> Iterator[Prediction]:
@@ -93,11 +82,11 @@ def _json_ready(row: object, number: int) -> Prediction:
     return copied
 
 
-def _label(model: nn.Module, preprocessing: Preprocessing, batch: list[Named]) -> Iterator[Prediction]:
+def _label(built: Rebuilt, preprocessing: Preprocessing, batch: list[Named]) -> Iterator[Prediction]:
     classes = preprocessing.form.classes
     inputs = preprocessing.apply(torch.from_numpy(np.stack([values for _, values in batch])))
     with own_traceback("the model could not score the inputs"), seeds.fixed(), torch.no_grad():
-        scores = logits_of(model(inputs), is_classifier=True)
+        scores = logits_of(built.model(inputs), is_classifier=is_classifier(built.recipe))
     is_tensor = isinstance(scores, torch.Tensor)
     if not (is_tensor and scores.ndim == 2 and len(scores) == len(batch) and scores.shape[1] >= len(classes)):
         shown = f"shape {list(scores.shape)}" if is_tensor else f"a {type(scores).__name__}"

@@ -38,7 +38,7 @@ class Rebuilt:
         if hooks.defines("scored_model") or overrides(recipe, "load_state_dict"):
             saved.build_optimizer(recipe, model, loose)
         self.hooks, tables = hooks, guards.tables(recipe)
-        saved.load_into(recipe, model, loose)
+        saved.load_for_scoring(recipe, model, loose)
         for warning in guards.changed_tables(saved.tables, tables):
             warnings.warn(warning, stacklevel=1)
         with torch.no_grad():

@@ -53,12 +53,6 @@ class Epochs:
         return self._samples_left == 0 if self._sizes is not None else self.batching.exhausted(self._samples_left)
 
     @property
-    def may_end(self) -> bool:
-        """False if the epoch is known to go on after the next batch."""
-        is_unknown = self._cursor.order is None and not self.is_derived
-        return is_unknown or self._samples_left - self.batch_size < self.batching.size
-
-    @property
     def batch_size(self) -> int:
         """Of the batch that is being trained, over all workers."""
         sizes = self._sizes
@@ -145,10 +139,6 @@ class StreamEpochs(Epochs):
     @property
     def is_over(self) -> bool:
         return bool(self._cursor.order and self._cursor.order["ended"])
-
-    @property
-    def may_end(self) -> bool:
-        return True
 
     @property
     def batch_size(self) -> int:

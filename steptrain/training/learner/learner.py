@@ -1,8 +1,10 @@
 """All that the loop trains with: a Scorer's model and data, and the optimizers, schedules and batching."""
 
 import torch
+from torch import nn
 
 from steptrain.errors import InputError
+from steptrain.spec.monitor import TRAIN_LOSS
 from steptrain.training import fingerprints, seeds
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import DivergedError
@@ -13,9 +15,11 @@ from steptrain.training.learner.replica import LayoutAbandoned, Replica, check_r
 from steptrain.training.learner.schedules import Schedules
 from steptrain.training.learner.scorer import Scorer
 from steptrain.training.learner.undo import Undo
+from steptrain.training.learner.whole_split import is_torchmetric
 from steptrain.training.recipes import guards
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
+from steptrain.training.samples.base import Stream
 from steptrain.training.samples.preprocessing import Preprocessed
 from steptrain.training.speed.layout import Choice
 from steptrain.uploads.bundles import WEIGHTS_FILE
@@ -142,8 +146,17 @@ class Learner(Scorer):
             self.hooks.scored_model(self.model)
         if required := self.recipe._required_metric():
             self.check_reported(*required)
-        if self.hooks.defines("collect") or self.hooks.defines("reduce"):
+        # Not for any recipe: one of the first release may have state that an extra batch would change.
+        has_hooks = self.hooks.defines("collect") or self.hooks.defines("reduce")
+        holds_metrics = any(
+            isinstance(each, nn.Module) and any(map(is_torchmetric, each.modules()))
+            for each in vars(self.recipe).values()
+        )
+        if has_hooks or holds_metrics:
             self.try_whole_split_metrics()
+        monitor, is_streamed = self.spec.monitor, isinstance(self.splits["train"], Stream)
+        if (has_hooks or holds_metrics or is_streamed) and monitor and monitor.metric != TRAIN_LOSS:
+            self.check_reported(monitor.metric, "monitor.metric")
         if not self.recipe_makes_update or overrides(self.recipe, "loss") or overrides(self.recipe, "metrics"):
             return
         for name in self.splits.keys() - {"train"}:

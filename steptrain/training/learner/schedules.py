@@ -33,6 +33,11 @@ class Schedules:
             raise InputError(
                 "schedule: the recipe builds a scheduler of its own. Keep one of the two", field="schedule"
             )
+        if any(isinstance(getattr(each, "lr_scheduler", None), ReduceLROnPlateau) for each in self.schedulers):
+            raise InputError(
+                "build_scheduler: timm's PlateauLRScheduler leaves its patience out of its state, so it cannot be "
+                "resumed. Return torch's ReduceLROnPlateau"
+            )
         self.plateaus = [each for each in self.schedulers if isinstance(each, ReduceLROnPlateau)]
         self._stepped = [each for each in self.schedulers if each not in self.plateaus]
         epochs = math.ceil(recipe.total_batches / recipe.batches_per_epoch) if self._spec.batches else self._spec.epochs
@@ -146,7 +151,9 @@ def _likely_interval(schedulers: list[Any], epochs: int, batches: int) -> str:
         if isinstance(each, lr_scheduler.ExponentialLR):
             lengths.append(1)
     if lengths and len(parts) > len(schedulers):  # a warm-up is short in either unit, so the longest part decides
-        return "epoch" if max(lengths) <= math.sqrt(epochs * batches) else "batch"
+        changes = [at for each in parts for at in (*getattr(each, "_milestones", []), getattr(each, "total_iters", 0))]
+        fits = min(lengths) <= epochs and max(changes) <= epochs
+        return "epoch" if fits and max(lengths) <= math.sqrt(epochs * batches) else "batch"
     return "epoch" if lengths and min(lengths) <= epochs else "batch"
 
 

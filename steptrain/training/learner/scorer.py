@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from steptrain.errors import InputError, UnknownMetricError
+from steptrain.training import codec
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
 from steptrain.training.learner import whole_split
@@ -25,6 +26,7 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Without gradients, this many training batches fit in the memory of one.
 _EVALUATION_FACTOR = 4
 _MAX_METRICS = 100
+_UNDEFINED = (ValueError, ZeroDivisionError, IndexError)
 # Beyond this many samples times classes, only the predictions are kept, and there is no AUC.
 _MAX_COLLECTED_SCORES = 10_000_000
 _NO_MEAN = re.compile(r"(?<![a-z])(?:f1|auc|auroc|auprc|precision|recall|mcc|kappa|r2)(?![a-z0-9])", re.IGNORECASE)
@@ -55,6 +57,7 @@ class Scorer:
         self.layout = Layout(self.model, self.device, self.spec.precision, layout, built_in=self.built_in)
         self.loose = assembly.reach_loose_state(recipe, context, self.model, self.splits, self.layout)
         size = _EVALUATION_FACTOR * min(self.spec.batch_size, self.spec.micro_batch_size or self.spec.batch_size)
+        self._classifies_batches = True
         self._torchmetrics: dict[str, Any] = {}
         self.scoring_size = recipe._scoring_batch_size() or size
 
@@ -78,6 +81,8 @@ class Scorer:
             return total
         # Only the leader is sure to have scored a batch in this process, and so to hold the torchmetrics objects.
         metrics = team.exchange(self._metrics_of(total) if team.rank == 0 else None)[0]
+        if on_classified is not None and team.rank == 0 and not self._classifies_batches:
+            self._classify_collected(total, on_classified)
         finished = total.finished | {name: metrics}
         if len(finished) < len(splits):
             return Scoring(total.batches, finished=finished)
@@ -99,7 +104,8 @@ class Scorer:
         while self.spec.reported_name(name, reported) is None:
             if scoring.samples == len(samples):
                 shown = ", ".join(sorted(reported)) or "nothing"
-                message = f"{field}: {given_as or metric} is not reported. The trial reports {shown}"
+                source = "recipe" if field == "monitor.metric" else "trial"
+                message = f"{field}: {given_as or metric} is not reported. The {source} reports {shown}"
                 raise UnknownMetricError(message, field=field)
             with blaming(f"validation batch {scoring.batches + 1}"):
                 scoring = self.score_batch(samples, scoring)
@@ -108,14 +114,31 @@ class Scorer:
             self.context.sources.on_progress()
 
     def try_whole_split_metrics(self) -> None:
-        """Score one batch, so that a `collect` or `reduce` which returns the wrong thing fails before any training."""
+        """Score one batch, so that a wrong `collect`, `reduce` or torchmetrics object fails before any training.
+
+        If the metrics are undefined on that batch, the whole split decides.
+        """
         for name in (self.splits_named("validation") or self.splits_named("test"))[:1]:
-            with blaming(f"{name} batch 1"):
-                self._try_metrics_of(self.score_batch(self.splits[name], Scoring()))
+            with blaming(f"the {name} data"), warnings.catch_warnings(action="ignore"):
+                scoring = self.score_batch(self.splits[name], Scoring())
+                codec.encode({"what the recipe's collect gives": scoring.collected})
+                with contextlib.suppress(*_UNDEFINED):
+                    self._metrics_of(scoring)
+                    return
+                while scoring.samples < len(self.splits[name]):
+                    scoring = self.score_batch(self.splits[name], scoring)
+                    self.context.sources.on_progress()
+                self._metrics_of(scoring)
+
+    def _classify_collected(self, whole: Scoring, on_classified: Callable[[Classified], None]) -> None:
+        """Only the whole split tells whether single scores are logits or probabilities."""
+        if found := class_metrics.labels_and_scores(whole_split.joined(whole.collected)):
+            labels, scores = found
+            on_classified(Classified(torch.arange(len(labels)), None, scores, labels, scores.argmax(1)))
 
     def _try_metrics_of(self, part: Scoring) -> dict[str, float]:
         """A metric may well be undefined on a few batches, as AUC is with one class, so that error is no fault."""
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError, ZeroDivisionError, IndexError):
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(*_UNDEFINED):
             return self._metrics_of(part) if part.batches == 1 else part.means()
         return part.means()
 
@@ -146,6 +169,8 @@ class Scorer:
                 batch, outputs, means, collected = self._score(samples, indices, number)
         classified = classification(batch, outputs, is_classifier=is_classifier(self.recipe))
         weights = self._weights(batch, len(indices), classified[0] if classified else None)
+        if "loss" in weights and not overrides(self.recipe, "metrics"):  # the others come from the loss's dict
+            weights = {name: weights["loss"] for name in means if name != "accuracy"} | weights
         scoring = Scoring(1, len(indices), weights={name: weights[name] for name in weights if name in means})
         for name, mean in means.items():
             if name not in self._torchmetrics:
@@ -157,7 +182,7 @@ class Scorer:
             self._reset_torchmetrics()
         if collected is not None:
             scoring.collected.append(whole_split.checked(collected, len(indices)))
-            classified = classified or class_metrics.labels_and_scores(scoring.collected[0])
+            self._classifies_batches = bool(classified)
         elif classified and self._reports_class_metrics:
             labels, scores = classified
             is_small = scores.shape[1] * len(samples) <= _MAX_COLLECTED_SCORES or self.hooks.defines("reduce")
@@ -189,10 +214,8 @@ class Scorer:
         """What the batch's loss and accuracy are means over, where that is not its samples."""
         weights: dict[str, float] = {}
         # Negative labels mean "ignore" to torch's losses.
-        if labels is not None and not overrides(self.recipe, "metrics"):
-            weights["accuracy"] = int((labels >= 0).sum())
-            if not self.context.began_in_first_release:  # where this loss may have steered a schedule
-                weights["loss"] = weights["accuracy"]
+        if labels is not None and not overrides(self.recipe, "metrics") and not self.context.began_in_first_release:
+            weights = dict.fromkeys(("accuracy", "loss"), int((labels >= 0).sum()))
         if self.hooks.defines("loss_weight"):
             weights["loss"] = self.hooks.loss_weight(batch, samples)
         return {name: weight for name, weight in weights.items() if weight != samples}

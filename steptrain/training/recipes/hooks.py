@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,26 +14,27 @@ from steptrain.errors import InputError
 from steptrain.training.recipes.later import is_used_by_other_methods
 from steptrain.training.recipes.recipe import Recipe
 
-_EVENTS = ("on_epoch_start", "after_update", "on_epoch_end")
-_OTHERS = ("build_sampler", "loss_weight", "scored_model", "collect", "reduce", "predict")
+_SAFE_TO_CALL_AGAIN = ("loss_weight", "scored_model", "predict")
+_OTHERS = ("build_sampler", "on_epoch_start", "after_update", "on_epoch_end", "collect", "reduce")
 
 
 class Hooks:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._defined = {name: hook for name in (*_EVENTS, *_OTHERS) if (hook := _find(recipe, name))}
+        self._defined = {name: hook for name in (*_SAFE_TO_CALL_AGAIN, *_OTHERS) if (hook := _find(recipe, name))}
 
     def defines(self, name: str) -> bool:
         return name in self._defined
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call the recipe's hook, or else Recipe's own."""
-        return self._defined.get(name, getattr(Recipe, name))(self._recipe, *arguments)
+        hook = self._defined.get(name)
+        return hook(*arguments) if hook else getattr(Recipe, name)(self._recipe, *arguments)
 
     def loss_weight(self, batch: Any, samples: int) -> float:
         if (hook := self._defined.get("loss_weight")) is None:
             return samples
-        weight = hook(self._recipe, batch)
+        weight = hook(batch)
         try:
             number = float(weight)
         except (TypeError, ValueError, RuntimeError):
@@ -45,7 +47,7 @@ class Hooks:
     def scored_model(self, model: nn.Module) -> nn.Module:
         if (hook := self._defined.get("scored_model")) is None:
             return model
-        scored = hook(self._recipe, model)
+        scored = hook(model)
         if not isinstance(scored, nn.Module):
             raise InputError(f"the recipe's scored_model must return a torch.nn.Module, not a {type(scored).__name__}")
         # Without the wrapper, an export has the model's own names.
@@ -53,22 +55,23 @@ class Hooks:
 
 
 def _find(recipe: Recipe, name: str) -> Callable[..., Any] | None:
-    """The class's method of that name, unless the recipe has it for a purpose of its own."""
-    context, method = recipe._recipe_context, inspect.getattr_static(type(recipe), name)
-    if context.began_in_first_release or not inspect.isfunction(method):
+    """The class's method of that name, bound, unless the recipe has it for a purpose of its own."""
+    context, kind = recipe._recipe_context, type(recipe)
+    member = inspect.getattr_static(kind, name)
+    if not isinstance(member, FunctionType | staticmethod | classmethod):
         return None
-    parameters, is_used = (
-        inspect.signature(getattr(Recipe, name)).parameters,
-        is_used_by_other_methods(type(recipe), name),
-    )
+    method: Callable[..., Any] = member.__get__(recipe, kind)
+    signature, expected = inspect.signature(method), list(inspect.signature(getattr(Recipe, name)).parameters)[1:]
     try:
-        inspect.signature(method).bind(*parameters)
+        signature.bind(*expected)
+        reason = "the run began under a release that had no such hook" if context.began_in_first_release else None
     except TypeError:
-        if not is_used:
-            context.warn(f"steptrain does not call the recipe's {name}, which is not {name}({', '.join(parameters)}).")
-        return None
-    # A loss may well ask for its own weight. But `reduce` and the like are usual names for a recipe's own helpers.
-    if is_used and name not in ("loss_weight", "scored_model", "predict"):
-        context.warn(f"steptrain does not call the recipe's {name}, since the recipe calls it itself.")
+        reason = f"it is not {name}(self, {', '.join(expected)})"
+    if is_used_by_other_methods(kind, name):
+        if reason or list(signature.parameters) != expected:
+            return None
+        reason = None if name in _SAFE_TO_CALL_AGAIN else "the recipe calls it itself"
+    if reason:
+        context.warn(f"steptrain does not call the recipe's {name}, since {reason}.")
         return None
     return method

@@ -53,3 +53,11 @@ def are_probabilities(scores: torch.Tensor) -> bool:
     if scores.ndim < 2 or scores.shape[1] < 2:
         return False
     return bool((scores >= 0).all() and ((scores.float().sum(1) - 1).abs() < 0.01).all())
+
+
+def ends_in_sigmoid(output: Any) -> bool:
+    """Told from its graph, since logits too may all lie between 0 and 1."""
+    step = getattr(output, "grad_fn", None)
+    while step is not None and step.name().startswith(("Squeeze", "View", "Reshape", "Select")):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith("Sigmoid")

@@ -19,6 +19,7 @@ from steptrain.training.recipes.outputs import (
     are_class_labels,
     are_probabilities,
     classification,
+    ends_in_sigmoid,
     logits_of,
     outputs_of,
 )
@@ -91,10 +92,10 @@ class Recipe:
         output = model(inputs)
         scores = logits_of(output, is_classifier=are_class_labels(labels) or isinstance(output, tuple | list))
         context = self._recipe_context
-        if model.training and context.cursor.batch == 0 and are_probabilities(scores):
+        if model.training and context.cursor.batch == 0 and (are_probabilities(scores) or ends_in_sigmoid(output)):
             context.warn(
-                "The model returns probabilities, and the loss applies softmax to them again, so it learns slowly and "
-                "its confidence stays low. Take the last softmax out of the model."
+                "The model returns probabilities, which the loss and the metrics take for logits. It learns slowly, "
+                "and its predictions may be wrong. Take the last softmax or sigmoid out of the model."
             )
         return nn.functional.cross_entropy(scores, labels)
 
@@ -116,7 +117,8 @@ class Recipe:
         means = numbers_in(loss) if isinstance(loss, Mapping) else {"loss": loss}
         if classified := classification(batch, outputs, is_classifier=is_classifier(self)):
             labels, scores = classified
-            means["accuracy"] = (scores.argmax(1) == labels).sum().double() / (labels >= 0).sum()
+            counted = len(labels) if self._recipe_context.began_in_first_release else (labels >= 0).sum()
+            means["accuracy"] = (scores.argmax(1) == labels).sum().double() / counted
         return means
 
     def state_dict(self) -> Any:
@@ -249,8 +251,5 @@ def listed(built: Any) -> list[Any]:
 
 
 def is_classifier(recipe: Recipe) -> bool:
-    """True if the model is known to score classes: the loss is the default one, or the spec's data has two."""
-    if not overrides(recipe, "loss") and not overrides(recipe, "train_batch"):
-        return True
-    preprocessing = recipe._recipe_context.data.preprocessing
-    return preprocessing is not None and len(preprocessing.form.classes) == 2
+    """True if the model is known to give logits, because it trains with the default loss."""
+    return not overrides(recipe, "loss") and not overrides(recipe, "train_batch")

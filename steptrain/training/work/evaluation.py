@@ -40,7 +40,7 @@ class Evaluation:
         context = runtime.recipe_context(spec, model, Cursor())
         self._model, self._scorer = model, Scorer(runtime.open_recipe(context), context, model.layout)
         model.build_optimizer(self._scorer.recipe, self._scorer.model, self._scorer.loose)
-        model.load_into(self._scorer.recipe, self._scorer.model, self._scorer.loose)
+        model.load_for_scoring(self._scorer.recipe, self._scorer.model, self._scorer.loose)
         conditions.reassert(context.conditions)
         self.warnings = context.warnings
         self._splits = self._scorer.splits_named("test") or self._scorer.splits_named("validation")

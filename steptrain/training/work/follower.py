@@ -39,7 +39,10 @@ class _Follower(Driver):
 
     def commit_if_due(self) -> None:
         team = self._runtime.team
-        while team.awaiting_order and team.next_order()["kind"] == "gather":
+        while team.awaiting_order:
+            if (kind := team.next_order()["kind"]) != "gather":
+                self._loop.is_looking_ahead = kind == "look ahead"
+                return
             self._loop.learner.replica.gather()
 
     def after_batch(self) -> None:

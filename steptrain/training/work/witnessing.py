@@ -43,12 +43,13 @@ class Witnessing:
         last, team = self._commits.last, self._loop.learner.team
         if last is None or last.manifest.standing.position != self._loop.cursor.position or self._loop.finished:
             return
-        if self._loop.may_call_epoch_hook:  # which must happen only once
+        if self._loop.starts_with_hook:  # which must happen only once
             return
         self._attempt.stop_reporting()
         team.leader_needs_sync = lambda: True
         try:
-            team.order("advance")
+            team.order("look ahead")
+            self._loop.is_looking_ahead = True
             self._loop.advance()
         except Exception:  # the next step meets it again, and reports it
             self._attempt.context.spoilt |= self._loop.learner.device.type == "cuda"
