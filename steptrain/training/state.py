@@ -109,7 +109,7 @@ class SavedModel:
 
     def load_for_scoring(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
         """Load it where nothing trains. The recipe's `progress` is then that of the checkpoint."""
-        self.load_into(recipe, model, loose)
+        self.load_into(recipe, model, loose, will_train=False)
         cursor = recipe._recipe_context.cursor
         cursor.epoch, cursor.batch, cursor.batch_in_epoch = self.progress
 
@@ -132,7 +132,7 @@ class SavedModel:
             return
         loose.reach({f"optimizers[{place}]": each for place, each in enumerate(built)})
 
-    def load_into(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
+    def load_into(self, recipe: Recipe, model: nn.Module, loose: LooseState, *, will_train: bool = True) -> None:
         """The loose state comes last, since a load_state_dict of the user's may add to what it finds."""
         context = recipe._recipe_context
         codec.return_to_gpu(self.on_gpu, recipe.device)
@@ -150,7 +150,7 @@ class SavedModel:
         if self.recipe is not None:
             recipe.load_state_dict(self.recipe)
         is_unchanged = self.is_built_like(context.spec)
-        if (names := loose.restore(self.loose, with_data=is_unchanged)) and not is_unchanged:
+        if (names := loose.restore(self.loose, with_data=is_unchanged)) and not is_unchanged and will_train:
             context.warn(
                 f"The code or its arguments have changed, and these keep what training put there before: "
                 f"{list_names(names)}. If one is a cache of what the old code computed, rename it or start a new run."

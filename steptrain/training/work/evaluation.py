@@ -165,8 +165,8 @@ def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
         shown = ", ".join(f"{name} {value:.4f}" for name, value in means.items() if value is not None)
         attempt.log("info", f"{split.capitalize()}: {shown}.")
     if report := evaluation.report():
-        if scored.per_class is None and (warning := never_predicted(report.per_class)):
-            attempt.warn(warning)  # where the result holds the classes, the run's view says it
+        if scored.per_class is None and (unseen := never_predicted(report.per_class)):
+            attempt.warn(unseen)  # where the result holds the classes, the run's view says it
         attempt.run.write(f"evaluations/{newest.weights_sha256}", report)
         with contextlib.suppress(UnavailableError):
             attempt.run.write(f"galleries/{newest.weights_sha256}", evaluation.gallery)
