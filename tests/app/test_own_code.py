@@ -196,7 +196,7 @@ def test_a_host_that_does_not_allow_code_refuses_it(tmp_path, monkeypatch):
 
 def test_the_manuals_script_and_its_recipe_both_learn(host, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "own-code.md").read_text(encoding="utf-8")
-    script, recipe, spec = re.findall(r"```(?:python|yaml)\n(.*?)```", page, re.DOTALL)
+    script, recipe, spec = re.findall(r"```(?:python|yaml)\n(.*?)```", page, re.DOTALL)[:3]
     prices = "".join(f"{a / 8},{b / 8},{(a + 2 * b) / 8}\n" for a in range(8) for b in range(8))
     write(tmp_path, {"plain.py": script, "train.py": recipe, "spec.yaml": spec, "prices.csv": prices})
     with contextlib.chdir(tmp_path):

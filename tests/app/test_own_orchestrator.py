@@ -71,7 +71,7 @@ def test_three_epochs_then_two_equal_a_run(host, trained):
     result = host.await_end(host.submit(SMALL))["result"]
     assert trained["trained"]["final_loss"] == result["final_loss"]
     assert trained["scores"]["weights_sha256"] == result["weights_sha256"]
-    assert {name: trained["scores"][name] for name in ("accuracy", "loss")} == result["metrics"]["test"]
+    assert all(trained["scores"][name] == result["metrics"]["test"][name] for name in ("accuracy", "loss"))
 
 
 def test_the_minimal_payloads_alone_train_on_all_of_mnist(tmp_path, full_mnist_dir):
