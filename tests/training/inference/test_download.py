@@ -55,6 +55,7 @@ def test_a_checkpoint_that_is_pruned_halfway_is_looked_up_anew(copy, monkeypatch
     def download_then_prune(call):
         piece = download(call)
         checkpoints.delete(folder, doomed)
+        folder.store.delete(folder.key("heartbeat"))  # which would show that it was lost, and not pruned
         return piece
 
     monkeypatch.setattr(run._connection, "download", download_then_prune)
