@@ -30,6 +30,7 @@ def test_labels_are_shown_as_text_and_drawn_on_a_sheet(desk):
 
 
 @pytest.mark.parametrize("folder", ["maps", "pets"])
+@pytest.mark.slow
 def test_written_maps_read_back_and_are_never_replaced(desk, folder):
     fill(desk.folder / "pets", {"=big, cat": 6, "# 3 4": 4, "'x'": 2, "a.png": 2})
     first = desk.json("data", "inspect", "pets", "--set", "data.test=0.4", "--write-maps", folder)

@@ -51,6 +51,7 @@ def examine(monkeypatch, tmp_path):
     return lambda store, **more: {each.check: each for each in doctor.examine(Settings(store, tmp_path, **more))}
 
 
+@pytest.mark.slow
 def test_a_new_installation_is_sound_and_is_left_as_it_was(desk):
     report = desk.json("doctor")
     assert report["ok"]

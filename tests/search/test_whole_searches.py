@@ -56,6 +56,7 @@ def test_only_the_winner_is_evaluated_on_the_test_data(folder):
 @pytest.mark.parametrize(
     "spec", [asha(), {"epochs": 1, "search": {"searcher": "tpe", "max_trials": 14, "space": RATE}}]
 )
+@pytest.mark.slow
 def test_neither_order_nor_crashes_change_the_outcome(folder, spec):
     writes = itertools.count()
 
@@ -194,6 +195,7 @@ def test_a_metric_that_is_not_reported_fails_the_search_before_any_training(fold
 
 
 @pytest.mark.parametrize("fault", [DataError, ModuleNotFoundError])
+@pytest.mark.slow
 def test_a_fault_of_the_host_fails_the_search_and_not_its_trials(folder, fault):
     search = SearchRig(folder, asha())
 

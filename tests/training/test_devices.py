@@ -67,6 +67,7 @@ def test_without_a_wish_for_it_the_run_warns_and_uses_the_cpu(folder, cuda_canno
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.slow
 def test_doctor_sees_a_gpu_that_cannot_start(monkeypatch):
     monkeypatch.setattr(
         doctor, "_TORCH_PROBE", f"import torch; torch.cuda.device_count = lambda: 2{doctor._TORCH_PROBE}"

@@ -57,6 +57,7 @@ mishaps = st.dictionaries(st.integers(1, 30), st.sampled_from(["kill", "sigterm"
 
 
 # Shrinking a failure takes longer than the whole suite may.
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, phases=[Phase.reuse, Phase.generate])
 @given(trainings, cuttings, mishaps)
 def test_any_cutting_and_any_mishaps_give_the_undisturbed_result(training, cutting, mishaps):
@@ -85,6 +86,7 @@ def test_the_comparison_can_fail(folder):
 
 
 @pytest.mark.parametrize("batch", range(1, 16))
+@pytest.mark.slow
 def test_a_kill_in_any_batch_changes_nothing(folder, batch):
     recipe = troubled({batch: raising(Killed())})
     assert Rig(folder, {"checkpoint": {"every_batches": 1}}, recipe).finish() == Rig(folder).finish()

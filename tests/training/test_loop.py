@@ -87,6 +87,7 @@ def test_a_run_equals_a_plain_pytorch_loop(request, folder, tmp_path, name, netw
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("optimizer", ["adam", {"name": "sgd", "momentum": 0.9}])
+@pytest.mark.slow
 def test_a_built_in_network_resumes_exactly_in_mixed_precision(folder, precision, optimizer):
     model = {"name": "cnn", "args": {"channels": [2, 2], "hidden": 4}}
     data = {"source": "mnist-sample", "image_size": 8}

@@ -82,7 +82,7 @@ class _Worker:
         from steptrain.training.work import entry
 
         context = StepContext(self._settings)
-        return entry.agree(context, entry.clean_up(context, result))
+        return self._spec.project is None or entry.agree(context, entry.clean_up(context, result))
 
     def _execute(self, request: TrainRequest | EvaluateRequest) -> StepResult:
         from steptrain.training.work import entry  # late, since importing torch takes seconds

@@ -66,6 +66,7 @@ def await_end(pids):
 
 
 @pytest.mark.parametrize("verb", ["pause", *(pytest.param(v, marks=pytest.mark.slow) for v in ("cancel", "delete"))])
+@pytest.mark.slow
 def test_a_hung_step_is_killed_after_the_grace_with_all_that_it_started(troubled, process_store, monkeypatch, verb):
     monkeypatch.setattr(heartbeat, "GRACE_SECONDS", 2)
     make, pids = troubled
@@ -114,6 +115,7 @@ def test_a_checkpoint_that_takes_longer_than_the_grace_is_finished(troubled, mon
         pytest.param("os._exit(3)", 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_crash_loses_no_output_and_leaves_no_process(troubled, monkeypatch, crash, workers):
     monkeypatch.setenv("STEPTRAIN_SECRETS", "TOKEN")
     monkeypatch.setenv("TOKEN", "hunter22")

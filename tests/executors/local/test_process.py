@@ -30,6 +30,7 @@ def test_a_process_is_kept_warm_until_it_has_been_idle_too_long(children):
     until(lambda: not children())
 
 
+@pytest.mark.slow
 def test_a_process_that_has_served_a_project_gives_way_to_a_clean_one(children):
     executor = ProcessExecutor()
     assert "other code" in executor.run(REQUEST, "some-project", slots=1, stall_seconds=60).error.message

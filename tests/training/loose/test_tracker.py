@@ -175,6 +175,7 @@ CASES = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * ("sklearn" in CASES[name])) for name in CASES]
 )
+@pytest.mark.slow
 def test_loose_state_is_saved_and_named_once(folder, name):
     cut = ProjectRig(folder, CASES[name], CUT)
     result, _, metrics = cut.finish()
@@ -195,6 +196,7 @@ def test_loose_state_is_saved_and_named_once(folder, name):
         "lambda: np.random.default_rng().random()",
     ],
 )
+@pytest.mark.slow
 def test_a_private_generator_is_seeded_for_each_batch(folder, draw):
     source = f"""{NOISY_DATA}
     class Mine(Base):

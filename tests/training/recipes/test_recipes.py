@@ -292,7 +292,7 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize(
     ("members", "complaint"),
     [
-        ({"build_datasets": lambda _: {"train": Stream()}}, "Give it __len__ and __getitem__"),
+        ({"build_datasets": lambda _: {"train": Stream()}}, "Set batches"),
         ({"build_datasets": lambda _: {"train": DataLoader([1])}}, "Return its .dataset"),
         ({"build_datasets": lambda _: {"train": []}}, "holds no samples"),
         ({"build_datasets": lambda _: {"train": [1], "tset": [1]}}, "not the keys ['train', 'tset']"),

@@ -87,6 +87,7 @@ def test_the_default_optimizer_is_copied_as_torchs_own():
     assert (type(twin), twin.param_groups[0]["lr"]) == (torch.optim.Adam, 0.5)
 
 
+@pytest.mark.slow
 def test_a_run_does_not_wait_for_torchs_compiler(tmp_path):
     program = """
 import pathlib, sys

@@ -23,6 +23,7 @@ def changes_made(store, spec):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [UnavailableError("the disk is full"), Killed()], ids=["error", "death"])
 def test_every_write_and_delete_of_a_run_can_fail(folder, fault):
     expected, changes = Rig(folder).finish(), changes_made(folder, CUT)
