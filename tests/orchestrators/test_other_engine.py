@@ -181,7 +181,7 @@ def test_a_failure_ends_the_orchestration_with_its_cause(seen, name, calls, caus
 def test_a_search_goes_through_its_waves_and_hears_of_a_failed_trial(seen):
     run = seen["s"]
     assert (run["state"], run["output"], run["custom_status"]) == ("COMPLETED", {"best_trial": "s-t1"}, {"wave": 3})
-    gave_up = [{"run": ref("s-t3"), "message": "the loss diverged"}]
+    gave_up = [{"run": ref("s-t3"), "message": "the loss diverged", "code": None}]
     assert [sent["gave_up"] for sent in payloads(run)] == [[], gave_up, gave_up, [], []]
     assert (run["timers"], run["endings"]) == (1, 5)
 
