@@ -95,7 +95,10 @@ async def collect_garbage(request: ApiRequest, body: GarbageBody) -> GarbagePage
             following = "states" if done else "uploads"
         case ["states"]:
             collected, done = await in_own_thread(collector.clear_states)
-            following = "holds" if done else "states"
+            following = "features" if done else "states"
+        case ["features"]:
+            collected, done = await in_own_thread(collector.clear_features)
+            following = "holds" if done else "features"
         case ["holds"]:
             collected, done = Collected(), await in_own_thread(collector.clear_holds)
             following = None if done else "holds"

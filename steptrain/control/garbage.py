@@ -10,7 +10,7 @@ from typing import Self
 
 from steptrain.control.verbs import REMOVAL_SECONDS
 from steptrain.errors import DamagedError, NewerFormatError
-from steptrain.runs import catalog, checkpoints, lifecycle
+from steptrain.runs import catalog, checkpoints, features, lifecycle
 from steptrain.runs.catalog import IndexEntry, RunRecord
 from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import all_trials
@@ -95,6 +95,13 @@ class Collector:
         removed = self._remove(old)
         self._clear_drafts("states/")
         return Collected(states=len(removed), freed_bytes=_size(removed)), len(removed) == len(old)
+
+    def clear_features(self) -> tuple[Collected, bool]:
+        """Remove the kept features that no run can train on again. Also returns whether that was all."""
+        unneeded = features.unneeded(self.store)
+        removed = self._remove(unneeded)
+        self._clear_drafts(features.PREFIX)
+        return Collected(leftovers=len(removed), freed_bytes=_size(removed)), len(removed) == len(unneeded)
 
     def clear_uploads(self) -> tuple[Collected, bool]:
         """Remove the chunks that no run refers to and nobody holds. Also returns whether that was all."""
