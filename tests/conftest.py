@@ -2,8 +2,10 @@
 
 import gc
 import os
+import shutil
 import signal
 import socket
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -32,6 +34,10 @@ def pytest_configure(config):
         ):
             environment.delenv(name)
 
+    cache = tempfile.TemporaryDirectory(prefix="steptrain-test-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(cache.cleanup)
+    environment.setenv("STEPTRAIN_CACHE_DIR", cache.name)
+
     # Bound but not listening: connections are refused, and nothing else can take the port.
     closed = socket.socket()
     config.add_cleanup(closed.close)
@@ -40,6 +46,11 @@ def pytest_configure(config):
 
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     environment.setenv("no_proxy", ",".join(filter(None, [direct, "127.0.0.1", "localhost"])))
+
+
+def pytest_runtest_setup():
+    """No test finds the chunks that another has fetched."""
+    shutil.rmtree(os.environ["STEPTRAIN_CACHE_DIR"], ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

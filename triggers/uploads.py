@@ -47,6 +47,6 @@ def get_chunk(request: ApiRequest) -> func.HttpResponse:
     """Download a chunk"""
     digest = check_hash(request.path["hash"])
     try:
-        return attachment(store_fetch(request.store)(digest))
+        return attachment(store_fetch(request.store, cached=False)(digest))
     except DamagedError as error:
         raise NotFoundError(error.message, field="hash") from None

@@ -38,7 +38,7 @@ def check_uploaded(store: Store, spec: Spec) -> None:
         hold(store, set(uploads.values()))
     for field, reference in uploads.items():
         try:
-            manifest = _read(field, reference, spec, store_fetch(store))
+            manifest = _read(field, reference, spec, store_fetch(store, cached=False))
             if absent := _absent(store, manifest.chunks):
                 raise InputError(f"the upload lacks {len(absent):,} of its chunks. Upload the same files again")
         except (DamagedError, NewerFormatError) as error:

@@ -162,7 +162,7 @@ class Collector:
         def listed(reference: str) -> list[str]:
             own = reference.removeprefix("sha256:")
             try:
-                return [own, *read_manifest(Manifest, reference, store_fetch(self.store)).chunks]
+                return [own, *read_manifest(Manifest, reference, store_fetch(self.store, cached=False)).chunks]
             except (DamagedError, NewerFormatError):
                 if must_exist:
                     raise

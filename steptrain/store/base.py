@@ -37,6 +37,9 @@ class Store(ABC):
     store and the cause, when the store cannot be reached or is full, and InputError for a malformed key.
     """
 
+    is_remote = False
+    """True if it is reached over a network, so that a copy on this machine's disk is worth keeping."""
+
     @abstractmethod
     def read(self, key: str) -> bytes | None:
         """Return the bytes, or None if the key is absent."""

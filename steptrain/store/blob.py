@@ -53,6 +53,8 @@ _KEPT_CONNECTIONS = 64
 class BlobStore(Store):
     """The first write creates the container. Until then the store reads as empty."""
 
+    is_remote = True
+
     def __init__(self, container: ContainerClient) -> None:
         self.container = container
 

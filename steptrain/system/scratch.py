@@ -12,14 +12,27 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 SCRATCH_PREFIX = "steptrain-scratch-"
+_RESERVED = "reserved"
 # It matches only from the start of a word. Trying each position within one would take quadratic time.
 _SCRATCH_PATH = re.compile(rf"""(?<![^\s"'(])[^\s"'(]*{SCRATCH_PREFIX}\w++[/\\]++\w++[/\\]+""")
 
 
 def new_scratch_folder() -> Path:
-    if not _claim()[0].is_dir():  # the system removes old temporary files, and a host may run for months
-        _claim.cache_clear()
-    return Path(tempfile.mkdtemp(dir=_claim()[0])).resolve()
+    return Path(tempfile.mkdtemp(dir=_own_folder())).resolve()
+
+
+def reserve(size_bytes: int) -> None:
+    """Tell the user's other processes how much of the disk this one keeps in its folders."""
+    (_own_folder() / _RESERVED).write_text(str(size_bytes))
+
+
+def reserved_bytes() -> int:
+    """What all of the user's processes have reserved."""
+    total = 0
+    for note in Path(tempfile.gettempdir()).glob(f"{SCRATCH_PREFIX}*/{_RESERVED}"):
+        with contextlib.suppress(OSError, ValueError):  # it is being written or removed
+            total += int(note.read_text())
+    return total
 
 
 def without_scratch(text: str) -> str:
@@ -30,6 +43,12 @@ def without_scratch(text: str) -> str:
 def remove_scratch() -> None:
     if _claim.cache_info().currsize:
         shutil.rmtree(_claim()[0], ignore_errors=True)
+
+
+def _own_folder() -> Path:
+    if not _claim()[0].is_dir():  # the system removes old temporary files, and a host may run for months
+        _claim.cache_clear()
+    return _claim()[0]
 
 
 @functools.cache

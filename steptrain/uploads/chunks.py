@@ -62,7 +62,9 @@ def chunk_key(digest: str) -> str:
     return f"uploads/{digest[:2]}/{digest}"
 
 
-def store_fetch(store: Store) -> Fetch:
+def store_fetch(store: Store, *, cached: bool = True) -> Fetch:
+    """Chunks of a remote store are kept on this machine's disk. To learn what the store holds, turn `cached` off."""
+
     def fetch(digest: str) -> bytes:
         data = store.read(chunk_key(digest))
         if data is None or sha256(data) != digest:
@@ -70,7 +72,18 @@ def store_fetch(store: Store) -> Fetch:
             raise DamagedError(f"the upload {digest[:12]} is {state} the store. Upload the same files again")
         return data
 
-    return fetch
+    if not (cached and store.is_remote):
+        return fetch
+    from steptrain.uploads.cache import ChunkCache  # its lock loads asyncio, which the command line does without
+
+    cache = ChunkCache(str(store))
+
+    def fetch_once(digest: str) -> bytes:
+        if (data := cache.get(digest)) is None:
+            cache.put(digest, data := fetch(digest))
+        return data
+
+    return fetch_once
 
 
 def read_manifest(kind: type[Kind], reference: str, fetch: Fetch) -> Kind:

@@ -1,4 +1,4 @@
-"""Packed data, read shard by shard, so that it may be larger than memory and needs no disk."""
+"""Packed data, read shard by shard, so that it may be larger than memory or the disk."""
 
 import math
 from collections import OrderedDict

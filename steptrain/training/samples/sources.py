@@ -1,6 +1,6 @@
 """Getting what a spec names onto this machine, and opening its data as preprocessed splits.
 
-Uploads and built-in data outlast a step, so the next one need not fetch them.
+Unpacked uploads and built-in data outlast a step, so the next one of the run need not fetch them.
 """
 
 import functools
@@ -23,7 +23,8 @@ from steptrain.system.scratch import new_scratch_folder
 from steptrain.training.samples.base import Samples, Subset, TensorSamples, hold_out
 from steptrain.training.samples.preprocessing import Preprocessed, Preprocessing
 from steptrain.training.samples.shards import ShardedSamples
-from steptrain.uploads.bundles import PREPROCESSING_FILE, extract
+from steptrain.uploads import cache
+from steptrain.uploads.bundles import PREPROCESSING_FILE, Bundle, extract
 from steptrain.uploads.chunks import Fetch, read_manifest
 
 
@@ -33,6 +34,7 @@ class _Unpacked:
     path: Path
     stamp: set[tuple[Path, int, int]]
     spec: Spec
+    size_bytes: int
 
 
 _unpacked: dict[str, _Unpacked] = {}
@@ -66,8 +68,17 @@ class Sources:
                 shutil.rmtree(child)
             else:
                 child.unlink()
-        _unpacked[reference] = _Unpacked(folder, extract(reference, self._fetch_chunk, folder), _stamp(folder), spec)
-        return _unpacked[reference].path
+        _unpacked.pop(reference, None)
+        size_bytes = read_manifest(Bundle, reference, self._fetch_chunk).size_bytes
+        try:
+            _reserve_disk(more_bytes=size_bytes)
+            path = extract(reference, self._fetch_chunk, folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            _reserve_disk()
+            raise
+        _unpacked[reference] = _Unpacked(folder, path, _stamp(folder), spec, size_bytes)
+        return path
 
     def builtin(self, name: str) -> list[TensorSamples]:
         """The training and the test samples."""
@@ -83,6 +94,17 @@ class Sources:
     def _fetch_chunk(self, digest: str) -> bytes:
         self.on_progress()
         return self.fetch(digest)
+
+
+def remove_other_uploads(spec: Spec) -> None:
+    """Remove the unpacked uploads that the spec does not name. Nothing in this process may use them any more."""
+    for reference in _unpacked.keys() - spec.uploads().values():
+        shutil.rmtree(_unpacked.pop(reference).folder, ignore_errors=True)
+        _reserve_disk()
+
+
+def _reserve_disk(more_bytes: int = 0) -> None:
+    cache.reserve(more_bytes + sum(each.size_bytes for each in _unpacked.values()))
 
 
 def _cached_data(key: object, load: Callable[[], Any]) -> Any:
