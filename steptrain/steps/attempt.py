@@ -150,7 +150,8 @@ class Attempt:
         self.current: Transition | None = transition
         """The newest transition seen, while `transition` is the one that began this attempt. None after a delete."""
         earlier = heartbeat.read(run)
-        newest = checkpoints.newest_manifest(run, transition)
+        self.newest = newest = checkpoints.newest_manifest(run, transition)
+        """The newest manifest when the attempt began."""
         standing, books = (newest.standing, newest.books) if newest else (Standing(), Books())
         self.step = len(books.steps)
         self.checkpoint = earlier.checkpoint if earlier else None
@@ -173,6 +174,8 @@ class Attempt:
         self._lines: deque[logs.Line] = deque()
         self._lines_lock = threading.Lock()
         self._muted = False
+        self.held_back: list[str] = []
+        """The lines that were printed after `stop_reporting`."""
         self._mentioned: set[str] = set()
         self._store_lock = threading.RLock()
         self._over = threading.Event()
@@ -255,15 +258,20 @@ class Attempt:
             self.look()  # another attempt may have ended the run already
             self.current = lifecycle.end(self.run, self.transition.generation, state, **details)
 
-    def follow(self, step: int, standing: Callable[[], Standing], rows: Callable[[], list[Row]] = list) -> None:
+    def follow(
+        self, step: int, from_batch: int, standing: Callable[[], Standing], rows: Callable[[], list[Row]]
+    ) -> None:
         """Report this progress, and these metrics that no checkpoint holds yet, from now on."""
         self.step, self._standing, self._rows = step, standing, rows
-        self.trace.trains_from(step, standing().position.batch)
+        self.trace.trains_from(step, from_batch)
         self._pace_from = (self.context.clock(), standing().position.batch)
 
     def log(self, level: logs.Level, message: str) -> None:
         self._collect_prints()
         self._lines.append(logs.line(level, message))
+
+    def log_output(self, lines: list[str]) -> None:
+        self._lines.extend(logs.line("output", line) for line in lines)
 
     def first_mentions(self, subjects: list[str]) -> list[str]:
         """Those that no attempt has asked about yet, for what the log is to say only once."""
@@ -312,8 +320,7 @@ class Attempt:
     def _collect_prints(self) -> None:
         with self._lines_lock:
             printed = self.context.settings.mask(self.context.output.drain())
-            if not self._muted:
-                self._lines.extend(logs.line("output", line) for line in shown_lines(printed))
+            (self.held_back.extend if self._muted else self.log_output)(shown_lines(printed))
 
     def _watch(self) -> None:
         while not self._over.wait(heartbeat.INTERVAL_SECONDS):

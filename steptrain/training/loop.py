@@ -57,7 +57,9 @@ class Loop:
         self.extra_validation_batch: int | None = None
         """In a run whose length is in batches: validate after this one too."""
         self.is_looking_ahead = False
-        """The next batch is trained only for a witness, so the end of its epoch is not to be announced."""
+        """The batch after a step's last checkpoint is trained for its witness, and counts only after `go_on`."""
+        self._postponed: Callable[[], None] | None = None
+        self._place = ""
         self._validation_splits = self.learner.splits_named("validation")
         self._batches: Iterator[MicroBatches] | None = None
 
@@ -67,9 +69,17 @@ class Loop:
             self.advance(driver.commit_after_failure)
             driver.after_batch()
 
+    def go_on(self, after_failure: Callable[[], str] = str) -> None:
+        """Begin another step with these objects. The batch that was trained ahead is its first."""
+        postponed, self._postponed, self.is_looking_ahead = self._postponed, None, False
+        if postponed is not None:
+            with blaming(self._place, after_failure):
+                postponed()
+
     def advance(self, after_failure: Callable[[], str] = str) -> None:
         """Train one batch or, while a validation is under way, score one."""
-        with blaming(self.cursor.next_place, after_failure):
+        self._place = self.cursor.next_place
+        with blaming(self._place, after_failure):
             if self.cursor.validating:
                 return self._validate_batch()
             try:
@@ -257,7 +267,10 @@ class Loop:
 
     def _end_validation(self, means: dict[str, float] | None) -> None:
         """Within an epoch, this changes nothing that training uses."""
-        if self.learner.epochs.is_over and self.learner.hooks.defines("on_epoch_end") and not self.is_looking_ahead:
+        if self.learner.epochs.is_over and self.learner.hooks.defines("on_epoch_end"):
+            if self.is_looking_ahead:  # the hook is called only once, by whoever trains the next step
+                self._postponed = lambda: self._end_validation(means)
+                return
             self._call_epoch_hook("on_epoch_end", {**(means or {}), TRAIN_LOSS: self.cursor.epoch_loss.value or 0.0})
             self.metrics.gather_logged()
         monitored = self.metrics.after_validation(means)

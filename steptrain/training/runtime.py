@@ -21,17 +21,27 @@ from steptrain.training.workers import Team
 from steptrain.uploads.chunks import store_fetch
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
-    """This process's part in one activity."""
+    """This process's part in an activity, and in those that go on with the same objects."""
 
     step: StepContext
+    """Of the present activity."""
     team: Team = field(default_factory=Team)
     default_recipe: type[Recipe] = Recipe
     """For a spec that names none."""
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    """Closed when the activity ends."""
     _entered: set[str | None] = field(default_factory=set)
+
+    def begin(self, step: StepContext, *, in_run: bool) -> None:
+        """Outside a run, this process works alone."""
+        self.step = step
+        self.team.begin(step if in_run else None)
+
+    def close(self) -> None:
+        """Leave the project, and put torch's settings back."""
+        self._entered.clear()
+        self.cleanup.close()
 
     def recipe_context(self, spec: Spec, model: SavedModel | None, cursor: Cursor) -> RecipeContext:
         """Check that this process may run the spec, and choose its device and threads."""
@@ -44,9 +54,9 @@ class Runtime:
             raise InputError(f"{key}: the host opens no paths. Prepare the spec with Client.upload", field=key)
         if spec.project != self.step.project:
             raise InputError("model_state: it was trained with other code than its `project` says")
-        sources = Sources(store_fetch(settings.store), settings.data_dir, settings.data_mirror, self.step.tick)
+        sources = Sources(store_fetch(settings.store), settings.data_dir, settings.data_mirror, self._tick)
         preprocessing = model.preprocessing if model else None
-        setting_up = functools.partial(self.step.setting_up, spec.limits.setup_seconds)
+        setting_up = functools.partial(self._setting_up, spec.limits.setup_seconds)
         return RecipeContext(spec, sources, preprocessing, device, established, cursor, self.team, warnings, setting_up)
 
     def open_recipe(self, context: RecipeContext) -> Recipe:
@@ -60,3 +70,9 @@ class Runtime:
                 self.cleanup.enter_context(project.entered(context))
             opened = assembly.open_recipe(context, adapter_for(context.spec), self.default_recipe)
             return self.cleanup.enter_context(opened)
+
+    def _tick(self) -> None:
+        self.step.tick()
+
+    def _setting_up(self, seconds: float, what: str) -> contextlib.AbstractContextManager[None]:
+        return self.step.setting_up(seconds, what)

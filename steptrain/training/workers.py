@@ -121,7 +121,10 @@ class Team:
     """With one worker, nothing here costs anything."""
 
     def __init__(self, step: StepContext | None = None) -> None:
-        """Without a step's context, the team is this process alone."""
+        self.begin(step)
+
+    def begin(self, step: StepContext | None) -> None:
+        """Begin an activity. Without a step's context, the team is this process alone."""
         self.place = place() if step else Place()
         self.rank, self.size = self.place.rank, self.place.size
         self.awaiting_order = True

@@ -3,6 +3,7 @@
 That makes a run cost milliseconds, and lets a test fail any batch or any write.
 """
 
+import contextlib
 import json
 import traceback
 import warnings
@@ -29,8 +30,10 @@ from steptrain.steps.plan import Plan
 from steptrain.store import Store
 from steptrain.training import codec
 from steptrain.training.recipes.recipe import Recipe
+from steptrain.training.runtime import Runtime
 from steptrain.training.samples.base import TensorSamples
 from steptrain.training.work.entry import execute
+from steptrain.training.work.warm import Warm
 from steptrain.training.work.witnessing import Witnessing
 from steptrain.views import runs
 
@@ -166,8 +169,15 @@ class Context:
         self.next_plan = plan
 
 
+def execute_cold(context, request, recipe):
+    """As in a new process: nothing is kept from the last activity."""
+    with contextlib.closing(Runtime(context, default_recipe=recipe)) as runtime:
+        return execute(context, request, Warm(runtime))
+
+
 class Rig:
     project = None
+    warm = None
 
     def __init__(self, store, changes=None, recipe=Tiny, record=None, run_id=None, **settings):
         self.settings = Settings(store, data_dir=None, **settings)
@@ -198,7 +208,9 @@ class Rig:
         self.job.project = self.project or self.record.spec.project
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module="steptrain")
-            result = execute(self.job, request, self.recipe)
+            result = (
+                execute(self.job, request, self.warm) if self.warm else execute_cold(self.job, request, self.recipe)
+            )
         return json.loads(json.dumps(result.to_json(), allow_nan=False))
 
     def drive(self, store=None):
@@ -232,6 +244,16 @@ class Rig:
             if not isinstance(error, Killed) and name != "RetryActivity":
                 raise
             return Exception(f"Activity function '{name}' failed: {error!r}")
+
+    @contextlib.contextmanager
+    def staying_warm(self):
+        """Let each activity find what the last one has left, as in one step process."""
+        self.warm = Warm(Runtime(StepContext(self.settings), default_recipe=self.recipe))
+        try:
+            yield
+        finally:
+            self.warm.runtime.close()
+            self.warm = None
 
     def pause(self):
         """Pause, and have the step at work notice at once rather than at its next heartbeat."""

@@ -21,11 +21,10 @@ from steptrain.steps.payloads import EstimateRequest, TrainRequest
 from steptrain.store import FolderStore
 from steptrain.training import codec, conditions, workers
 from steptrain.training.samples.batches import Batching
-from steptrain.training.work import entry
 from steptrain.training.workers import Place
 from tests.support import team_recipes
 from tests.support.desk import is_gone, posix_only, until
-from tests.support.rig import Rig, Tiny
+from tests.support.rig import Rig, Tiny, execute_cold
 from tests.support.search_rig import SearchRig
 from tests.support.shelf import Shelf
 from tests.support.team_rig import TeamRig, TeamSearchRig
@@ -336,7 +335,7 @@ def test_a_determined_trial_is_refused_workers_before_it_is_a_run(folder):
 
 def test_a_dry_run_of_a_spec_for_a_cluster_says_what_it_has_measured(folder):
     spec = Shelf(folder).put(b'{"epochs": 1, "resources": {"executor": "ray", "gpus": 64}}')
-    found = entry.execute(StepContext(Settings(folder, None)), EstimateRequest(spec=spec), Tiny).estimate
+    found = execute_cold(StepContext(Settings(folder, None)), EstimateRequest(spec=spec), Tiny).estimate
     assert "will train on ray" in found.warnings[0]
     assert "will have 64" in found.warnings[1]
 

@@ -53,7 +53,9 @@ class Child:
         from steptrain.steps.attempt import StepContext
         from steptrain.steps.payloads import WORK_KINDS, SpecRequest
         from steptrain.training import workers
+        from steptrain.training.runtime import Runtime
         from steptrain.training.work import entry
+        from steptrain.training.work.warm import Warm
 
         gc.freeze()
         gc.enable()
@@ -61,6 +63,7 @@ class Child:
             workers.join_on_this_machine(rendezvous_file)
         step_process.enable_info_logging()
         settings, guardian = current_settings(), None
+        warm = Warm(Runtime(StepContext(settings)))
         threading.Thread(target=self._send_progress, daemon=True).start()
         while True:
             command, received = self._requests.get()
@@ -73,11 +76,13 @@ class Child:
             with output.captured() if capture else contextlib.nullcontext(output.Output()) as printed:
                 context = self._context = StepContext(settings, waited_seconds=waited, project=project, output=printed)
                 self._report_progress(context)
-                result = entry.execute(context, request)
+                result = entry.execute(context, request, warm)
             self._context = None
-            reusable = entry.clean_up(context, result)
+            if has_leftovers := guardian is not None and guardian.has_leftovers():
+                warm.drop()  # whose objects may end them
+            reusable = entry.is_reusable(warm, result)
             # They are not ended here, since a library may count on its helper for as long as this process lives.
-            if guardian is not None and guardian.has_leftovers():
+            if has_leftovers and guardian is not None and guardian.has_leftovers():
                 reusable = False
             self._reply({"result": result.to_json(), "reusable": reusable})
             if not reusable:

@@ -20,7 +20,7 @@ from steptrain.executors.local.child import RENDEZVOUS_FILE
 from steptrain.runs import heartbeat
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
 from steptrain.steps import limits, output
-from steptrain.steps.payloads import CRASHED, NEEDS_NEW_PROCESS, WORK_KINDS, StepResult, WorkRequest
+from steptrain.steps.payloads import CRASHED, NEEDS_NEW_PROCESS, WORK_KINDS, Request, StepResult, WorkRequest
 from steptrain.system.machine import usable_memory_bytes
 from steptrain.system.scratch import new_scratch_folder
 
@@ -57,6 +57,8 @@ class StepProcess:
         self._environment = step_process.environment(dict(environ.items() - MLFLOW_DEFAULTS.items()), arithmetic)
         self.project: str | None = None
         """Once it has imported a user's code, it serves only that project."""
+        self.nonce: str | None = None
+        """Of the run that it served last, whose objects it may still hold."""
         self._warm = False
         self._replies: queue.SimpleQueue[tuple[int, dict[str, Any] | None]] = queue.SimpleQueue()
         self._children: list[subprocess.Popen[bytes]] = []
@@ -83,7 +85,7 @@ class StepProcess:
         is_wanted: Callable[[], bool] = lambda: True,
     ) -> tuple[dict[str, Any], bool]:
         """Return the result, and whether the process can take another request."""
-        self.project, self._progress = project, {}
+        self.project, self.nonce, self._progress = project, _nonce(request), {}
         kind = next(name for name, known in WORK_KINDS.items() if isinstance(request, known))
         self._send({"kind": kind, "request": request.to_json(), "waited_seconds": waited_seconds, "project": project})
         answers: dict[int, dict[str, Any]] = {}
@@ -189,8 +191,6 @@ class ProcessExecutor:
         self._lock = threading.Lock()
         self._idle: dict[StepProcess, threading.Timer] = {}
         self._busy: set[StepProcess] = set()
-        self._single_use: set[str | None] = set()
-        """The projects whose code cannot be imported twice in one process."""
 
     def run(
         self,
@@ -211,17 +211,16 @@ class ProcessExecutor:
         """
         _check_memory(workers)
         while True:
-            single_use = project in self._single_use
-            process, reusable = self._acquire(project, slots, fresh or single_use, workers, arithmetic), False
+            process, reusable = self._acquire(project, slots, fresh, workers, arithmetic, _nonce(request)), False
             try:
                 answer, reusable = process.run(request, project, stall_seconds, waited_seconds, is_wanted)
                 result: StepResult = request.result_type.model_validate(answer)
-                if single_use or result.error is None or result.error.code != NEEDS_NEW_PROCESS:
+                if fresh or result.error is None or result.error.code != NEEDS_NEW_PROCESS:
                     return result
-                self._single_use.add(project)
+                fresh = True
             finally:
                 has_room = len(self._busy) + len(self._idle) <= slots
-                self._release(process, reusable and has_room and project not in self._single_use)
+                self._release(process, reusable and has_room)
 
     def warm_up(self) -> None:
         """Start a process ahead of the first request."""
@@ -237,14 +236,20 @@ class ProcessExecutor:
             process.wait(deadline)
 
     def _acquire(
-        self, project: str | None, slots: int, fresh: bool, workers: int = 1, arithmetic: str = "native"
+        self,
+        project: str | None,
+        slots: int,
+        fresh: bool,
+        workers: int = 1,
+        arithmetic: str = "native",
+        nonce: str | None = None,
     ) -> StepProcess:
         wanted_for = relevant(os.environ), workers, arithmetic
         with self._lock:
             usable = [idle for idle in self._idle if idle.alive and idle.started_for == wanted_for]
             fitting = [idle for wanted in (project, None) for idle in usable if idle.project == wanted]
             if fitting and not fresh:
-                process = fitting[0]
+                process = next((idle for idle in fitting if nonce and idle.nonce == nonce), fitting[0])
                 self._idle.pop(process).cancel()
             else:
                 while self._idle and len(self._idle) + len(self._busy) >= slots:
@@ -274,6 +279,10 @@ class ProcessExecutor:
         with self._lock:
             if self._idle.pop(process, None) is not None:
                 process.stop()
+
+
+def _nonce(request: WorkRequest) -> str | None:
+    return request.run.nonce if isinstance(request, Request) and request.run else None
 
 
 def _check_memory(workers: int) -> None:

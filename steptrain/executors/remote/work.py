@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from steptrain.errors import SettingError, SteptrainError, UnavailableError
 from steptrain.executors import step_process
@@ -23,6 +24,9 @@ from steptrain.steps import limits, output, tickets
 from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest, TrainResult
 from steptrain.steps.tickets import Ticket
+
+if TYPE_CHECKING:
+    from steptrain.training.work.warm import Warm
 
 _WATCHDOG_SECONDS = 0.5
 
@@ -70,22 +74,23 @@ class _Worker:
 
     def run(self) -> None:
         self._report(None)
+        # Late, since importing torch takes seconds.
+        from steptrain.training.runtime import Runtime
+        from steptrain.training.work.warm import Warm
+
         kind = EvaluateRequest if self._ticket.key.endswith("evaluate") else TrainRequest
-        request = kind.model_validate(self._ticket.request)
-        result = self._execute(request)
-        if isinstance(result, TrainResult) and result.status == "done" and result.model_state and self._is_fit(result):
-            # Another job would take a minute to start. EvaluateActivity finishes whatever is left.
-            self._execute(EvaluateRequest(run=request.run, model_state=result.model_state))
+        request, warm = kind.model_validate(self._ticket.request), Warm(Runtime(StepContext(self._settings)))
+        try:
+            result = self._execute(request, warm)
+            if isinstance(result, TrainResult) and result.status == "done" and result.model_state:
+                # Another job would take a minute to start. EvaluateActivity finishes whatever is left.
+                self._execute(EvaluateRequest(run=request.run, model_state=result.model_state), warm)
+        finally:
+            warm.drop()
         self._report(result)
 
-    def _is_fit(self, result: StepResult) -> bool:
+    def _execute(self, request: TrainRequest | EvaluateRequest, warm: "Warm") -> StepResult:
         from steptrain.training.work import entry
-
-        context = StepContext(self._settings)
-        return self._spec.project is None or entry.agree(context, entry.clean_up(context, result))
-
-    def _execute(self, request: TrainRequest | EvaluateRequest) -> StepResult:
-        from steptrain.training.work import entry  # late, since importing torch takes seconds
 
         project = self._spec.project
         step_process.enable_info_logging()
@@ -98,7 +103,7 @@ class _Worker:
                 threading.Thread(target=self._exit_on_stall, args=(context, finished), daemon=True).start()
             try:
                 with contextlib.redirect_stdout(sys.stderr):  # stderr is not buffered
-                    return entry.execute(context, request)
+                    return entry.execute(context, request, warm)
             finally:
                 finished.set()
 

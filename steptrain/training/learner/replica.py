@@ -102,10 +102,10 @@ class Replica:
     def scoring(self, *, first: bool) -> Iterator[None]:
         """Wrap each round of a validation in this, so that all score the model that a checkpoint would hold."""
         if first:
-            self._copy_buffers()
+            self.copy_buffers()
         yield
         if not self._scorer.built_in:  # users' code may change buffers while it scores
-            self._copy_buffers()
+            self.copy_buffers()
 
     def gather(self) -> None:
         """All workers call this before the leader takes a checkpoint."""
@@ -137,7 +137,7 @@ class Replica:
             self._parameters, self._scorer.device, weighted=self._scorer.hooks.defines("loss_weight")
         )
 
-    def _copy_buffers(self) -> None:
+    def copy_buffers(self) -> None:
         if self._team.size == 1:
             return
         if any(self._team.exchange(self._structure_has_changed())):

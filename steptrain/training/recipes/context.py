@@ -1,7 +1,7 @@
 """What a recipe is built and trained with."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +42,8 @@ class RecipeContext:
     used_sections: set[str] = field(default_factory=set)
     """The sections of the spec that Recipe's default methods have read, to warn of those that have no effect."""
 
+    _reported: set[str] = field(default_factory=set)
+
     @functools.cached_property
     def data(self) -> SpecData:
         return SpecData(self.spec, self.sources, self.saved_preprocessing, self.warn, self.team.place.local_size)
@@ -67,3 +69,10 @@ class RecipeContext:
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+    def new_warnings(self) -> Iterator[str]:
+        """Those that have not been reported yet. One counts as reported once the next is asked for."""
+        for warning in self.warnings:
+            if warning not in self._reported:
+                yield warning
+                self._reported.add(warning)

@@ -23,7 +23,7 @@ class Committer:
     def __init__(self, attempt: Attempt, loop: Loop, last: Checkpoint | None) -> None:
         self._attempt, self._context, self._loop = attempt, attempt.context, loop
         self.last = last
-        self.position = loop.cursor.position
+        self.position = last.manifest.standing.position if last else loop.cursor.position
         """The position of the newest checkpoint, written or not."""
         self.began_at = self._context.clock()
         self.seconds = 0.0

@@ -22,61 +22,69 @@ from steptrain.steps.payloads import (
 )
 from steptrain.training import failures
 from steptrain.training.recipes import imports
-from steptrain.training.recipes.recipe import Recipe
-from steptrain.training.runtime import Runtime
 from steptrain.training.work import estimate, evaluation, follower, standalone, verification
 from steptrain.training.work.step import Step
-from steptrain.training.workers import Team, WorkerLostError
+from steptrain.training.work.warm import Warm
+from steptrain.training.workers import WorkerLostError
 
 _REPEATED_AT_ONCE = (failures.NO_DETERMINISTIC_KERNEL, NEEDS_NEW_PROCESS)
 
 
-def clean_up(context: StepContext, result: StepResult) -> bool:
+def is_reusable(warm: Warm, result: StepResult) -> bool:
     """Call it after `execute`. True if this process is fit for more work."""
+    context, code = warm.runtime.step, result.error and result.error.code
     # After an error on a GPU, the process's CUDA context may be unusable.
-    gpu_failed = result.error is not None and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    return not (context.spoilt or context.interruption or gpu_failed) and imports.forget()
+    gpu_failed = code is not None and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if context.spoilt or context.interruption or gpu_failed or code == NEEDS_NEW_PROCESS:
+        return False
+    return warm.is_live or imports.forget()
 
 
-def agree(context: StepContext, opinion: bool) -> bool:
-    """True if it is so for every worker. All must call it."""
-    with contextlib.suppress(WorkerLostError):
-        return all(Team(context).exchange(opinion))
-    return False
+def execute(context: StepContext, request: WorkRequest, warm: Warm) -> StepResult:
+    """In a process group, every worker calls this with the same request of a run, and gets the same result.
 
-
-def execute(context: StepContext, request: WorkRequest, default: type[Recipe] = Recipe) -> StepResult:
-    """In a process group, every worker calls this with the same request of a run, and gets the same result."""
-    result = _execute(context, request, default)
+    Whoever has no further work for the process calls `warm.drop` afterwards.
+    """
+    result = _execute(context, request, warm)
     if result.error is not None and result.error.code == failures.NO_DETERMINISTIC_KERNEL:
         context.missing_kernel = result.error.message.splitlines()[0]
-        result = _execute(context, request, default)  # from the newest checkpoint, with such kernels allowed
+        result = _execute(context, request, warm)  # from the newest checkpoint, with such kernels allowed
     return result
 
 
-def _execute(context: StepContext, request: WorkRequest, default: type[Recipe]) -> StepResult:
-    team, result = Team(context if getattr(request, "run", None) else None), None
-    runtime = Runtime(context, team, default)
+def _execute(context: StepContext, request: WorkRequest, warm: Warm) -> StepResult:
+    warm.runtime.begin(context, in_run=getattr(request, "run", None) is not None)
+    team, result = warm.runtime.team, None
     try:
-        with runtime.cleanup:
-            if team.rank == 0:
-                result = _lead(runtime, request)
-            else:
-                follower.follow(runtime, request)
-        return result if result is not None and team.size == 1 else team.share_result(result, request.result_type)
+        if team.rank == 0:
+            result = _lead(warm, request)
+        else:
+            follower.follow(warm, request)
+        if result is None or team.size > 1:
+            result = team.share_result(result, request.result_type)
     except WorkerLostError as error:
         context.spoilt = True
-        return result or failures.judge(error, None, context.settings.mask)[0]
+        result = result or failures.judge(error, None, context.settings.mask)[0]
+    finally:
+        if not (warm.is_live and result is not None and _has_sequel(request, result)):
+            warm.drop()
+    return result
 
 
-def _lead(runtime: Runtime, request: WorkRequest) -> StepResult:
-    if isinstance(request, EstimateRequest):
+def _has_sequel(request: WorkRequest, result: StepResult) -> bool:
+    return result.status == "continue" or (result.status == "done" and isinstance(request, TrainRequest))
+
+
+def _lead(warm: Warm, request: WorkRequest) -> StepResult:
+    runtime = warm.runtime
+    if isinstance(request, EstimateRequest):  # this and the next have a process of their own
         return estimate.dry_run(runtime, request)
     if isinstance(request, VerifyRequest):
         return verification.rehearse(runtime, request)
     try:
         if request.run is not None:
-            return _in_run(runtime, request.run, request)
+            return _in_run(warm, request.run, request)
+        warm.start_clean()
         if isinstance(request, TrainRequest):
             return standalone.train(runtime, request)
         return standalone.evaluate(runtime, request)
@@ -84,8 +92,8 @@ def _lead(runtime: Runtime, request: WorkRequest) -> StepResult:
         return failures.judge(error, None, runtime.step.settings.mask)[0]
 
 
-def _in_run(runtime: Runtime, ref: RunRef, request: TrainRequest | EvaluateRequest) -> StepResult:
-    context, team = runtime.step, runtime.team
+def _in_run(warm: Warm, ref: RunRef, request: TrainRequest | EvaluateRequest) -> StepResult:
+    context, team = warm.runtime.step, warm.runtime.team
     run = RunFolder(context.settings.store, ref.nonce)
     transition = lifecycle.current(run)
     if transition is None or not generations.is_wanted(transition, ref):
@@ -95,10 +103,10 @@ def _in_run(runtime: Runtime, ref: RunRef, request: TrainRequest | EvaluateReque
     with Attempt(context, ref.id, run, transition, "evaluation" if evaluating else "step") as attempt:
         try:
             if isinstance(request, EvaluateRequest):
-                result = evaluation.evaluate_run(runtime, attempt, request)
+                result = evaluation.evaluate_run(warm, attempt, request)
             else:
                 assert request.target is not None
-                result = Step(runtime, attempt, request.target).run()
+                result = Step(warm, attempt, request.target).run()
             team.finish()
         except (Exception, SystemExit) as error:
             with contextlib.suppress(failures.FailedElsewhere, WorkerLostError):

@@ -4,6 +4,7 @@ import contextlib
 import math
 from base64 import b64decode, b64encode
 from collections import Counter
+from typing import Self
 
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs import checkpoints
@@ -20,6 +21,7 @@ from steptrain.training.learner.scorer import Classified, Scorer
 from steptrain.training.metrics import finite_or_none
 from steptrain.training.runtime import Runtime
 from steptrain.training.work import thumbnails
+from steptrain.training.work.warm import Warm
 
 
 class PartialEvaluation(Record):
@@ -36,17 +38,21 @@ class PartialEvaluation(Record):
 
 
 class Evaluation:
-    def __init__(self, runtime: Runtime, spec: Spec, model: state.SavedModel) -> None:
-        context = runtime.recipe_context(spec, model, Cursor())
-        self._model, self._scorer = model, Scorer(runtime.open_recipe(context), context, model.layout)
-        model.build_optimizer(self._scorer.recipe, self._scorer.model, self._scorer.loose)
-        model.load_for_scoring(self._scorer.recipe, self._scorer.model, self._scorer.loose)
-        conditions.reassert(context.conditions)
-        self.warnings = context.warnings
+    def __init__(self, scorer: Scorer, weights_sha256: str) -> None:
+        self._scorer, self._weights_sha256, self.context = scorer, weights_sha256, scorer.context
         self._splits = self._scorer.splits_named("test") or self._scorer.splits_named("validation")
         self.split = next(iter(self._splits), None)
         """The one that the accuracy and the scores by class are of."""
         self.scoring, self._confusion, self.gallery = Scoring(), Counter[tuple[int, int]](), Gallery()
+
+    @classmethod
+    def restored(cls, runtime: Runtime, spec: Spec, model: state.SavedModel) -> Self:
+        context = runtime.recipe_context(spec, model, Cursor())
+        scorer = Scorer(runtime.open_recipe(context), context, model.layout)
+        model.build_optimizer(scorer.recipe, scorer.model, scorer.loose)
+        model.load_for_scoring(scorer.recipe, scorer.model, scorer.loose)
+        conditions.reassert(context.conditions)
+        return cls(scorer, state.weights_sha256(model.weights))
 
     @property
     def finished(self) -> bool:
@@ -98,7 +104,7 @@ class Evaluation:
         self._confusion = Counter({(true, predicted): samples for true, predicted, samples in partial.confusions})
 
     def report(self) -> Report | None:
-        preprocessing = self._model.preprocessing
+        preprocessing = self.context.data.preprocessing
         return Report.of(self.split or "", self._pairs, preprocessing.form.classes if preprocessing else None)
 
     def result(self) -> EvaluateResult:
@@ -109,7 +115,7 @@ class Evaluation:
             accuracy=means.get("accuracy"),
             loss=means.get("loss"),
             metrics=metrics,
-            weights_sha256=state.weights_sha256(self._model.weights),
+            weights_sha256=self._weights_sha256,
         ).model_copy(update=report.for_result() if report else {})
 
     @property
@@ -117,20 +123,14 @@ class Evaluation:
         return sorted((*pair, samples) for pair, samples in self._confusion.items())
 
 
-def evaluate_run(runtime: Runtime, attempt: Attempt, request: EvaluateRequest) -> EvaluateResult:
+def evaluate_run(warm: Warm, attempt: Attempt, request: EvaluateRequest) -> EvaluateResult:
     """Continue the run's evaluation for as long as a step may last."""
-    context, team, run = runtime.step, runtime.team, attempt.run
-    try:
-        model = state.SavedModel.decode(request.model_state.fetch(run.store, "the final model"))
-    except DamagedError as error:  # the retry goes through a step, which falls back and trains it again
-        raise UnavailableError(error.message) from error
+    context, team, run = warm.runtime.step, warm.runtime.team, attempt.run
+    evaluation = _begin(warm, attempt, request)
     subject, partial = f"{attempt.transition.generation}/{request.model_state.sha256}", None
     with contextlib.suppress(DamagedError):
         if (stored := run.read(PartialEvaluation, "tally")) and stored.subject == subject:
             partial = stored
-    spec = conditions.for_followers(attempt.spec, model.conditions)
-    team.order("evaluate", spec=spec)
-    evaluation = Evaluation(runtime, attempt.spec, model)
     if partial is not None:
         evaluation.continue_from(partial)
     scoring = evaluation.scoring
@@ -151,13 +151,27 @@ def evaluate_run(runtime: Runtime, attempt: Attempt, request: EvaluateRequest) -
     return _complete(attempt, evaluation)
 
 
+def _begin(warm: Warm, attempt: Attempt, request: EvaluateRequest) -> Evaluation:
+    team, last = warm.runtime.team, warm.last_step
+    if last and last.leads_to(attempt) and last.result.model_state == request.model_state and warm.has_finished:
+        team.order("go on")
+        return Evaluation(warm.trained(), last.checkpoint.manifest.weights_sha256)
+    warm.start_clean()
+    try:
+        model = state.SavedModel.decode(request.model_state.fetch(attempt.run.store, "the final model"))
+    except DamagedError as error:  # the retry goes through a step, which falls back and trains it again
+        raise UnavailableError(error.message) from error
+    team.order("evaluate", spec=conditions.for_followers(attempt.spec, model.conditions))
+    return Evaluation.restored(warm.runtime, attempt.spec, model)
+
+
 def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
     scored = evaluation.result()
     newest = checkpoints.newest_manifest(attempt.run, attempt.transition)
     if newest is None or newest.weights_sha256 != scored.weights_sha256:
         raise UnavailableError("the model that was evaluated is not the run's newest checkpoint")
     metrics = scored.metrics or {}
-    for warning in evaluation.warnings:
+    for warning in evaluation.context.new_warnings():
         attempt.warn(warning)
     if evaluation.split == "validation":
         attempt.warn("There is no test data, so the result is measured on the validation data.")

@@ -13,17 +13,19 @@ from steptrain.training.cursor import Scoring
 from steptrain.training.loop import Driver, Loop
 from steptrain.training.runtime import Runtime
 from steptrain.training.work.evaluation import Evaluation
+from steptrain.training.work.warm import Warm
 from steptrain.training.workers import WorkFinished
 
 
-def follow(runtime: Runtime, request: WorkRequest) -> None:
+def follow(warm: Warm, request: WorkRequest) -> None:
     """Returns once the leader has finished the work. A failure here is sent to the leader."""
+    runtime = warm.runtime
     try:
         order = runtime.team.next_order()
         if isinstance(request, EvaluateRequest):
-            _evaluate(runtime, order, request)
+            _evaluate(warm, order, request)
         else:
-            _train(runtime, order)
+            _train(warm, order)
     except WorkFinished:
         pass
     except (Exception, SystemExit) as error:
@@ -51,23 +53,35 @@ class _Follower(Driver):
         self._runtime.step.tick()
 
 
-def _train(runtime: Runtime, order: dict[str, Any]) -> None:
-    last = None
+def _train(warm: Warm, order: dict[str, Any]) -> None:
+    loop = warm.take() if order["kind"] == "go on" else _restore(warm, order)
+    warm.keep(loop)  # the leader's next order says whether it is of use
+    with contextlib.closing(loop):
+        loop.go_on()
+        loop.run(_Follower(warm.runtime, loop))
+
+
+def _restore(warm: Warm, order: dict[str, Any]) -> Loop:
+    warm.start_clean()
+    runtime, last = warm.runtime, None
     if name := order["checkpoint"]:
         last = checkpoints.load(RunFolder(runtime.step.settings.store, order["nonce"]), name)
         if last is None:
             raise UnavailableError(f"checkpoint {name} is gone from the store")
     runtime.step.tick()
     loop = Loop(runtime, parse_spec(order["spec"]), *state.decode_checkpoint(last))
-    del last  # a follower has no further use for the bytes
     loop.extra_validation_batch = order["extra_validation_batch"]
-    with contextlib.closing(loop):
-        loop.run(_Follower(runtime, loop))
+    return loop
 
 
-def _evaluate(runtime: Runtime, order: dict[str, Any], request: EvaluateRequest) -> None:
-    model = state.SavedModel.decode(request.model_state.fetch(runtime.step.settings.store, "the final model"))
-    evaluation = Evaluation(runtime, parse_spec(order["spec"]), model)
+def _evaluate(warm: Warm, order: dict[str, Any], request: EvaluateRequest) -> None:
+    runtime = warm.runtime
+    if order["kind"] == "go on":
+        evaluation = Evaluation(warm.trained(), weights_sha256="")  # only the leader reports it
+    else:
+        warm.start_clean()
+        model = state.SavedModel.decode(request.model_state.fetch(runtime.step.settings.store, "the final model"))
+        evaluation = Evaluation.restored(runtime, parse_spec(order["spec"]), model)
     place = runtime.team.next_order()
     evaluation.scoring = Scoring(place["batches"], place["samples"], finished=place["finished"])
     while True:

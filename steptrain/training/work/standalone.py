@@ -66,7 +66,7 @@ def evaluate(runtime: Runtime, request: payloads.EvaluateRequest) -> payloads.Ev
     context = runtime.step
     model = state.SavedModel.decode(request.model_state.fetch(context.settings.store, "model_state"))
     _hold_uploads(context, model.spec)
-    scoring = evaluation.Evaluation(runtime, outside_a_run(model.spec), model)
+    scoring = evaluation.Evaluation.restored(runtime, outside_a_run(model.spec), model)
     while not scoring.finished:
         _check_time(context, "Start a run instead, whose evaluation is cut into steps")
         scoring.advance()

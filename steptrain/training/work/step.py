@@ -4,57 +4,80 @@ import contextlib
 import math
 
 from steptrain.runs import checkpoints, lifecycle
-from steptrain.runs.checkpoints import Kind
+from steptrain.runs.checkpoints import Checkpoint, Kind
 from steptrain.runs.lifecycle import Leg
+from steptrain.spec import Spec
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.payloads import MAX_INLINE_BYTES, StepProgress, Target, TrainResult, describe_states
 from steptrain.training import conditions, state
 from steptrain.training.loop import Driver, Loop
 from steptrain.training.metrics import finite_or_none
-from steptrain.training.runtime import Runtime
 from steptrain.training.work.committer import Committer
+from steptrain.training.work.warm import LastStep, Warm
 from steptrain.training.work.witnessing import Witnessing
 
 
 class Step(Driver):
-    def __init__(self, runtime: Runtime, attempt: Attempt, target: Target) -> None:
-        self._attempt, self._context, self._team, self._target = attempt, runtime.step, runtime.team, target
+    def __init__(self, warm: Warm, attempt: Attempt, target: Target) -> None:
+        self._warm, self._context, self._team = warm, warm.runtime.step, warm.runtime.team
+        self._attempt, self._target = attempt, target
         self._spec, self._leg = attempt.spec, attempt.transition.leg
         self._rung = self._leg.length if self._leg else None
         """In a search's trial: the length at which it stops and reports."""
-        last = attempt.load_checkpoint()
-        self._team.order(
-            "train",
-            spec=conditions.for_followers(self._spec, last.manifest.conditions if last else None),
-            nonce=attempt.run.nonce,
-            checkpoint=last and last.manifest.id,
-            extra_validation_batch=self._rung,
-        )
-        self._context.tick()
-        model, training = state.decode_checkpoint(last)
-        self._loop = Loop(runtime, self._spec, model, training)
+        self._last_step = self._live_last_step()
+        """Set if the step goes on with that one's objects, and restores nothing."""
+        self._loop, last, restored_spec = self._take_live(self._last_step) if self._last_step else self._restore()
         self._loop.extra_validation_batch = self._rung
         self._commits = Committer(attempt, self._loop, last)
-        self._witnessing = Witnessing(attempt, self._loop, self._commits, model.spec if model else None)
+        self._witnessing = Witnessing(attempt, self._loop, self._commits, restored_spec)
         if self._leg is not None and last is None:
             self._loop.learner.check_reported(self._leg.metric, "search.metric")
-        self._start, self._epoch = self._loop.cursor.position, self._loop.cursor.epoch
+        self._start, self._epoch = self._commits.position, last.manifest.standing.epoch if last else 0
         self._deadline = self._context.clock() + (self._spec.step.seconds or math.inf)
         self._stop_cause: str | None = None
-        self._warnings_reported = 0
 
     def run(self) -> TrainResult:
         with contextlib.closing(self._loop), contextlib.closing(self._commits):
-            if not self._reached_target():
+            if self._last_step is not None or not self._reached_target():
                 self._announce()
                 self._train()
                 self._commits.wait()
             if self._leg is not None and not self._leg.final and self._done:
                 self._report_to_search(self._leg)
-            result = self._result()
-            if self._has_moved:
-                self._witnessing.look_ahead()
+            result, last, attempt = self._result(), self._commits.last, self._attempt
+            is_committed = last is not None and last.manifest.standing.position == self._loop.cursor.position
+            if last and is_committed and (self._loop.finished or (self._has_moved and self._witnessing.look_ahead())):
+                place = attempt.run.nonce, attempt.transition.generation
+                self._warm.keep(self._loop, LastStep(*place, last, result, attempt.held_back))
         return result
+
+    def _live_last_step(self) -> LastStep | None:
+        """None for a duplicate too, since the live objects are past its target."""
+        found, target = self._warm.last_step, self._target
+        if found is None or not found.leads_to(self._attempt) or found.result.status == "done":
+            return None
+        standing = found.checkpoint.manifest.standing
+        at_batch = target.batch is not None and standing.position.batch >= target.batch
+        return None if at_batch or standing.epoch >= target.epoch else found
+
+    def _take_live(self, last_step: LastStep) -> tuple[Loop, Checkpoint | None, Spec | None]:
+        self._team.order("go on")
+        self._attempt.checkpoint = last_step.checkpoint.manifest.id
+        return self._warm.take(), last_step.checkpoint, None
+
+    def _restore(self) -> tuple[Loop, Checkpoint | None, Spec | None]:
+        self._warm.start_clean()
+        last = self._attempt.load_checkpoint()
+        self._team.order(
+            "train",
+            spec=conditions.for_followers(self._spec, last.manifest.conditions if last else None),
+            nonce=self._attempt.run.nonce,
+            checkpoint=last and last.manifest.id,
+            extra_validation_batch=self._rung,
+        )
+        self._context.tick()
+        model, training = state.decode_checkpoint(last)
+        return Loop(self._warm.runtime, self._spec, model, training), last, model.spec if model else None
 
     def should_stop(self) -> bool:
         if self._reached_target():
@@ -101,6 +124,10 @@ class Step(Driver):
 
     def _train(self) -> None:
         self._team.leader_needs_sync = self._needs_sync
+        if self._last_step is not None:
+            self._attempt.log_output(self._last_step.held_back)
+            self._loop.go_on(self.commit_after_failure)
+            self.after_batch()
         self._loop.run(self)
         if self._stop_cause is None:
             self._commit("step", ends_step=True)
@@ -116,9 +143,8 @@ class Step(Driver):
         self._report_loose_state()
 
     def _report_warnings(self) -> None:
-        for warning in self._loop.learner.context.warnings[self._warnings_reported :]:
+        for warning in self._loop.learner.context.new_warnings():
             self._attempt.warn(self._context.settings.mask(warning))
-            self._warnings_reported += 1
 
     def _report_loose_state(self) -> None:
         learner, attempt = self._loop.learner, self._attempt
@@ -175,11 +201,13 @@ class Step(Driver):
         if self._spec.checkpoint.inline_limit_bytes > MAX_INLINE_BYTES:
             attempt.warn(f"checkpoint.inline_limit_bytes acts as {MAX_INLINE_BYTES:,}, the most that fits a message.")
         self._report_warnings()
-        if learner.new_head is not None:
+        if learner.new_head is not None and last is None:
             attempt.log("info", f"The weights are loaded, but for a new head: {learner.new_head}.")
-        attempt.follow(len(self._commits.books.steps) + 1, self._loop.metrics.standing, self._commits.recent_rows)
+        number = len(self._commits.books.steps) + 1
+        attempt.follow(number, self._start.batch, self._loop.metrics.standing, self._commits.recent_rows)
         attempt.trace.runs_under(conditions.environment(current))
         origin = f"checkpoint {last.manifest.id}" if last else "the beginning"
+        origin += ", still in memory" if self._last_step else ""
         device, threads = current["device"], current["threads"]
         workers = f"workers: {self._team.size}, " if self._team.size > 1 else ""
         attempt.log("info", f"Step {attempt.step} starts from {origin}, on {device} ({workers}threads: {threads}).")

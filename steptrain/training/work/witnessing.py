@@ -35,16 +35,14 @@ class Witnessing:
         else:
             self._record(witness.batch, exactness.difference(expected, witness))
 
-    def look_ahead(self) -> None:
-        """Train one batch past the step's last checkpoint, for its witness. The loop is of no use afterwards.
+    def look_ahead(self) -> bool:
+        """Train one batch past the step's last checkpoint, for its witness. False if that has spoilt the loop.
 
         Call it once that checkpoint is written, so that a batch which kills the process costs nothing.
         """
-        last, team = self._commits.last, self._loop.learner.team
-        if last is None or last.manifest.standing.position != self._loop.cursor.position or self._loop.finished:
-            return
+        team = self._loop.learner.team
         if self._loop.starts_with_hook:  # which must happen only once
-            return
+            return True
         self._attempt.stop_reporting()
         team.leader_needs_sync = lambda: True
         try:
@@ -53,9 +51,10 @@ class Witnessing:
             self._loop.advance()
         except Exception:  # the next step meets it again, and reports it
             self._attempt.context.spoilt |= self._loop.learner.device.type == "cuda"
-            return
+            return False
         self.after_batch()
         self._commits.wait()
+        return True
 
     def _record(self, batch: int, cause: str | None) -> None:
         attempt = self._attempt

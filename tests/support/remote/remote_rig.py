@@ -65,10 +65,13 @@ class Service(Backend):
             self.states[name] = "ended"
 
     def run(self, name, **environ):
-        execute = entry.execute
+        def execute(context, request, warm, execute=entry.execute):
+            warm.runtime.default_recipe = self.recipe
+            return execute(context, request, warm)
+
         with (
             mock.patch.dict(os.environ, {**self.jobs[name].environment, **environ}),
-            mock.patch.object(entry, "execute", lambda job, request: execute(job, request, self.recipe)),
+            mock.patch.object(entry, "execute", execute),
             contextlib.redirect_stderr(io.StringIO()) as printed,
             contextlib.suppress(Killed, SystemExit),
         ):

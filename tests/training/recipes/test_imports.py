@@ -57,15 +57,16 @@ def test_code_that_cannot_be_imported_twice_gets_new_processes_and_no_failure(pr
             raise KeyError("that name is registered already")
         torch.registered, Mine = True, Base
     """
-    rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
-    rig.executor = warm
-    rig.finish()
+    for _ in range(2):
+        rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
+        rig.executor = warm
+        rig.finish()
     assert [name for name, _ in rig.calls] == ["TrainActivity", "TrainActivity", "EvaluateActivity"]
     assert "registered" not in rig.log()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("patch", "processes"), [("", 1), ("nn.Linear.reset_parameters = doubled", 3)])
+@pytest.mark.parametrize(("patch", "processes"), [("", 1), ("nn.Linear.reset_parameters = doubled", 2)])
 def test_a_process_is_used_again_unless_the_code_has_patched_a_library(process_store, warm, tmp_path, patch, processes):
     source = f"""
         import logging, typing
@@ -82,8 +83,9 @@ def test_a_process_is_used_again_unless_the_code_has_patched_a_library(process_s
                     print(os.getpid(), nn.Linear(2, 2).weight.sum().item(), file=file)
                 return nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 2, 2), nn.Flatten())
     """
-    rig = ProcessRig(process_store, source, {"step": {"batches": 8}})
-    rig.executor = warm
-    rig.finish()
+    first, second = (ProcessRig(process_store, source, {"step": {"batches": 8}}) for _ in range(2))
+    first.executor = second.executor = warm
+    first.deliver("TrainActivity", first.plan().train_payload())  # which leaves its objects in the process
+    second.finish()
     pids, weights = zip(*map(str.split, (tmp_path / "built").read_text().splitlines()), strict=True)
-    assert (len(pids), len(set(pids)), len(set(weights))) == (3, processes, 1)
+    assert (len(pids), len(set(pids)), len(set(weights))) == (2, processes, 1)
