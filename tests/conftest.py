@@ -15,7 +15,7 @@ from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.store import FolderStore, open_store
 from tests.support.azurite import Azurite, missing_requirement
 
-pytest_plugins = ["tests.support.no_skips", "tests.support.tiers"]
+pytest_plugins = ["tests.support.no_skips", "tests.support.tiers", "tests.support.processes"]
 
 # Carries the user's data folder to xdist's workers, which start after STEPTRAIN_DATA_DIR has been cleared.
 FULL_DATA_DIR = "PYTEST_STEPTRAIN_DATA_DIR"
@@ -51,6 +51,16 @@ def pytest_configure(config):
 def pytest_runtest_setup():
     """No test finds the chunks that another has fetched."""
     shutil.rmtree(os.environ["STEPTRAIN_CACHE_DIR"], ignore_errors=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing makes no garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -114,12 +124,11 @@ def process_store(tmp_path, monkeypatch):
     return FolderStore(tmp_path / "store")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(autouse=True)
 def frozen_heap():
-    """Each step of a project collects garbage, which is slow among all that pytest holds."""
+    """Each step of a project collects garbage, which is slow among all that pytest and the libraries hold."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,6 +13,18 @@ def server(tmp_path_factory):
     """Shared, so that torch is imported once. A test that kills it or needs settings starts its own."""
     with Server(tmp_path_factory.mktemp("shared")) as running:
         yield running
+
+
+@pytest.fixture
+def one_core():
+    """For a run with the default threads. Two would wait for each other while another test has a core."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 @pytest.fixture

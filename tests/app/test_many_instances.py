@@ -52,6 +52,7 @@ def upload(host, project):
         return steptrain.Client(host.url, host.home.key()).upload(SPEC)
 
 
+@pytest.mark.real_processes
 def test_a_run_whose_every_activity_has_a_new_process_and_disk_ends_undisturbed(server, tmp_path, blob_settings):
     project = tmp_path / "project"
     project.mkdir()

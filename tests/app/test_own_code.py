@@ -12,7 +12,7 @@ import steptrain
 from tests.support.desk import is_gone, posix_only, until
 from tests.support.server import Server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torchvision")]
 
 TOKEN = "hunter2=token"
 SETTINGS = {"STEPTRAIN_SECRETS": "MY_TOKEN,OTHER_TOKEN", "MY_TOKEN": TOKEN, "OTHER_TOKEN": "x-y-z"}

@@ -74,11 +74,17 @@ def test_three_epochs_then_two_equal_a_run(host, trained):
     assert all(trained["scores"][name] == result["metrics"]["test"][name] for name in ("accuracy", "loss"))
 
 
+@pytest.mark.usefixtures("one_core")
 def test_the_minimal_payloads_alone_train_on_all_of_mnist(tmp_path, full_mnist_dir):
+    """One epoch. The test above shows that the calls equal a run, and test_training.py what five epochs reach."""
+    first = {"model_state": None, "optimizer_state": None, "num_epochs": 1, "batch_size": 64}
     with app_with_orchestrators(tmp_path, {"STEPTRAIN_DATA_DIR": str(full_mnist_dir)}) as host:
-        output = orchestrate(host, "mine", {})
-    assert output["trained"]["progress"]["batches_done"] == 4690
-    assert output["scores"]["accuracy"] >= 0.988
+        state = orchestrate(host, "once", {"name": "TrainActivity", "payload": first})
+        last = {"model_state": state["model_state"]}
+        scores = orchestrate(host, "once", {"name": "EvaluateActivity", "payload": last})
+    assert state["progress"]["batches_done"] == 938
+    assert sum(map(sum, scores["confusion_matrix"])) == 10_000
+    assert scores["accuracy"] > 0.97
 
 
 def test_a_call_starts_from_exactly_the_state_given(host, trained):

@@ -18,7 +18,7 @@ from steptrain.training.loop import Loop
 from tests.support.rig import Killed, Rig
 from tests.support.shelf import Shelf
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("frozen_heap")]
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -43,7 +43,7 @@ def survivor(folder, monkeypatch):
 
     def train(name, changes, *, checkpoint_at, lines=None):
         shelf, source = Shelf(folder), EXAMPLES / name
-        spec = merge(read_spec_file(source / f"{name}.yaml"), changes)
+        spec = merge(read_spec_file(source / f"{name}.yaml"), changes | {"resources": {"threads": 1}})
         spec["code"] = shelf.bundle({"train.py": source / "train.py"})
         for key, file in spec["files"].items():
             head = (source / file).read_bytes().splitlines(keepends=True)[:lines]

@@ -25,6 +25,9 @@ def await_breakpoint(server, run_id, cause):
     server.await_training(run_id, found[0]["batch"])
 
 
+@pytest.mark.parametrize(
+    "store_settings", [pytest.param("folder", marks=pytest.mark.real_processes), "blob"], indirect=True
+)
 def test_random_kills_change_nothing(tmp_path, store_settings):
     with Server(tmp_path, store_settings) as server:
         report = chaos.wreak(server, kills=6, seed=1 + ("AzureWebJobsStorage" in store_settings))

@@ -23,6 +23,7 @@ def step_results(server, run_id):
     return [event["Result"] for event in server.history(run_id) if event.get("FunctionName") == "TrainActivity"]
 
 
+@pytest.mark.usefixtures("one_core")
 def test_an_empty_post_trains_all_of_mnist_in_two_steps(tmp_path, full_mnist_dir):
     with Server(tmp_path, {"STEPTRAIN_DATA_DIR": str(full_mnist_dir)}) as server:
         started = requests.post(f"{server.url}/api/runs")
@@ -62,7 +63,7 @@ def test_cutting_inline_state_and_the_store_do_not_change_the_weights(server, tm
 
 
 def test_a_raised_limit_sends_a_larger_state_inline_up_to_what_a_message_holds(server):
-    spec = {"data": "mnist-sample", "model": "mlp", "epochs": 2, "step": {"epochs": 1}}
+    spec = {"data": "mnist-sample", "model": "mlp", "epochs": 2, "step": {"epochs": 1}, "resources": {"threads": 1}}
     run = server.await_end(server.submit(spec | {"checkpoint": {"inline_limit_bytes": 10**8}}))
     first = step_results(server, run["id"])[0]
     assert (first["model_state"]["key"], first["optimizer_state"]["inline"]) == (None, None)
@@ -96,8 +97,8 @@ def test_the_evaluation_is_served_class_by_class(server):
 
 
 def test_history_stays_bounded_over_many_steps(server):
-    run = server.await_end(server.submit(SMALL | {"epochs": 2, "step": {"batches": 1}}))
-    assert len(run["steps"]) == 188
+    run = server.await_end(server.submit(SMALL | {"epochs": 2, "batch_size": 128, "step": {"batches": 1}}))
+    assert len(run["steps"]) == 94
     assert len(server.history(run["id"])) <= 25
     assert len(server.records(run["id"], "checkpoints")) == 3
 

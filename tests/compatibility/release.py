@@ -37,7 +37,8 @@ class Version(Server):
     """The host and the command line of the source tree in `code`."""
 
     def __init__(self, code, folder, environ=None):
-        super().__init__(folder, {"PYTHONPATH": str(code)} | (environ or {}))
+        path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+        super().__init__(folder, {"PYTHONPATH": path} | (environ or {}))
         self.code = code
 
     def start(self):

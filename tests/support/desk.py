@@ -24,11 +24,14 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals"
 
 
 def until(condition, seconds=90, interval_seconds=0.05):
+    """A dear condition is polled less often, so that it leaves the cores to the work that it waits for."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(interval_seconds)
-    return value
+        time.sleep(max(interval_seconds, min(8 * (time.monotonic() - asked), 0.4)))
 
 
 def is_gone(pid):

@@ -12,6 +12,7 @@ import requests
 
 from steptrain.embedded.home import Home
 from tests.support.desk import is_gone, until
+from tests.support.startup.forks import working_pid
 
 SMALL = {
     "data": "mnist-sample",
@@ -55,9 +56,13 @@ class Server:
         return self
 
     def step_processes(self):
+        found = []
         with contextlib.suppress(psutil.NoSuchProcess):
-            return [child for child in psutil.Process(self.process.pid).children() if not is_gone(child.pid)]
-        return []
+            for child in psutil.Process(self.process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if not is_gone(pid := working_pid(child.pid)):
+                        found.append(psutil.Process(pid))
+        return found
 
     def kill(self, *, steps):
         """SIGKILL the host, and with `steps` its step processes too."""

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server_guard import sitecustomize as server_guard
+from tests.support.startup import server_guard
 
+STARTUP_FOLDER = str(Path(server_guard.__file__).parent)
 ADVICE = (
     "Mark the test with @pytest.mark.slow, or its whole file with `pytestmark = pytest.mark.slow`. "
     "It then runs in `make test-all`."
@@ -31,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    server_guard.install()
     config.addinivalue_line("markers", "slow: starts a server, takes many seconds, or needs more than the dev extra")
     config.addinivalue_line("markers", "end_to_end: the one test of the fast tier that may start a server")
     if config.option.tier is None:
@@ -66,7 +68,8 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if _tier(item) == "fast" and not item.get_closest_marker("end_to_end"):
             patch.setenv(server_guard.LOG_VARIABLE, str(item.config.stash[_REFUSALS]))
-            patch.setenv("PYTHONPATH", str(Path(server_guard.__file__).parent), prepend=os.pathsep)
+            if STARTUP_FOLDER not in os.environ.get("PYTHONPATH", ""):
+                patch.setenv("PYTHONPATH", STARTUP_FOLDER, prepend=os.pathsep)
         return (yield)
 
 

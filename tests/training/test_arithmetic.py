@@ -10,8 +10,6 @@ from steptrain.training.inference.trained import Trained
 from steptrain.uploads.chunks import store_fetch
 from tests.support.project_rig import CUT, ProcessRig, exact, failure, finished, on_two_workers
 
-pytestmark = pytest.mark.usefixtures("frozen_heap")
-
 SGD = {"optimizer": {"name": "sgd", "lr": 0.1}}
 WEIGHTED = {
     "classes": """

@@ -7,8 +7,6 @@ import pytest
 
 from tests.support.project_rig import CUT, UNCUT, exact, failure, finished, on_two_workers
 
-pytestmark = pytest.mark.usefixtures("frozen_heap")
-
 # A sample's first value is its index. One in five is of class 1.
 NUMBERED = """
     from torch.utils import data

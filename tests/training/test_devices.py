@@ -18,6 +18,7 @@ from steptrain.steps.payloads import EvaluateRequest, TrainRequest
 from tests.support.project_rig import UNCUT, ProcessRig
 from tests.support.rig import Rig, Tiny
 from tests.support.server import SMALL
+from tests.support.startup import forks
 
 PORTABLE = {"resources": {"arithmetic": "portable"}}
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
@@ -126,7 +127,8 @@ def moved_run(process_store, tmp_path, monkeypatch):
     if not (qemu := shutil.which("qemu-x86_64")):
         pytest.skip("needs qemu-x86_64, which Debian's qemu-user has")
     haswell = tmp_path / "python-on-haswell"
-    haswell.write_text(f'#!/bin/sh\nexec {qemu} -cpu Haswell {sys.executable} "$@" 2>>{tmp_path}/qemu.log\n')
+    command = f'{qemu} -cpu Haswell {sys.executable} "$@" 2>>{tmp_path}/qemu.log'
+    haswell.write_text(f"#!/bin/sh\nunset {forks.FOLDER_VARIABLE}\nexec {command}\n")
     haswell.chmod(0o755)
 
     def train(resources):

@@ -10,8 +10,6 @@ from steptrain.training.recipes import imports, logbook
 from tests.support.project_rig import CUT, ProjectRig, exact, failure, finished, on_two_workers
 from tests.support.rig import HookedStore, Killed
 
-pytestmark = pytest.mark.usefixtures("frozen_heap")
-
 LOGGING = """
     class Mine(Base):
         def loss(self, model, batch):

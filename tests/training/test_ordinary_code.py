@@ -89,6 +89,13 @@ CASES = {
             return torch.tensor([len(word) for word in {"a", "bb", "ccc", "dddd"}]) * (hash("word") % 97 / 97)
     """,
 }
+# Albumentations itself is imported by each step, as late as the recipe asks for it.
+ITS_LIBRARIES = pytest.mark.preloaded("cv2", "scipy.special", "scipy.stats")
+MARKS = {
+    "order_of_a_set": pytest.mark.real_processes,
+    "albumentations_with_a_seed": ITS_LIBRARIES,
+    "albumentations_without_one": ITS_LIBRARIES,
+}
 TABLE = "import torch; ROWS = torch.randn(56, 4)"
 
 
@@ -97,7 +104,7 @@ def cut_and_killed(tmp_path):
     return marker | {"step": {"batches": 8}, "checkpoint": {"every_batches": 10, "keep_best": 0}}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=MARKS.get(case, [])) for case in CASES])
 def test_the_weights_are_those_of_an_undisturbed_run(process_store, warm, tmp_path, monkeypatch, case):
     monkeypatch.setenv("PYTHONHASHSEED", "random")
     source = IMAGES + CASES[case] + KILLING
@@ -144,6 +151,7 @@ def test_each_worker_keeps_its_own_loose_state_and_generators(process_store, war
     assert (rig.exactness().status, rig.exactness().checks) == ("verified", 2)
 
 
+@pytest.mark.preloaded("torchvision")  # and with it the compiler
 def test_what_the_compiler_adds_to_a_module_is_not_taken_for_state(process_store):
     source = """
         CALLS = [0]

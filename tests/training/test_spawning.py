@@ -9,7 +9,7 @@ from steptrain.training.learner import spawning
 from tests.support.project_rig import UNCUT, ProcessRig, ProjectRig
 from tests.training.adapters.test_determined_trials import BASE as TRIAL
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("frozen_heap")]
+pytestmark = pytest.mark.slow
 
 WORKERS = UNCUT | {"epochs": 2, "data": {"loader_workers": 1}}
 

@@ -8,8 +8,6 @@ from tests.support.project_rig import exact, failure, finished, on_two_workers
 from tests.support.rig import Rig
 from tests.support.search_rig import SearchRig
 
-pytestmark = pytest.mark.usefixtures("frozen_heap")
-
 # Each step does one batch, so every validation and the evaluation are cut inside.
 SHREDDED = {"step": {"seconds": 1e-9}}
 SHORT = {"batches": 3, "optimizer": {"lr": 0.1}}

@@ -27,6 +27,7 @@ from tests.support.desk import is_gone, posix_only, until
 from tests.support.rig import Rig, Tiny, execute_cold
 from tests.support.search_rig import SearchRig
 from tests.support.shelf import Shelf
+from tests.support.startup.forks import working_pid
 from tests.support.team_rig import TeamRig, TeamSearchRig
 
 SHORT = {"epochs": 2}
@@ -172,7 +173,8 @@ def test_weights_that_drift_apart_are_reported(team):
 @pytest.mark.slow
 def test_local_workers_listen_on_loopback_alone(team, executor):
     team(3, "Smooth", {"epochs": 1}).finish()
-    sockets = [each for child in children(executor) for each in psutil.Process(child.pid).net_connections()]
+    workers = [psutil.Process(working_pid(child.pid)) for child in children(executor)]
+    sockets = [each for worker in workers for each in worker.net_connections()]
     assert {each.laddr.ip for each in sockets} in ({"127.0.0.1"}, {"::1"})
 
 

@@ -12,7 +12,7 @@ from steptrain.runs import heartbeat
 from tests.support.desk import is_gone, posix_only, until
 from tests.support.project_rig import CUT, UNCUT, ProcessRig, ProjectRig
 
-pytestmark = [posix_only, pytest.mark.usefixtures("frozen_heap")]
+pytestmark = posix_only
 
 # In batch 7 of the first attempt, it starts three processes, writes their ids and its own, and then does ACTION.
 SOURCE = """
@@ -65,7 +65,7 @@ def await_end(pids):
     until(lambda: all(map(is_gone, pids)))
 
 
-@pytest.mark.parametrize("verb", ["pause", *(pytest.param(v, marks=pytest.mark.slow) for v in ("cancel", "delete"))])
+@pytest.mark.parametrize("verb", [pytest.param("pause", marks=pytest.mark.real_processes), "cancel", "delete"])
 @pytest.mark.slow
 def test_a_hung_step_is_killed_after_the_grace_with_all_that_it_started(troubled, process_store, monkeypatch, verb):
     monkeypatch.setattr(heartbeat, "GRACE_SECONDS", 2)
@@ -110,9 +110,9 @@ def test_a_checkpoint_that_takes_longer_than_the_grace_is_finished(troubled, mon
 @pytest.mark.parametrize(
     ("crash", "workers"),
     [
-        ("ctypes.string_at(0)", 1),
-        pytest.param("os._exit(3)", 1, marks=pytest.mark.slow),
-        pytest.param("os._exit(3)", 2, marks=pytest.mark.slow),
+        pytest.param("ctypes.string_at(0)", 1, marks=pytest.mark.real_processes),
+        ("os._exit(3)", 1),
+        ("os._exit(3)", 2),
     ],
 )
 @pytest.mark.slow

@@ -21,6 +21,7 @@ def children(tmp_path, monkeypatch):
     return lambda: [child.pid for child in set(psutil.Process().children()) - before if not is_gone(child.pid)]
 
 
+@pytest.mark.real_processes
 def test_a_process_is_kept_warm_until_it_has_been_idle_too_long(children):
     executor = ProcessExecutor(idle_seconds=2)
     first = executor.run(REQUEST, None, slots=1, stall_seconds=60)
@@ -41,6 +42,7 @@ def test_a_process_that_has_served_a_project_gives_way_to_a_clean_one(children):
     until(lambda: not children())
 
 
+@pytest.mark.real_processes
 def test_the_child_imports_from_the_parents_path(children, tmp_path, monkeypatch):
     """On Azure the packages are only on the worker's sys.path."""
     (tmp_path / "packages").mkdir()

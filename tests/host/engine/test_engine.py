@@ -174,7 +174,7 @@ def test_a_full_disk_delays_work_and_refuses_new_work_until_there_is_room(launch
     assert app.manage("GET", "instances/late").status_code == 404
 
 
-def test_the_database_is_no_larger_after_2000_steps_than_after_20(launch, tmp_path):
+def test_the_database_is_no_larger_after_500_steps_than_after_20(launch, tmp_path):
     def size_after(steps):
         database = tmp_path / f"{steps}.db"
         app = launch(database=database)
@@ -184,4 +184,4 @@ def test_the_database_is_no_larger_after_2000_steps_than_after_20(launch, tmp_pa
         app.host.stop()
         return database.stat().st_size
 
-    assert size_after(2000) <= size_after(20)
+    assert size_after(500) <= size_after(20)

@@ -9,7 +9,7 @@ import torch
 import steptrain
 from tests.support.server import Server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torchvision")]
 
 BASE = """
 import torch

@@ -1,12 +1,9 @@
 """Recipes that hide state in random places are exact or reported as broken, and never silently different."""
 
-import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support.project_rig import UNCUT, ProjectRig
-
-pytestmark = pytest.mark.usefixtures("frozen_heap")
 
 # How the state is made, and an expression that advances `it` and gives a number.
 SAVABLE = {

@@ -5,8 +5,6 @@ import pytest
 from steptrain.training import codec, conditions
 from tests.support.project_rig import CUT, UNCUT, ProjectRig
 
-pytestmark = pytest.mark.usefixtures("frozen_heap")
-
 NOISY_DATA = """
     class Noisy:
         def __init__(self, draw):

@@ -7,8 +7,6 @@ import torch
 
 from tests.support.project_rig import CUT, UNCUT, ProcessRig, ProjectRig
 
-pytestmark = pytest.mark.usefixtures("frozen_heap")
-
 
 def test_nothing_of_an_earlier_run_survives_in_the_projects_modules(folder):
     source = """

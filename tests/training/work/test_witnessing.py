@@ -9,8 +9,6 @@ from tests.support.project_rig import CUT, UNCUT, ProjectRig
 from tests.support.rig import Killed, Rig, Tiny, troubled
 from tests.support.search_rig import SearchRig
 
-pytestmark = pytest.mark.usefixtures("frozen_heap")
-
 # A queue is a library's object, so what it holds is out of reach.
 HIDDEN = """
     import queue

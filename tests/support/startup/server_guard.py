@@ -1,12 +1,13 @@
 """Refuses to start a server while the environment variable PYTEST_REFUSED_SERVERS names a file, and logs there.
 
-The fast tier imports this into pytest, and puts this folder on PYTHONPATH so that every Python child imports it too.
+The fast tier installs this in pytest, and through sitecustomize.py in every Python child.
 A Python process is stopped when it listens on a socket. Other programs cannot be hooked, so they are known by name.
 """
 
+import functools
 import os
 import socket
-import sys
+import subprocess
 from pathlib import Path
 
 LOG_VARIABLE = "PYTEST_REFUSED_SERVERS"
@@ -27,13 +28,15 @@ def _listen(self, *backlog):
     super(socket.socket, self).listen(*backlog)
 
 
-def _check_program(event, arguments):
-    if event == "subprocess.Popen" and arguments[0]:
-        program = Path(os.fsdecode(arguments[0])).name
+def install():
+    """Not by an audit hook, which Python would call for every `id()`. A socket that is only bound is not a server."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def checked_start(self, args, *others, **options):
+        program = Path(os.fsdecode(args if isinstance(args, str | bytes | os.PathLike) else args[0])).name
         if program in SERVER_PROGRAMS:
             _refuse(f"process {os.getpid()} tried to run {program}")
+        start(self, args, *others, **options)
 
-
-# Python has no audit event for listen(), and a socket that is only bound is not a server.
-socket.socket.listen = _listen
-sys.addaudithook(_check_program)
+    socket.socket.listen, subprocess.Popen.__init__ = _listen, checked_start

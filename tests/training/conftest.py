@@ -1,1 +1,0 @@
-from tests.support.unsynced import unsynced  # noqa: F401
