@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -116,7 +117,7 @@ def visiting(context: RecipeContext) -> Iterator[None]:
         return
     added = _import_path(context, folder)
     names = {child.stem for place in added for child in Path(place).iterdir() if child.suffix in ("", ".py")}
-    names -= {*sys.stdlib_module_names, *importlib.metadata.packages_distributions(), "__main__", "steptrain"}
+    names -= {*sys.stdlib_module_names, *_installed(names), "__main__", "steptrain"}
 
     def take_out() -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
@@ -154,6 +155,12 @@ def _import_path(context: RecipeContext, folder: Path) -> list[str]:
     files = [folder / name.rpartition(":")[0] for name in context.spec.entries.values()]
     places = [*(file.parent for file in files if file.is_file() and ".." not in file.parts), folder]
     return list(dict.fromkeys(map(str, places)))
+
+
+def _installed(names: set[str]) -> set[str]:
+    """Those that are also the names of installed packages. Listing all of these can take a second."""
+    places = list({str(each.locate_file("")) for each in importlib.metadata.distributions()})
+    return {name for name in names if name.isidentifier() and PathFinder.find_spec(name, places)}
 
 
 def _found_in(folder: Path, name: str) -> bool:
