@@ -22,6 +22,8 @@ FULL_DATA_DIR = "PYTEST_STEPTRAIN_DATA_DIR"
 
 
 def pytest_configure(config):
+    # xdist would put the files with the fewest tests last. They are the dearest, and would leave a worker idle.
+    config.option.loadscopereorder = False
     # A shell's background job ignores Ctrl-C, and so would every command that a test sends it to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     environment = pytest.MonkeyPatch()

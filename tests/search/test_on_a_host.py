@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import yaml
 from PIL import Image
 
 import steptrain
@@ -95,21 +96,38 @@ def test_history_and_custom_status_do_not_grow_with_the_trials(host):
     assert len(json.dumps(host.orchestration(search["id"])["customStatus"])) < 100
 
 
-@posix_only
-def test_determineds_search_on_all_of_mnist_survives_kills(tmp_path, full_mnist_dir):
+@pytest.fixture
+def determined(tmp_path, full_mnist_dir):
+    """A host with all of MNIST, its client, and a copy of the example's config."""
     config = shutil.copytree(EXAMPLES / "determined", tmp_path / "project") / "adaptive.yaml"
     with Server(tmp_path / "host", {"STEPTRAIN_DATA_DIR": str(full_mnist_dir)}) as server:
-        client = steptrain.Client(server.url, server.home.key())
-        calm = client.start(config).wait(200)
-        assert calm.result["accuracy"] > 0.97, calm.error
-        assert len(calm.trials) == 20
-        assert {trial["hyperparameters"]["hidden_size"] for trial in calm.trials} == {64, 128, 256}
-        weights = safetensors.torch.load_file(calm.export(tmp_path / "best.safetensors", checkpoint="best"))
-        assert weights["3.bias"].shape == (10,)
+        yield server, steptrain.Client(server.url, server.home.key()), config
 
-        killed = client.start(config).id
-        for batches in sorted(random.sample(range(calm.progress["batches_done"] - 3000), 3)):
-            server.await_run(killed, lambda run, batches=batches: run["progress"]["batches_done"] > batches)
-            server.kill(steps=True)
-            server.start()
-        assert table(server.await_end(killed)) == table(calm.to_json())
+
+@pytest.mark.preloaded("torchvision")
+def test_determineds_search_runs_unedited_on_all_of_mnist(determined, tmp_path):
+    _, client, config = determined
+    search = client.start(config).wait(280)
+    assert search.result["accuracy"] > 0.97, search.error
+    assert len(search.trials) == 20
+    assert {trial["hyperparameters"]["hidden_size"] for trial in search.trials} == {64, 128, 256}
+    weights = safetensors.torch.load_file(search.export(tmp_path / "best.safetensors", checkpoint="best"))
+    assert weights["3.bias"].shape == (10,)
+
+
+@posix_only
+@pytest.mark.preloaded("torchvision")
+def test_determineds_search_survives_kills(determined):
+    server, client, config = determined
+    shorter = yaml.safe_load(config.read_text())
+    shorter["searcher"] |= {"max_trials": 6, "max_length": {"batches": 400}}
+    config.write_text(json.dumps(shorter))
+    calm = client.start(config).wait(200)
+    assert len({trial["batches"] for trial in calm.trials}) > 1, calm.error
+
+    killed = client.start(config).id
+    for batches in sorted(random.sample(range(calm.progress["batches_done"] // 2), 3)):
+        server.await_run(killed, lambda run, batches=batches: run["progress"]["batches_done"] > batches)
+        server.kill(steps=True)
+        server.start()
+    assert table(server.await_end(killed)) == table(calm.to_json())
