@@ -292,6 +292,7 @@ def _describe_estimate(estimate: Json, subject: str = "") -> list[Text]:
         ("peak memory", decimal(memory) if memory else "unknown"),
         *([("peak GPU memory", decimal(gpu_memory))] if gpu_memory else []),
         ("checkpoint size", decimal(estimate["checkpoint_bytes"])),
+        *([("frozen weights", f"{decimal(frozen)}, stored once")] if (frozen := estimate.get("frozen_bytes")) else []),
         ("batches", f"{estimate['batches']:,}, at {1000 * estimate['batch_seconds']:,.1f} ms each"),
         ("steps", f"{estimate['steps']:,}"),
         ("device", f"{estimate['device']} (threads: {estimate['threads']})"),

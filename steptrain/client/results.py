@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".onnx": "onnx", ".csv": "csv"}
 _ATTEMPTS = 5
 _EVENTS_PREFIX = "events.out.tfevents.steptrain."
-# A search's table is gathered from all its trials.
-_TABLE_SECONDS = 200
+# A search's table is gathered from all its trials, and a model file's hash from all its frozen chunks.
+_LONG_SECONDS = 200
 
 
 def export(
@@ -51,7 +51,7 @@ def export(
         if checkpoint != "latest":
             raise field_error("checkpoint", f"does not apply to {format}, which holds all metrics")
         if format == "csv":
-            call = ApiCall("GET", f"runs/{run_id}/metrics.csv", (), timeout_seconds=_TABLE_SECONDS)
+            call = ApiCall("GET", f"runs/{run_id}/metrics.csv", (), timeout_seconds=_LONG_SECONDS)
             table = connection.download(call, "text/csv")
             if re.search(rb"^(?:\d+,)?lost,", table, re.MULTILINE):
                 warnings.warn(f"Some metrics of run {run_id} are lost, as a row of the kind `lost` says.", stacklevel=1)
@@ -138,7 +138,7 @@ def download_model(connection: Connection, run_id: str, checkpoint: str) -> tupl
     if not checkpoint.strip("."):  # which would address another route
         raise field_error("checkpoint", "give latest, best or a checkpoint's id")
     folder, transfer = f"runs/{run_id}/checkpoints", Transfer(connection)
-    lookup = ApiCall("GET", f"{folder}/{quote(checkpoint, '')}", ("id", "model"))
+    lookup = ApiCall("GET", f"{folder}/{quote(checkpoint, '')}", ("id", "model"), timeout_seconds=_LONG_SECONDS)
     try:
         for attempt in Retrying(retry=retry_if_exception_type(NotFoundError), stop=stop_after_attempt(_ATTEMPTS)):
             found = transfer.with_retries(connection.send, lookup)

@@ -16,7 +16,7 @@ from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import all_trials
 from steptrain.spec.materials import is_reference
 from steptrain.store import KeyInfo, Store
-from steptrain.uploads import chunks
+from steptrain.uploads import chunks, frozen
 from steptrain.uploads.chunks import HOLD_SECONDS, Manifest, read_manifest, store_fetch
 
 _REPAIR = "Run `steptrain doctor --repair`"
@@ -105,12 +105,14 @@ class Collector:
 
     def clear_uploads(self) -> tuple[Collected, bool]:
         """Remove the chunks that no run refers to and nobody holds. Also returns whether that was all."""
-        cutoff, stored = time.time() - HOLD_SECONDS, self.store.entries("uploads/")
-        if not stored:
+        cutoff, shared = time.time() - HOLD_SECONDS, self.store.entries(frozen.PREFIX)
+        if not (stored := [*self.store.entries("uploads/"), *shared]):
             return Collected(), True
         try:
-            references = in_parallel(lambda entry: set(self._references_of(entry)), catalog.index(self.store))
+            index = catalog.index(self.store)
+            references = in_parallel(lambda entry: set(self._references_of(entry)), index)
             needed = self._chunks_of(set().union(*references))
+            needed.update(*in_parallel(self._frozen_chunks_of, index if shared else []))
         except (DamagedError, NewerFormatError) as error:
             why = f"No uploads were removed, because what some run needs is unknown: {error.message}"
             return Collected(warnings=[why]), True
@@ -121,6 +123,7 @@ class Collector:
             doomed = [entry for entry in unneeded if entry.modified < cutoff and _name(entry) not in held]
             removed = self._remove(doomed)
         self._clear_drafts("uploads/")
+        self._clear_drafts(frozen.PREFIX)
         collected = Collected(chunks=len(removed), freed_bytes=_size(removed))
         if len(removed) < len(doomed):
             return collected, False
@@ -157,6 +160,16 @@ class Collector:
         record = record or catalog.indexed(self.store, entry, entry.name)
         for spec in [*specs, record.spec] if record else specs:
             yield from spec.uploads().values()
+
+    def _frozen_chunks_of(self, entry: IndexEntry) -> set[str]:
+        """What the checkpoints of a run, or of a search's trials, share. A commit holds any that it adds."""
+        record = catalog.listed(self.store, entry)
+        if record is not None and self.dry_run and self.is_expired(record):
+            return set()
+        record = record or catalog.indexed(self.store, entry, entry.name)
+        trials = all_trials(self.store, record) if record and record.spec.search else []
+        folders = [RunFolder(self.store, entry.nonce), *(trial.folder for trial in trials)]
+        return set().union(*map(checkpoints.frozen_chunks, folders))
 
     def _chunks_of(self, references: set[str], *, must_exist: bool = True) -> set[str]:
         def listed(reference: str) -> list[str]:

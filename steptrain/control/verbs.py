@@ -18,6 +18,8 @@ from steptrain.spec import Spec
 from steptrain.spec.changes import trains_alike
 from steptrain.spec.validation import field_error
 from steptrain.steps import generations, limits
+from steptrain.uploads import frozen
+from steptrain.uploads.chunks import hold
 
 # Longer than an HTTP function may take, so whoever marked a run for removal this long ago has died.
 REMOVAL_SECONDS = 300
@@ -160,7 +162,7 @@ def begin_generation(run: RunFolder, restarting: Transition) -> None:
 def fork(
     settings: Settings, source: RunRecord, which: str, changes: dict[str, Any], run_id: str, owner: str | None
 ) -> RunRecord:
-    """Start a run from a checkpoint. It gets copies of all that it builds on, so it does not need its parent."""
+    """Start a run from a checkpoint. It copies or shares all that it builds on, so it does not need its parent."""
     parent, transition = open_run(settings, source)
     spec = generations.changed_spec(transition.spec, changes)
     existing = catalog.find(settings.store, run_id)
@@ -203,6 +205,10 @@ def _copy(checkpoint: Checkpoint, source: RunRecord, run: RunFolder) -> str:
     note = f"A copy of checkpoint {original.id} of run {source.id}."
     books = original.books.model_copy(update={"compute_seconds": 0.0})
     changes = {"id": name, "created_at": timestamp(), "kind": "fork", "cause": None, "note": note, "books": books}
+    if original.frozen is not None:
+        hold(run.store, set(original.frozen.chunks))
+        if absent := frozen.absent(run.store, original.frozen):
+            raise DamagedError(f"checkpoint {original.id} is damaged ({frozen.LostChunkError(absent[0])})")
     checkpoints.commit(run, Checkpoint(original.model_copy(update=changes), checkpoint.model, checkpoint.optimizer))
     return name
 

@@ -2,21 +2,29 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import re
 import secrets
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+from pydantic import Field
 
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs.lifecycle import Best, Transition
 from steptrain.runs.records import Record, RunFolder, in_parallel, seal, sha256
-from steptrain.store import KeyInfo
+from steptrain.store import KeyInfo, Store
 
 SEGMENT_ROWS = 100
+# A step keeps the bytes of a payload up to this size, since its result may hold them. A larger one is streamed.
+SMALL_PAYLOAD_BYTES = 2**20
+_RANGE_BYTES = 32 * 2**20
 
 Row = dict[str, Any]
+Read = TypeVar("Read")
 
 CHECKPOINT_ID = r"g(\d{1,9})-b(\d{1,18})(?:v(\d{1,12}))?-[0-9a-f]{8}"
 PARTS = ("model", "optimizer")
@@ -115,11 +123,40 @@ class Digest(Record):
     def verify(self, data: bytes | None, name: str) -> bytes:
         if data is None:
             raise DamagedError(f"{name} is missing")
-        if len(data) != self.size:
-            raise DamagedError(f"{name} has {len(data):,} bytes instead of {self.size:,}")
-        if sha256(data) != self.sha256:
-            raise DamagedError(f"{name} does not match its SHA-256")
+        self._compare(len(data), sha256(data), name)
         return data
+
+    def stream(self, store: Store, key: str, name: str) -> Iterator[bytes]:
+        """Yield a payload in ranges. It is verified only once the last has been taken."""
+        digest, size = hashlib.sha256(), 0
+        while True:
+            is_last = self.size - size <= _RANGE_BYTES
+            wanted = self.size - size + 1 if is_last else _RANGE_BYTES  # one more shows a file that is too long
+            if (piece := store.read_range(key, size, wanted)) is None:
+                raise DamagedError(f"{name} is missing")
+            digest.update(piece)
+            size += len(piece)
+            if size > self.size:
+                raise DamagedError(f"{name} has more than its {self.size:,} bytes")
+            yield piece
+            if is_last or len(piece) < wanted:
+                return self._compare(size, digest.hexdigest(), name)
+
+    def _compare(self, size: int, found: str, name: str) -> None:
+        if size != self.size:
+            raise DamagedError(f"{name} has {size:,} bytes instead of {self.size:,}")
+        if found != self.sha256:
+            raise DamagedError(f"{name} does not match its SHA-256")
+
+
+class Frozen(Record):
+    """The end of a model file, where the tensors are that training leaves alone. uploads/frozen.py stores it."""
+
+    size: int
+    chunk_bytes: int
+    chunks: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]]
+    fingerprint: str
+    """A quick hash, by which a step knows that its live tensors are these."""
 
 
 class LoggedFile(Record):
@@ -159,18 +196,42 @@ class Manifest(Record):
     standing: Standing
     books: Books
     model: Digest
+    """Of the payload. The model file is that payload, followed by the chunks of `frozen`."""
     optimizer: Digest
+    frozen: Frozen | None = None
+    changing: list[str] = []
+    """Tensors that no optimizer trains and that have changed all the same. They are never frozen again."""
     weights_sha256: str
     conditions: dict[str, str | int]
     emptied: bool = False
     """A search has removed the payloads. The manifest stays for the metrics that it leads to."""
 
+    def stored_format(self) -> int:
+        return 1 if self.frozen is None else 2
+
+    @property
+    def model_file_bytes(self) -> int:
+        return self.model.size + (self.frozen.size if self.frozen else 0)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A manifest and its payloads. In a light one, as steps keep, a payload that is not small is empty."""
+
     manifest: Manifest
     model: bytes
     optimizer: bytes
+
+    def light(self) -> "Checkpoint":
+        payloads = (data if len(data) <= SMALL_PAYLOAD_BYTES else b"" for data in (self.model, self.optimizer))
+        return Checkpoint(self.manifest, *payloads)
+
+    def stream(self, run: RunFolder, part: str) -> Iterator[bytes]:
+        """Yield a payload's bytes, from the store if they are not here."""
+        if data := self.model if part == "model" else self.optimizer:
+            return iter([data])
+        digest = self.manifest.model if part == "model" else self.manifest.optimizer
+        return digest.stream(run.store, payload_key(run, self.manifest.id, part), f"its {part} file")
 
 
 def new_id(generation: int, position: Position) -> str:
@@ -233,28 +294,51 @@ def empty(run: RunFolder, manifest: Manifest) -> None:
 
 
 def load(run: RunFolder, checkpoint_id: str) -> Checkpoint | None:
-    """Load a checkpoint, or return None if it was pruned. Raises DamagedError if it is damaged."""
+    """Load a checkpoint with both payloads, or return None if it was pruned. Raises DamagedError if it is damaged."""
+    found = load_light(run, checkpoint_id, lambda light: _with_payloads(run, light, sys.maxsize))
+    return found[1] if found else None
+
+
+def load_light(
+    run: RunFolder, checkpoint_id: str, read: Callable[[Checkpoint], Read]
+) -> tuple[Checkpoint, Read] | None:
+    """Like `load`, but leave it to `read` to stream the large payloads. Also returns what that does."""
     manifest = run.read(Manifest, f"checkpoints/{checkpoint_id}")
     if manifest is None:
         return None
-    model, optimizer = (run.store.read(payload_key(run, checkpoint_id, part)) for part in PARTS)
-    if None in (model, optimizer) and run.store.read(run.key(f"checkpoints/{checkpoint_id}")) is None:
-        return None
-    model = manifest.model.verify(model, "its model file")
-    return Checkpoint(manifest, model, manifest.optimizer.verify(optimizer, "its optimizer file"))
+    try:
+        checkpoint = _with_payloads(run, Checkpoint(manifest, b"", b""), SMALL_PAYLOAD_BYTES)
+        return checkpoint, read(checkpoint)
+    except DamagedError:
+        if run.store.read(run.key(f"checkpoints/{checkpoint_id}")) is None:
+            return None
+        raise
 
 
-def load_newest(run: RunFolder, transition: Transition, warn: Callable[[str], None]) -> Checkpoint | None:
-    """Load the newest intact checkpoint. Damaged ones are reported and moved aside, or they would outrank it."""
+def _with_payloads(run: RunFolder, checkpoint: Checkpoint, up_to_bytes: int) -> Checkpoint:
+    def payload(part: str, digest: Digest) -> bytes:
+        if digest.size > up_to_bytes:
+            return b""
+        return digest.verify(run.store.read(payload_key(run, manifest.id, part)), f"its {part} file")
+
+    manifest = checkpoint.manifest
+    model = checkpoint.model or payload("model", manifest.model)
+    return Checkpoint(manifest, model, checkpoint.optimizer or payload("optimizer", manifest.optimizer))
+
+
+def load_newest(
+    run: RunFolder, transition: Transition, warn: Callable[[str], None], read: Callable[[Checkpoint], Read]
+) -> tuple[Checkpoint, Read] | None:
+    """`load_light` the newest intact one. Damaged ones are reported and moved aside, or they would outrank it."""
     while ids := counted_ids(run, transition):
         try:
-            if checkpoint := load(run, ids[0]):
+            if found := load_light(run, ids[0], read):
                 if transition.anchor and parse_id(ids[0])[0] < parse_id(transition.anchor)[0]:
                     warn(
                         f"The run's settings were changed at checkpoint {transition.anchor}, which is lost. They now "
                         "apply from an earlier batch, so the weights will differ from an undisturbed run's."
                     )
-                return checkpoint
+                return found
         except DamagedError as error:
             fallback = f"checkpoint {ids[1]}" if len(ids) > 1 else "the beginning"
             warn(f"Checkpoint {ids[0]} is damaged ({error}). Training goes on from {fallback}.")
@@ -285,6 +369,18 @@ def manifests(run: RunFolder, transition: Transition) -> Iterator[Manifest]:
 
 def newest_manifest(run: RunFolder, transition: Transition) -> Manifest | None:
     return next(manifests(run, transition), None)
+
+
+def frozen_chunks(run: RunFolder) -> set[str]:
+    """All that the run's checkpoints refer to, whether or not they count. Raises if a manifest is unreadable."""
+    chunks, seen = set[str](), set[str]()
+    while names := set(stored_ids(run)) - seen:
+        seen |= names
+        found = [run.read(Manifest, f"checkpoints/{name}") for name in names]
+        chunks.update(*(each.frozen.chunks for each in found if each and each.frozen and not each.emptied))
+        if None not in found:  # one that was pruned since the listing has a successor
+            break
+    return chunks
 
 
 def prune(run: RunFolder, transition: Transition, newest: Manifest) -> None:

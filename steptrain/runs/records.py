@@ -14,7 +14,8 @@ from pydantic import BaseModel, ConfigDict
 from steptrain.errors import DamagedError, NewerFormatError
 from steptrain.store import Store
 
-FORMAT = 1
+FORMAT = 2
+"""The latest that this release reads."""
 # Concurrent store calls. Each is a round trip to Blob Storage.
 READERS = 16
 
@@ -23,6 +24,10 @@ class Record(BaseModel):
     """Unknown keys are ignored and new keys need defaults, so releases can share a store within a format."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="null")
+
+    def stored_format(self) -> int:
+        """The earliest format whose readers understand it."""
+        return 1
 
 
 Kind = TypeVar("Kind", bound=Record)
@@ -97,8 +102,8 @@ def sha256(data: bytes) -> str:
 
 
 def seal(record: Record) -> bytes:
-    body = json.loads(record.model_dump_json())
-    return _compact({"format": FORMAT, "sha256": _checksum(FORMAT, body), "record": body})
+    body, version = json.loads(record.model_dump_json()), record.stored_format()
+    return _compact({"format": version, "sha256": _checksum(version, body), "record": body})
 
 
 def read_record(store: Store, kind: type[Kind], key: str) -> Kind | None:

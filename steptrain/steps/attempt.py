@@ -14,7 +14,7 @@ from typing import Any, Self
 import steptrain
 from steptrain.errors import SteptrainError
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle, logs
-from steptrain.runs.checkpoints import Books, Checkpoint, Row, Standing
+from steptrain.runs.checkpoints import Books, Checkpoint, Read, Row, Standing
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.logs import AttemptKind, Event
@@ -222,13 +222,13 @@ class Attempt:
         current = self.current
         return current is not None and current.generation == self.transition.generation and current.state != "completed"
 
-    def load_checkpoint(self) -> Checkpoint | None:
+    def load_checkpoint(self, read: Callable[[Checkpoint], Read]) -> tuple[Checkpoint, Read] | None:
         """Load the checkpoint to continue from. If a newer one is damaged or gone, the run's warnings say so."""
         expected = self.checkpoint
         stored = checkpoints.stored_ids(self.run)
-        found = checkpoints.load_newest(self.run, self.transition, self.warn)
-        self.checkpoint = found.manifest.id if found else None
-        reached = found.manifest.standing.position if found else (0, 0)
+        found = checkpoints.load_newest(self.run, self.transition, self.warn, read)
+        self.checkpoint = found[0].manifest.id if found else None
+        reached = found[0].manifest.standing.position if found else (0, 0)
         if expected and expected not in stored and checkpoints.parse_id(expected)[0] > reached:
             origin = f"checkpoint {self.checkpoint}" if found else "the beginning"
             self.warn(f"Checkpoint {expected} is missing from the store. Training goes on from {origin}.")

@@ -5,13 +5,14 @@ Anyone who can start an orchestration can send any payload, so these are validat
 
 import base64
 import binascii
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from steptrain.errors import DamagedError, SteptrainError, UnavailableError
 from steptrain.runs.catalog import RUN_ID
-from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Standing
+from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Frozen, Standing
 from steptrain.runs.exactness import Witness
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import Record
@@ -22,6 +23,7 @@ from steptrain.spec.fields import Count, Index
 from steptrain.spec.schema import Arithmetic
 from steptrain.spec.validation import Strict, parse_json, problem
 from steptrain.store import Store
+from steptrain.uploads import frozen
 from steptrain.uploads.chunks import Hash, store_fetch
 
 # In base64 this leaves a message under 1 MiB, the most that every Durable backend takes.
@@ -42,7 +44,7 @@ _STATE_KEY = rf"states/{_SHA256}|runs/{_NONCE}/payloads/{CHECKPOINT_ID}\.(?:mode
 class State(Strict):
     """A model's or an optimizer's state: its bytes, or where they are in the store."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     size: Index
     sha256: Annotated[str, Field(pattern=f"^{_SHA256}$")]
     inline: str | None = None
@@ -50,26 +52,47 @@ class State(Strict):
     project: Annotated[str, Field(max_length=64)] | None = None
     """Which users' code it belongs to, so that it goes to a process that has imported no other."""
     arithmetic: Arithmetic = "native"
+    frozen: Frozen | None = None
+    """In format 2: the chunks that follow the bytes under `key`."""
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
         if (self.inline is None) == (self.key is None):
             raise problem("inline", "a state has either inline bytes or a key")
+        if (self.format == 2) != (self.frozen is not None):
+            raise problem("format", "is 2 if the state has frozen chunks, and otherwise 1")
         return self
 
-    def fetch(self, store: Store, name: str) -> bytes:
-        try:
-            data = store.read(self.key) if self.key else base64.b64decode(self.inline or "", validate=True)
-        except (binascii.Error, ValueError):
-            raise DamagedError(f"{name} is not valid base64") from None
-        return Digest(size=self.size, sha256=self.sha256).verify(data, f"{name} ({self.key or 'inline'})")
+    @model_serializer(mode="wrap")
+    def _as_in_its_format(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """The first release refuses keys that it does not know. A return type would replace the schema."""
+        return {key: value for key, value in serialize(self).items() if key != "frozen" or self.frozen}
+
+    def fetch(self, store: Store, name: str) -> Iterator[bytes]:
+        """Yield the whole state's bytes. They are verified only once the last have been taken."""
+        digest = Digest(size=self.size, sha256=self.sha256)
+        if self.key is not None:
+            yield from digest.stream(store, self.key, f"{name} ({self.key})")
+        else:
+            try:
+                data = base64.b64decode(self.inline or "", validate=True)
+            except (binascii.Error, ValueError):
+                raise DamagedError(f"{name} is not valid base64") from None
+            yield digest.verify(data, f"{name} (inline)")
+        yield from frozen.stream(store, self.frozen)
 
 
-def describe_states(parts: list[tuple[bytes, Digest, str]], spec: Spec) -> list[State]:
-    """Build one message's states from (bytes, digest, key). They go inline, in order, while they fit together."""
-    room, states = min(spec.checkpoint.inline_limit_bytes, MAX_INLINE_BYTES), []
+def describe_states(parts: list[tuple[bytes, Digest, str]], spec: Spec, ending: Frozen | None = None) -> list[State]:
+    """Build one message's states from (bytes, digest, key). They go inline, in order, while they fit together.
+
+    `ending` is the frozen end of the first, which then stays in the store.
+    """
+    room, states = min(spec.checkpoint.inline_limit_bytes, MAX_INLINE_BYTES), list[State]()
     process: dict[str, Any] = {"project": spec.project, "arithmetic": spec.resources.arithmetic}
     for data, digest, key in parts:
+        if ending is not None and not states:
+            states.append(State(format=2, **digest.model_dump(), key=key, frozen=ending, **process))
+            continue
         fits = digest.size <= room
         room -= digest.size if fits else 0
         inline = base64.b64encode(data).decode() if fits else None
@@ -113,6 +136,7 @@ class Estimate(Record):
     peak_memory_bytes: int | None
     peak_gpu_memory_bytes: int | None
     checkpoint_bytes: int
+    frozen_bytes: int = 0
     batches: int
     steps: int
     batch_seconds: float

@@ -11,15 +11,15 @@ import json
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
-from steptrain.errors import DamagedError, InputError, NewerFormatError
-from steptrain.training.speed.tensor_file import DTYPES, TensorFile
+from steptrain.errors import DamagedError, InputError, NewerFormatError, SteptrainError
+from steptrain.training.fingerprints import bytes_of
+from steptrain.training.speed.tensor_file import DTYPES, TensorFile, TensorReader
 
 FORMAT = 1
 
@@ -30,18 +30,22 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list,
 _ARRAY_KINDS = "biufcSU"  # numbers and text; never "O", whose bytes are pointers
 
 
-class Frozen:
+class Staged:
     """A state copied once, into what will be its bytes. All else can be done while the original changes."""
 
-    def __init__(self, state: object) -> None:
-        """Raises InputError, with the path, for a value that has no encoding."""
+    def __init__(self, state: object, ending: Sequence[torch.Tensor] = ()) -> None:
+        """Raises InputError, with the path, for a value that has no encoding.
+
+        `ending` lists tensors of the state that are not copied. The file is `to_bytes`, followed by their bytes.
+        """
         encoder = _Encoder()
         self._tree = encoder.pack(state, "")
         document = json.dumps([FORMAT, self._tree], separators=(",", ":"), allow_nan=False)
-        self._file = TensorFile(encoder.tensors, {"steptrain": document})
+        last = {encoder.seen[identity(tensor)][1][1]: tensor for tensor in ending}
+        self._file = TensorFile(encoder.tensors | last, {"steptrain": document}, list(last))
 
     def peek(self) -> Any:
-        """The state, with tensors that are views of the copy."""
+        """The state, with tensors that are views of the copy, or those of `ending` themselves."""
         return _unpack(self._tree, self._file.tensors())
 
     def to_bytes(self) -> bytes:
@@ -50,33 +54,56 @@ class Frozen:
 
 def encode(state: object) -> bytes:
     """Equal states give equal bytes."""
-    return Frozen(state).to_bytes()
+    return Staged(state).to_bytes()
 
 
-def decode(data: bytes) -> Any:
-    """Tensors come back contiguous, on the CPU."""
+def decode(data: bytes | Iterator[bytes]) -> Any:
+    """Decode the bytes, or a stream of them. Tensors come back contiguous, on the CPU."""
+    pieces = iter([data]) if isinstance(data, bytes) else data
     try:
-        (header_size,) = struct.unpack_from("<Q", data)
-        version, tree = json.loads(json.loads(data[8 : 8 + header_size])["__metadata__"]["steptrain"])
-        if version > FORMAT:
-            raise NewerFormatError(f"the state has format {version}; this release reads up to {FORMAT}")
-        # Cloned into torch's own aligned memory: a kernel may round differently at another alignment.
-        tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load(data).items()}
-        return _unpack(tree, tensors)
-    except NewerFormatError:
+        reader = TensorReader(pieces)
+        version, tree = json.loads(reader.metadata["steptrain"])
+        if version <= FORMAT:
+            return _unpack(tree, reader.tensors())
+        fault: SteptrainError = NewerFormatError(f"the state has format {version}; this release reads up to {FORMAT}")
+    except SteptrainError:
         raise
     except Exception as error:
-        raise DamagedError(f"the bytes are not steptrain state ({type(error).__name__}: {error})") from error
+        fault = DamagedError(f"the bytes are not steptrain state ({type(error).__name__}: {error})")
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            deque(pieces, 0)
+            raise  # the state is whole, and must not be set aside
+    deque(pieces, 0)  # a stream is verified at its end, and its own error says more
+    raise fault
 
 
-def weights_sha256(weights: Mapping[str, object]) -> str:
+def whole_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
+    yield bytes_of(tensor.to_dense()).data
+
+
+def weights_sha256(
+    weights: Mapping[str, object], read: Callable[[torch.Tensor], Iterator[memoryview]] = whole_bytes
+) -> str:
     """A hash of the tensors' names, dtypes, shapes and values, in name order, whatever their layout."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         if isinstance(tensor := weights[name], torch.Tensor):
             digest.update(f"{name}\0{_dtype_name(tensor.dtype)}\0{list(tensor.shape)}\0".encode())
-            digest.update(_as_bytes(tensor.to_dense()).numpy().data)
+            for part in read(tensor):
+                digest.update(part)
     return digest.hexdigest()
+
+
+def identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Dense tensors that agree in this are stored once."""
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return (tensor.device, tensor.data_ptr(), *view)
+
+
+def identities(state: object) -> set[tuple[object, ...]]:
+    encoder = _Encoder()
+    encoder.pack(state, "")
+    return set(encoder.seen)
 
 
 def gpu_tensors(state: object) -> list[torch.Tensor]:
@@ -97,7 +124,7 @@ class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         # Holding each tensor keeps its address from being reused by another.
-        self._seen: dict[tuple[object, ...], tuple[torch.Tensor, list[Any]]] = {}
+        self.seen: dict[tuple[object, ...], tuple[torch.Tensor, list[Any]]] = {}
 
     def pack(self, value: object, path: str) -> Any:
         if isinstance(value, torch.Tensor):
@@ -148,17 +175,15 @@ class _Encoder:
         if tensor.is_sparse:
             parts = [self._tensor(part, path) for part in (tensor._indices(), tensor._values())]
             return ["sparse", *parts, list(tensor.shape), tensor.is_coalesced()]
-        view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-        identity = (tensor.device, tensor.data_ptr(), *view)
-        if identity not in self._seen:
+        if (key := identity(tensor)) not in self.seen:
             node: list[Any]
             if tensor.dtype in DTYPES:
                 node = ["tensor", self._store(tensor, path)]
             else:
                 raw = self._store(_as_bytes(tensor), path)
                 node = ["rawtensor", raw, _dtype_name(tensor.dtype), list(tensor.shape)]
-            self._seen[identity] = (tensor, node)
-        return self._seen[identity][1]
+            self.seen[key] = (tensor, node)
+        return self.seen[key][1]
 
     def _store(self, tensor: torch.Tensor, path: str) -> str:
         name = path.encode("ascii", "backslashreplace").decode() or "tensor"

@@ -1,6 +1,7 @@
 """Short hashes of tensors, batches and data sets, to notice when two that should be equal are not.
 
-They guard against accidents and must be quick, so they are CRC-32. Nothing in them depends on the process or machine.
+They guard against accidents and must be quick, so they are XXH3 for arrays and CRC-32 for the rest.
+Nothing in them depends on the process or machine.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 
 _SCALARS = (type(None), bool, int, float, complex, bytes, range)
@@ -26,17 +28,23 @@ _MAX_TABLES = 64
 _MIN_TABLE_KEYS = 64
 
 
+def bytes_of(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """A dense tensor's bytes in row-major order, without a copy if they lie so."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    # Not Tensor.numpy, after which a tensor can never be resized.
+    return np.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+
+
 def of_array(array: torch.Tensor | np.ndarray[Any, Any], start: int = 0) -> int:
     """All of its values, whatever its layout or device."""
-    start = zlib.crc32(f"{array.dtype}{tuple(array.shape)}".encode(), start)
+    start = xxhash.xxh3_64_intdigest(f"{array.dtype}{tuple(array.shape)}".encode(), start)
     if isinstance(array, np.ndarray):
-        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, start)
+        return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, start)
     if array.is_sparse:
         return of_array(array._values(), of_array(array._indices(), start))
     if array.layout != torch.strided or array.is_nested or array.is_meta or array.is_quantized:
         return start
-    flat = array.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    return zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data, start)
+    return xxhash.xxh3_64_intdigest(bytes_of(array).data, start)
 
 
 def of_weights(tensors: list[torch.Tensor]) -> str:

@@ -6,6 +6,8 @@ the loose state of optimizers and data sets, and the other workers' state where 
 """
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -15,18 +17,23 @@ from torch import nn
 
 from steptrain.errors import InputError
 from steptrain.runs.checkpoints import Checkpoint
+from steptrain.runs.records import RunFolder
 from steptrain.spec import Spec, parse_spec
+from steptrain.store import Store
 from steptrain.training import codec, conditions, seeds
 from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
+from steptrain.training.frozen import ChangedError, Watch
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loose.tracker import LooseState, list_names
 from steptrain.training.recipes import guards, project
+from steptrain.training.recipes.layers import plain_names
 from steptrain.training.recipes.recipe import Recipe, listed, overrides
 from steptrain.training.samples.preprocessing import Preprocessing
 from steptrain.training.speed.layout import Choice
 from steptrain.training.workers import Team
+from steptrain.uploads import frozen
 from steptrain.uploads.bundles import WEIGHTS_FILE
 
 _CURSOR = TypeAdapter(Cursor)
@@ -35,7 +42,8 @@ _CURSOR = TypeAdapter(Cursor)
 class Capture:
     """A copy of a learner's state. Only the copying holds up training: the methods may run on any thread."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner, watch: Watch | None = None) -> None:
+        """With `watch`, the tensors that it finds unchanged are kept apart, in `frozen`."""
         weights, preprocessing = learner.model.state_dict(), learner.context.data.preprocessing
         loose, cursor = learner.loose.capture(), learner.context.cursor
         model: dict[str, Any] = {
@@ -57,13 +65,23 @@ class Capture:
         training |= {"scaler": learner.scaler.state_dict(), "cursor": asdict(learner.context.cursor)}
         if own_states := learner.replica.own_states:
             training["workers"] = {"count": learner.team.size, "own": own_states}
-        self._model, self._training = codec.Frozen(model), codec.Frozen(training)
+        self.frozen = watch.unchanged([weights, model["loose_buffers"]]) if watch else None
+        self._model = codec.Staged(model, self.frozen.tensors if self.frozen else ())
+        self._training = codec.Staged(training)
 
-    def weights_sha256(self) -> str:
-        return weights_sha256(self._model.peek()["weights"])
+    def weights_sha256(self, store: Store) -> str:
+        """It is one hash over all the weights, so it reads the frozen ones too: live, unless one has since changed."""
+        weights = plain_names(self._model.peek()["weights"])
+        if self.frozen is None:
+            return codec.weights_sha256(weights)
+        with contextlib.suppress(ChangedError):
+            return codec.weights_sha256(weights, self.frozen.read_live)
+        del weights  # while there are views of the copy, its bytes would be copied again
+        whole = itertools.chain([self._model.to_bytes()], self.frozen.stream(store))
+        return weights_sha256(codec.decode(whole)["weights"])
 
     def to_bytes(self) -> tuple[bytes, bytes]:
-        """The model state and the optimizer state."""
+        """The model state, but for `frozen`, and the optimizer state."""
         return self._model.to_bytes(), self._training.to_bytes()
 
 
@@ -89,7 +107,7 @@ class SavedModel:
     """The epochs, batches, and batches of the last epoch, that were finished."""
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
+    def decode(cls, data: bytes | Iterator[bytes]) -> Self:
         state = _decode(data, "model_state", "weights")
         preprocessing = state["preprocessing"] and Preprocessing.model_validate_json(state["preprocessing"])
         spec, weights = parse_spec(state["spec"]), state["weights"]
@@ -165,7 +183,7 @@ class SavedTraining:
     _state: dict[str, Any]
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
+    def decode(cls, data: bytes | Iterator[bytes]) -> Self:
         state = _decode(data, "optimizer_state", "cursor")
         return cls(_CURSOR.validate_python(state["cursor"]), state)
 
@@ -186,10 +204,10 @@ class SavedTraining:
             learner.replica.load_own_state(own)
 
 
-def decode_checkpoint(checkpoint: Checkpoint | None) -> tuple[SavedModel | None, SavedTraining | None]:
-    if checkpoint is None:
-        return None, None
-    return SavedModel.decode(checkpoint.model), SavedTraining.decode(checkpoint.optimizer)
+def read_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> tuple[SavedModel, SavedTraining]:
+    """Stream both states from the store into tensors. Let go of them once they are restored."""
+    model = itertools.chain(checkpoint.stream(run, "model"), frozen.stream(run.store, checkpoint.manifest.frozen))
+    return SavedModel.decode(model), SavedTraining.decode(checkpoint.stream(run, "optimizer"))
 
 
 def restore(learner: Learner, model: SavedModel | None, training: SavedTraining | None) -> None:
@@ -209,10 +227,10 @@ def restore(learner: Learner, model: SavedModel | None, training: SavedTraining 
 
 
 def weights_sha256(weights: dict[str, Any]) -> str:
-    return codec.weights_sha256(fine_tuning.plain_names(weights))
+    return codec.weights_sha256(plain_names(weights))
 
 
-def _decode(data: bytes, name: str, expected_key: str) -> dict[str, Any]:
+def _decode(data: bytes | Iterator[bytes], name: str, expected_key: str) -> dict[str, Any]:
     state = codec.decode(data)
     if not isinstance(state, dict) or expected_key not in state:
         raise InputError(f"{name}: this is another kind of state. Were the two swapped?", field=name)

@@ -62,11 +62,11 @@ def chunk_key(digest: str) -> str:
     return f"uploads/{digest[:2]}/{digest}"
 
 
-def store_fetch(store: Store, *, cached: bool = True) -> Fetch:
+def store_fetch(store: Store, *, cached: bool = True, key_of: Callable[[str], str] = chunk_key) -> Fetch:
     """Chunks of a remote store are kept on this machine's disk. To learn what the store holds, turn `cached` off."""
 
     def fetch(digest: str) -> bytes:
-        data = store.read(chunk_key(digest))
+        data = store.read(key_of(digest))
         if data is None or sha256(data) != digest:
             state = "missing from" if data is None else "damaged in"
             raise DamagedError(f"the upload {digest[:12]} is {state} the store. Upload the same files again")

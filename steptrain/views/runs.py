@@ -1,6 +1,7 @@
 """Runs, searches and checkpoints as the HTTP API shows them."""
 
 import contextlib
+import functools
 import re
 from typing import Any, Literal, Self
 
@@ -21,6 +22,7 @@ from steptrain.spec import Spec
 from steptrain.steps import limits
 from steptrain.steps.payloads import StepProgress
 from steptrain.store import Store
+from steptrain.uploads import frozen
 
 Status = Literal["pending", "running", "paused", "completed", "failed", "cancelled"]
 
@@ -82,7 +84,7 @@ class CheckpointView(Record):
             epoch=manifest.standing.epoch,
             batch=position.batch,
             best=any(score.position == position for score in newest.standing.best[:1]),
-            size_bytes=manifest.model.size + manifest.optimizer.size,
+            size_bytes=manifest.model_file_bytes + manifest.optimizer.size,
         )
 
 
@@ -227,7 +229,27 @@ class CheckpointDetails(CheckpointView):
 
 def checkpoint_details(run: RunFolder, transition: Transition, which: str) -> CheckpointDetails:
     manifest = verbs.find_checkpoint(run, transition, which)
-    return CheckpointDetails.of(manifest, checkpoints.newest_manifest(run, transition) or manifest)
+    details = CheckpointDetails.of(manifest, checkpoints.newest_manifest(run, transition) or manifest)
+    if manifest.frozen is None:
+        return details
+    try:
+        return details.model_copy(update={"model": _model_file_digest(run, manifest.id)})
+    except NotFoundError:  # pruned since it was found
+        return checkpoint_details(run, transition, which)
+
+
+@functools.lru_cache(maxsize=64)
+def _model_file_digest(run: RunFolder, checkpoint_id: str) -> Digest:
+    def digest(checkpoint: checkpoints.Checkpoint) -> Digest:
+        return frozen.whole_digest(run.store, checkpoint.stream(run, "model"), checkpoint.manifest.frozen)
+
+    try:
+        found = checkpoints.load_light(run, checkpoint_id, digest)
+    except DamagedError as error:
+        raise DamagedError(f"checkpoint {checkpoint_id} is damaged ({error})") from None
+    if found is None:
+        raise NotFoundError(f"checkpoint: {checkpoint_id} is not kept any more", field="checkpoint")
+    return found[1]
 
 
 def model_piece(run: RunFolder, checkpoint_id: str, offset: int) -> bytes:
@@ -239,8 +261,12 @@ def model_piece(run: RunFolder, checkpoint_id: str, offset: int) -> bytes:
     manifest = run.read(Manifest, f"checkpoints/{checkpoint_id}")
     if manifest is None:
         raise NotFoundError(f"checkpoint: {checkpoint_id} is not kept any more", field="checkpoint")
-    if offset >= manifest.model.size:
-        raise InputError(f"offset: the model file has only {manifest.model.size:,} bytes", field="offset")
-    if piece is None or len(piece) != min(PIECE_BYTES, manifest.model.size - offset):
+    if offset >= (size := manifest.model_file_bytes):
+        raise InputError(f"offset: the model file has only {size:,} bytes", field="offset")
+    end, payload_end = min(offset + PIECE_BYTES, size), manifest.model.size
+    if piece is None or len(piece) != max(0, min(end, payload_end) - offset):
         raise DamagedError(f"checkpoint {checkpoint_id} is damaged (its model file is not whole). Name an earlier one")
-    return piece
+    if manifest.frozen is None or end <= payload_end:
+        return piece
+    start = max(offset, payload_end)
+    return piece + frozen.read_range(run.store, manifest.frozen, start - payload_end, end - start)

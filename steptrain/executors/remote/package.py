@@ -30,6 +30,7 @@ REQUIREMENTS = [
     "tenacity>=9",
     "torch>=2.6,<2.15",
     "torchvision>=0.21,<0.30",
+    "xxhash>=3.4",
 ]
 
 _LEFT_OUT = {"_app", "__pycache__", "dashboard"}

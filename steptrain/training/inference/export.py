@@ -22,7 +22,7 @@ from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 from steptrain.system.installation import require_extra
 from steptrain.training.adapters import adapter_for
 from steptrain.training.inference.trained import Rebuilt, Trained, own_traceback
-from steptrain.training.learner import fine_tuning
+from steptrain.training.recipes.layers import plain_names
 from steptrain.training.recipes.recipe import overrides
 from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
@@ -114,7 +114,7 @@ def _write_model(trained: Trained, file: Path, format: str) -> dict[str, Any]:
                 )
     if file.exists():
         raise InputError(f"the recipe's export writes {file.name} itself. Choose another name", field="output")
-    weights = fine_tuning.plain_names(weights)
+    weights = plain_names(weights)
     if format == "onnx":
         graph.save(file)
     elif format == "pt":

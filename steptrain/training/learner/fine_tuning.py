@@ -1,34 +1,18 @@
 """Starting from given weights, and freezing layers."""
 
-import fnmatch
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import safetensors.torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from steptrain.errors import InputError
-from steptrain.spec.validation import suggestion
-
-BACKBONE = "backbone"
-
-Value = TypeVar("Value")
-
-
-def plain_name(name: str) -> str:
-    """Without what torch.compile puts into the names of the modules that it wraps."""
-    return name.replace("_orig_mod.", "")
-
-
-def plain_names(weights: Mapping[str, Value]) -> dict[str, Value]:
-    return {plain_name(name): value for name, value in weights.items()}
+from steptrain.training.recipes.layers import head_of, plain_name, plain_names, switch_off_gradients
 
 
 def load_initial_weights(model: nn.Module, file: Path, warnings: list[str]) -> str | None:
     """Load all but a head that does not fit, which keeps its fresh values. Returns that head's name."""
-    given = plain_names(safetensors.torch.load(file.read_bytes()))
+    given = plain_names(safetensors.torch.load_file(file))
     own = model.state_dict(keep_vars=True)
     if all(name.startswith("module.") for name in given) and not all(name.startswith("module.") for name in own):
         given = {name.removeprefix("module."): tensor for name, tensor in given.items()}  # saved from DataParallel
@@ -39,7 +23,7 @@ def load_initial_weights(model: nn.Module, file: Path, warnings: list[str]) -> s
     }
     loaded = {id(own[name]) for name in fitting}  # a file may hold tied weights once
     left = [name for name in own if id(own[name]) not in loaded and not name.endswith("num_batches_tracked")]
-    head = _head(model)
+    head = head_of(model)
     misfits = [name for name in left if name.rpartition(".")[0] != head]
     if misfits or not fitting:
         name = (misfits or left)[0]
@@ -61,22 +45,10 @@ def load_initial_weights(model: nn.Module, file: Path, warnings: list[str]) -> s
 
 def freeze(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
     """Returns the frozen BatchNorm layers, which must stay in evaluation mode or their statistics would move."""
-    named = plain_names(dict(model.named_parameters(remove_duplicate=False)))
-    layers = {name.partition(".")[0] for name in named}
-    for pattern in patterns:
-        if pattern == BACKBONE and BACKBONE not in layers:
-            head = plain_name(_head(model) + ".")
-            matches = [name for name in named if not name.startswith(head)]
-        else:
-            matches = [name for name in named if any(fnmatch.fnmatchcase(name, p) for p in (pattern, f"{pattern}.*"))]
-        if not matches:
-            hint = suggestion(pattern, [*sorted(layers), BACKBONE])
-            raise InputError(f"model.freeze: {pattern!r} names no layer. {hint}", field="model.freeze")
-        for name in matches:
-            named[name].requires_grad_(False)
+    switch_off_gradients(model, patterns)
     if not patterns:
         return []
-    if not any(parameter.requires_grad for parameter in named.values()):
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("model.freeze: that leaves nothing to train", field="model.freeze")
     return [
         part
@@ -98,8 +70,3 @@ def norms_in_eval(model: nn.Module) -> list[tuple[nn.Module, list[nn.Parameter]]
                 holder = holder.rpartition(".")[0]
             found.append((part, list(model.get_submodule(holder).parameters())))
     return found
-
-
-def _head(model: nn.Module) -> str:
-    """The last layer that has parameters."""
-    return [name for name, _ in model.named_parameters(remove_duplicate=False)][-1].rpartition(".")[0]

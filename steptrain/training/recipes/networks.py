@@ -9,15 +9,16 @@ import torch
 from torch import nn
 
 from steptrain.errors import InputError
+from steptrain.spec import Spec
 from steptrain.spec.materials import NETWORK_ARGS
 from steptrain.spec.validation import field_error, suggestion
 from steptrain.system.installation import app_root
 from steptrain.system.machine import usable_memory_bytes
-from steptrain.training.recipes import project
+from steptrain.training.recipes import layers, project
 from steptrain.training.recipes.context import RecipeContext
 
-# Weights, gradients and Adam's two moments, and a checkpoint of three of them while it is written.
-_COPIES_IN_MEMORY = 7
+# What a step process takes before it builds a model: Python, torch and the buffers of a transfer.
+_PROCESS_BYTES = 400_000_000
 # What two poolings need.
 _MIN_SIDE = 4
 
@@ -39,7 +40,7 @@ def build(context: RecipeContext) -> nn.Module:
     if spec.name in NETWORK_ARGS:
         network = functools.partial(_built_in(spec.name), shape=shape, classes=classes, **spec.network_args())
         with torch.device("meta"):
-            _check_fits(network())
+            _check_fits(network(), context.spec)
         return network()
     if shape[0] != 3:
         raise InputError(f"model: {spec.name} takes grey or RGB images, and these have {shape[0]} channels")
@@ -97,10 +98,18 @@ def _built_in(name: str) -> Callable[..., nn.Module]:
     return network
 
 
-def _check_fits(model: nn.Module) -> None:
+def needed_bytes(model: nn.Module, spec: Spec) -> int:
+    """A step's peak memory, without data and activations: the live state, its gradients and one staged copy."""
+    moments = 2 if spec.optimizer.name != "sgd" else 1 if spec.optimizer.momentum else 0
+    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    state = sum(parameter.nbytes for parameter in model.parameters()) + moments * trained
+    return _PROCESS_BYTES + 2 * state + trained
+
+
+def _check_fits(model: nn.Module, spec: Spec) -> None:
     """Refuse at once what would be killed for memory again and again."""
-    needed = _COPIES_IN_MEMORY * sum(parameter.nbytes for parameter in model.parameters())
-    if needed > (available := usable_memory_bytes()):
+    layers.switch_off_gradients(model, spec.model.freeze)
+    if (needed := needed_bytes(model, spec)) > (available := usable_memory_bytes()):
         raise InputError(
             f"model.args: training this model takes about {needed / 1e9:,.1f} GB, and the host has "
             f"{available / 1e9:,.1f} GB. Use smaller layers or a larger host",

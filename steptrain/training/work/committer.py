@@ -4,14 +4,16 @@ import contextlib
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from steptrain.errors import UnavailableError
+from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs import checkpoints, exactness
-from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Kind, LoggedFile, Manifest, Row, Standing
+from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Frozen, Kind, LoggedFile, Manifest, Row, Standing
 from steptrain.runs.exactness import Witness
 from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
+from steptrain.training.frozen import FrozenTensors, Watch
 from steptrain.training.loop import Loop
 from steptrain.training.state import Capture
+from steptrain.uploads import frozen
 
 # How long a step can last where functionTimeout sets no bound.
 _LONGEST_STEP_SECONDS = 24 * 3600
@@ -23,6 +25,9 @@ class Committer:
     def __init__(self, attempt: Attempt, loop: Loop, last: Checkpoint | None) -> None:
         self._attempt, self._context, self._loop = attempt, attempt.context, loop
         self.last = last
+        """It is light: without the bytes of large payloads."""
+        self._watch = loop.watch = loop.watch or Watch(loop.learner, last.manifest if last else None)
+        self._has_stored_frozen = False
         self.position = last.manifest.standing.position if last else loop.cursor.position
         """The position of the newest checkpoint, written or not."""
         self.began_at = self._context.clock()
@@ -56,7 +61,8 @@ class Committer:
     def begin(self, kind: Kind, *, cause: str | None = None, note: str | None = None, ends_step: bool = False) -> None:
         self.wait()
         self.began_at, loop = self._context.clock(), self._loop
-        capture = loop.capture()
+        # The writer takes it out, or the pool would keep the copy until after `wait` has returned.
+        captures, is_last = [loop.capture()], loop.finished
         standing, rows, self.position = loop.metrics.standing(), loop.metrics.rows, loop.cursor.position
         loop.metrics.rows, self._rows_in_writing = [], rows
         logbook = loop.learner.context.logbook
@@ -64,11 +70,13 @@ class Committer:
         self._context.tick()
 
         def write() -> None:
+            capture = captures.pop()
             with self._context.while_committing():
                 self._attempt.look()
                 if self._attempt.counts:
                     books = self._books_after(rows, files, standing, ends_step)
-                    self._write(capture, standing, books, kind, cause, note)
+                    ending = self._store_frozen(capture.frozen, ends_step, is_last) if capture.frozen else None
+                    self._write(capture, ending, standing, books, kind, cause, note)
             self.seconds = self._context.clock() - self.began_at
 
         self._writing = self._writer.submit(write)
@@ -105,10 +113,32 @@ class Committer:
             metrics=metrics, steps=steps, files=logged, step_start=start, compute_seconds=self._attempt.compute_seconds
         )
 
+    def _store_frozen(self, tensors: FrozenTensors, ends_step: bool, is_last: bool) -> Frozen:
+        """Store them if they are new. A step's last checkpoint lists the old ones, and a run's last reads them."""
+        store, tick = self._attempt.run.store, self._context.tick
+        ending = tensors.store(store, tick)
+        self._has_stored_frozen |= ending != self._watch.stored
+        if self._has_stored_frozen or not ends_step:
+            return ending
+        if lost := frozen.damaged(store, ending, tick) if is_last else frozen.absent(store, ending):
+            try:
+                tensors.store_again(store, ending, lost, tick)
+            except DamagedError as error:  # they have changed since, so the retry restores an earlier checkpoint
+                raise UnavailableError(error.message) from None
+            self._attempt.warn(frozen.written_again(lost))
+        return ending
+
     def _write(
-        self, capture: Capture, standing: Standing, books: Books, kind: Kind, cause: str | None, note: str | None
+        self,
+        capture: Capture,
+        ending: Frozen | None,
+        standing: Standing,
+        books: Books,
+        kind: Kind,
+        cause: str | None,
+        note: str | None,
     ) -> None:
-        attempt, weights_sha256 = self._attempt, capture.weights_sha256()
+        attempt, weights_sha256 = self._attempt, capture.weights_sha256(self._attempt.run.store)
         model, optimizer = capture.to_bytes()
         manifest = Manifest(
             id=checkpoints.new_id(attempt.transition.generation, standing.position),
@@ -120,13 +150,16 @@ class Committer:
             books=books,
             model=Digest.of(model),
             optimizer=Digest.of(optimizer),
+            frozen=ending,
+            changing=sorted(self._watch.changing),
             weights_sha256=weights_sha256,
             conditions=self._loop.learner.context.conditions,
         )
         self._context.tick()
         checkpoint = Checkpoint(manifest, model, optimizer)
         checkpoints.commit(attempt.run, checkpoint)
-        self.last, attempt.checkpoint, attempt.trace.breakpoint = checkpoint, manifest.id, cause
+        self._watch.stored = ending
+        self.last, attempt.checkpoint, attempt.trace.breakpoint = checkpoint.light(), manifest.id, cause
         attempt.log("info", f"Checkpoint {manifest.id} ({kind}{f': {cause}' if cause else ''}).")
         self._context.tick()
         self._prune(manifest)

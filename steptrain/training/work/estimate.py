@@ -4,7 +4,8 @@ import contextlib
 import gc
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -17,6 +18,7 @@ from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
+from steptrain.training.frozen import Watch
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loop import Loop
 from steptrain.training.runtime import Runtime
@@ -42,6 +44,7 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     spec = outside_a_run(request.read_spec(context.settings.store))
     limits.check_ceiling(spec, context.settings)
     loop = Loop(runtime, spec)
+    loop.watch = Watch(loop.learner, None)
     start_seconds, batches = context.waited_seconds + context.elapsed_seconds, loop.learner.total_batches
     epochs = math.ceil(batches / loop.learner.batches_per_epoch)
     with contextlib.closing(loop):
@@ -49,19 +52,17 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     batch_seconds = statistics.fmean(timings[_WARM_UP_BATCHES:] or timings[-1:])
     scoring = {name: _score(context, loop.learner, name) for name in loop.learner.splits if name != "train"}
 
-    began = context.clock()
-    capture = loop.capture()
-    capture.weights_sha256()  # a commit computes it too
-    model, optimizer = capture.to_bytes()
-    checkpoint_seconds = context.clock() - began
     warnings, conditions = loop.learner.context.warnings, loop.learner.context.conditions
     on_gpu = loop.learner.device.type == "cuda"
-    del loop, capture
+    checkpoint = _checkpoint(context, loop)
+    del loop
     gc.collect()  # a step never holds two models
     context.tick()
     began = context.clock()
-    Loop(runtime, spec, state.SavedModel.decode(model), state.SavedTraining.decode(optimizer))
-    restore_seconds = context.clock() - began
+    model = state.SavedModel.decode(_handing_over(checkpoint.model))
+    training = state.SavedTraining.decode(_handing_over(checkpoint.optimizer))
+    Loop(runtime, spec, model, training)
+    restore_seconds, checkpoint_seconds = context.clock() - began, checkpoint.seconds
 
     start_seconds += max(0, sum(timings) - len(timings) * batch_seconds)
     validation_seconds, test_seconds = (
@@ -79,7 +80,8 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
         total_seconds=round(total_seconds, 3),
         peak_memory_bytes=peak_bytes,
         peak_gpu_memory_bytes=torch.cuda.max_memory_reserved() if on_gpu else None,
-        checkpoint_bytes=len(model) + len(optimizer),
+        checkpoint_bytes=checkpoint.written_bytes,
+        frozen_bytes=checkpoint.frozen_bytes,
         batches=batches,
         steps=steps,
         batch_seconds=round(batch_seconds, 6),
@@ -89,6 +91,33 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
         warnings=[context.settings.mask(warning)[:_MAX_WARNING] for warning in warnings[:_MAX_WARNINGS]],
     )
     return EstimateResult(status="done", estimate=found)
+
+
+class _Checkpoint(NamedTuple):
+    model: list[bytes]
+    optimizer: list[bytes]
+    written_bytes: int
+    frozen_bytes: int
+    seconds: float
+
+
+def _checkpoint(context: StepContext, loop: Loop) -> _Checkpoint:
+    """Stage one, and train a batch beside it as a step does, which is when a step needs most memory."""
+    began, store = context.clock(), context.settings.store
+    capture = loop.capture()
+    capture.weights_sha256(store)  # a commit computes it too
+    model, optimizer = capture.to_bytes()
+    seconds, ending = context.clock() - began, list(capture.frozen.stream(store)) if capture.frozen else []
+    if not loop.finished and not loop.cursor.validating and context.seconds_left > context.elapsed_seconds:
+        with contextlib.closing(loop):
+            loop.advance()
+    return _Checkpoint([model, *ending], [optimizer], len(model) + len(optimizer), sum(map(len, ending)), seconds)
+
+
+def _handing_over(pieces: list[bytes]) -> Iterator[bytes]:
+    """Let go of each piece as it is read, as a stream from the store does."""
+    while pieces:
+        yield pieces.pop(0)
 
 
 def _train(context: StepContext, loop: Loop) -> list[float]:

@@ -3,8 +3,6 @@
 import contextlib
 from typing import Any
 
-from steptrain.errors import UnavailableError
-from steptrain.runs import checkpoints
 from steptrain.runs.records import RunFolder
 from steptrain.spec import parse_spec
 from steptrain.steps.payloads import EvaluateRequest, WorkRequest
@@ -12,6 +10,7 @@ from steptrain.training import failures, state
 from steptrain.training.cursor import Scoring
 from steptrain.training.loop import Driver, Loop
 from steptrain.training.runtime import Runtime
+from steptrain.training.work import restoring
 from steptrain.training.work.evaluation import Evaluation
 from steptrain.training.work.warm import Warm
 from steptrain.training.workers import WorkFinished
@@ -63,13 +62,10 @@ def _train(warm: Warm, order: dict[str, Any]) -> None:
 
 def _restore(warm: Warm, order: dict[str, Any]) -> Loop:
     warm.start_clean()
-    runtime, last = warm.runtime, None
-    if name := order["checkpoint"]:
-        last = checkpoints.load(RunFolder(runtime.step.settings.store, order["nonce"]), name)
-        if last is None:
-            raise UnavailableError(f"checkpoint {name} is gone from the store")
+    runtime, name = warm.runtime, order["checkpoint"]
+    states = restoring.read_as_follower(RunFolder(runtime.step.settings.store, order["nonce"]), name) if name else ()
     runtime.step.tick()
-    loop = Loop(runtime, parse_spec(order["spec"]), *state.decode_checkpoint(last))
+    loop = Loop(runtime, parse_spec(order["spec"]), *states)
     loop.extra_validation_batch = order["extra_validation_batch"]
     return loop
 

@@ -36,6 +36,7 @@ def train(runtime: Runtime, request: TrainRequest) -> TrainResult:
     spec = spec.model_copy(update={"batch_size": request.batch_size or spec.batch_size})
     _hold_uploads(context, spec)
     loop = Loop(runtime, spec, model, training)
+    del model, training
 
     last_epoch = loop.cursor.epoch + (request.num_epochs or 0)
     if spec.schedule and spec.schedule.has_fixed_length and last_epoch > spec.epochs:
@@ -50,7 +51,7 @@ def train(runtime: Runtime, request: TrainRequest) -> TrainResult:
             loop.advance()
 
     capture, standing = loop.capture(), loop.metrics.standing()
-    weights_sha256 = capture.weights_sha256()
+    weights_sha256 = capture.weights_sha256(context.settings.store)
     described = store_states(context, capture, spec)
     return TrainResult(
         status="done",

@@ -9,9 +9,10 @@ from steptrain.runs.lifecycle import Leg
 from steptrain.spec import Spec
 from steptrain.steps.attempt import Attempt
 from steptrain.steps.payloads import MAX_INLINE_BYTES, StepProgress, Target, TrainResult, describe_states
-from steptrain.training import conditions, state
+from steptrain.training import conditions
 from steptrain.training.loop import Driver, Loop
 from steptrain.training.metrics import finite_or_none
+from steptrain.training.work import restoring
 from steptrain.training.work.committer import Committer
 from steptrain.training.work.warm import LastStep, Warm
 from steptrain.training.work.witnessing import Witnessing
@@ -67,7 +68,8 @@ class Step(Driver):
 
     def _restore(self) -> tuple[Loop, Checkpoint | None, Spec | None]:
         self._warm.start_clean()
-        last = self._attempt.load_checkpoint()
+        found = self._attempt.load_checkpoint(lambda each: restoring.read(self._warm.runtime, self._attempt, each))
+        last, (model, training) = found or (None, (None, None))
         self._team.order(
             "train",
             spec=conditions.for_followers(self._spec, last.manifest.conditions if last else None),
@@ -76,7 +78,6 @@ class Step(Driver):
             extra_validation_batch=self._rung,
         )
         self._context.tick()
-        model, training = state.decode_checkpoint(last)
         return Loop(self._warm.runtime, self._spec, model, training), last, model.spec if model else None
 
     def should_stop(self) -> bool:
@@ -241,7 +242,9 @@ class Step(Driver):
             checkpoints.payload_key(self._attempt.run, manifest.id, part) for part in checkpoints.PARTS
         )
         model, optimizer = describe_states(
-            [(last.model, manifest.model, model_key), (last.optimizer, manifest.optimizer, optimizer_key)], self._spec
+            [(last.model, manifest.model, model_key), (last.optimizer, manifest.optimizer, optimizer_key)],
+            self._spec,
+            manifest.frozen,
         )
         return TrainResult(
             status="done" if self._done else "continue",

@@ -193,11 +193,11 @@ def test_a_record_from_a_later_release_is_refused_and_left_alone(folder, monkeyp
     rig = paused_at_batch_9(folder, {})
     manifest = rig.newest().manifest
     with monkeypatch.context() as patch:
-        patch.setattr(records, "FORMAT", 2)
+        patch.setattr(checkpoints.Manifest, "stored_format", lambda _: records.FORMAT + 1)
         rig.run.write(f"checkpoints/{manifest.id}", manifest)
     with pytest.raises(NewerFormatError, match="Upgrade steptrain"):
-        checkpoints.load_newest(rig.run, rig.now, print)
-    assert json.loads(folder.read(f"{rig.run.prefix}checkpoints/{manifest.id}.json"))["format"] == 2
+        checkpoints.load_newest(rig.run, rig.now, print, print)
+    assert json.loads(folder.read(f"{rig.run.prefix}checkpoints/{manifest.id}.json"))["format"] > records.FORMAT
 
 
 def test_retention_keeps_the_last_and_the_best(store):
