@@ -30,7 +30,7 @@ def measure(track: Track) -> None:
         run = steptrain_run("with all", *settings)
         print_table(title, track.race([run, *(without(trick, run) for trick in tricks)]))
 
-    race("`mlp`, five epochs", ["model=mlp"], ["uncompiled", "fusing"])
+    race("`mlp`, five epochs", ["model=mlp"], ["uncompiled", "fusing", "shortcuts"])
     race("`cnn`, one epoch", ["epochs=1"], ["layout", "spinning"])
     race("`mlp`, one epoch on two workers", ["model=mlp", "epochs=1", "resources.workers=2"], ["gloo_threads"])
     with busy_core():

@@ -20,6 +20,7 @@ from steptrain.training.learner.learner import Learner, Loss, as_loss
 from steptrain.training.metrics import MetricLog
 from steptrain.training.runtime import Runtime
 from steptrain.training.samples.batches import MicroBatches
+from steptrain.training.speed import shortcuts
 from steptrain.training.state import Capture, SavedModel, SavedTraining
 from steptrain.training.witness import Recorder
 
@@ -185,7 +186,8 @@ class Loop:
         learner.undo.mark_irreversible()
         self._clip()
         for optimizer in learner.optimizers.all:
-            learner.scaler.step(optimizer)
+            if learner.scaler.is_enabled() or not shortcuts.step(optimizer):
+                learner.scaler.step(optimizer)
         learner.scaler.update()
 
     def _clip(self) -> None:

@@ -7,6 +7,7 @@ SWITCHES = {
     "fusing": "def fuse(optimizer): pass",
     "gloo_threads": "def lower_priority(): pass",
     "layout": "_TORCH_HAS_INTERNALS = False",
+    "shortcuts": "train, zero_grad, step = lambda m: m.train(), lambda o: o.zero_grad(), lambda o: False",
     "spinning": "def govern(threads): pass",
     "uncompiled": "def optimizer_class(kind): return kind",
 }

@@ -21,6 +21,7 @@ from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
 from steptrain.training.samples.base import Stream
 from steptrain.training.samples.preprocessing import Preprocessed
+from steptrain.training.speed import shortcuts
 from steptrain.training.speed.layout import Choice
 from steptrain.uploads.bundles import WEIGHTS_FILE
 
@@ -78,7 +79,7 @@ class Learner(Scorer):
         return [*self.model.parameters(), *self.optimizers.outside]
 
     def enter_train_mode(self) -> None:
-        self.model.train()
+        shortcuts.train(self.model)
         for norm in self._frozen_norms:
             norm.eval()
         for norm, parameters in self._norms_left_in_eval:

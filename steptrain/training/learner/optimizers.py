@@ -10,7 +10,7 @@ from torch import nn
 
 from steptrain.errors import InputError
 from steptrain.training.recipes.recipe import Recipe, listed
-from steptrain.training.speed import fusing
+from steptrain.training.speed import fusing, shortcuts
 
 
 class Optimizers:
@@ -50,7 +50,7 @@ class Optimizers:
 
     def zero_grad(self) -> None:
         for optimizer in self.all:
-            optimizer.zero_grad()
+            shortcuts.zero_grad(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-NAMES = ("f1", "balanced_accuracy", "auc")
-
 
 def of(collected: Mapping[str, Any]) -> dict[str, float]:
     """From `labels`, and `scores` or else `predictions`. Negative labels are left out. Empty if they are not there."""

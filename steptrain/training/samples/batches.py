@@ -38,10 +38,14 @@ class Batching:
 
     def share(self, indices: torch.Tensor, rank: int, workers: int) -> torch.Tensor:
         """One worker's part of a batch. Too small a batch leaves the last workers with nothing."""
+        if workers == 1:
+            return indices
         busy = max(1, min(workers, len(indices) // (2 if self.no_singles else 1)))
         return indices.tensor_split(busy)[rank] if rank < busy else indices[:0]
 
     def split(self, indices: torch.Tensor) -> list[torch.Tensor]:
+        if 0 < indices.shape[0] <= self.size:
+            return [indices]
         parts = []
         while len(indices):
             size = self.take(len(indices))
