@@ -1,6 +1,6 @@
 """The figures of docs/performance.md.
 
-python -m benchmarks.speed [--repeats N] [mnist] [photos] [overheads] [profile] [exactness] [tricks]
+python -m benchmarks.speed [--repeats N] [mnist] [photos] [language] [gap] [overheads] [profile] [exactness] [tricks]
 """
 
 import argparse
@@ -10,13 +10,15 @@ import re
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import exactness, mnist, overheads, photos, tricks
+from benchmarks.speed import exactness, language, mnist, overheads, photos, tricks
 from benchmarks.speed.race import Track
 from steptrain.system.machine import usable_cores
 
 SECTIONS = {
     "mnist": mnist.measure,
     "photos": photos.measure,
+    "language": language.measure,
+    "gap": language.gap,
     "overheads": overheads.measure,
     "profile": mnist.profile,
     "exactness": exactness.measure,

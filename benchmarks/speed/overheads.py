@@ -60,12 +60,13 @@ def kill(process: subprocess.Popen[str]) -> None:
 
 
 def gap_milliseconds(track: Track) -> float:
-    """From a step's last batch to the next step's first, less the time of a batch."""
+    """What a step's end adds: its checkpoint before the batch that it trains ahead, and the engine after that."""
     desk, log = clocked_desk(track)
     run = steptrain_run("", "model=clocked.py:Net", "epochs=1", "step.batches=30")
     track.finish(track.launch(run, desk))
     intervals = [later - earlier for earlier, later in pairwise(batch_times(log)[-938:])]
-    return 1000 * (statistics.median(intervals[29::30]) - statistics.median(intervals))
+    ends = [intervals[end - 1] + intervals[end] for end in range(30, len(intervals), 30)]
+    return 1000 * (statistics.median(ends) - 2 * statistics.median(intervals))
 
 
 def restart_seconds(track: Track) -> float:

@@ -23,7 +23,7 @@ _NO_DOWNLOADS = "http://127.0.0.1:9"
 
 @dataclass(frozen=True)
 class Contender:
-    """A Python process that ends by printing JSON: a run object, or an object with `accuracy`."""
+    """A Python process that ends by printing JSON: a run object, or an object with `accuracy` or `loss`."""
 
     name: str
     arguments: list[str]
@@ -94,7 +94,7 @@ class Track:
         start = time.perf_counter()
         result = self.finish(self.launch(contender, desk))
         lap = Lap(time.perf_counter() - start, result)
-        print(f"  {contender.name}: {lap.seconds:.2f} s, {result['accuracy']:.2%}", file=sys.stderr, flush=True)
+        print(f"  {contender.name}: {lap.seconds:.2f} s, {quality([lap])}", file=sys.stderr, flush=True)
         return lap
 
     def race(self, contenders: list[Contender]) -> dict[str, list[Lap]]:
@@ -110,6 +110,13 @@ def median(laps: list[Lap]) -> float:
     return statistics.median(lap.seconds for lap in laps)
 
 
+def quality(laps: list[Lap]) -> str:
+    """The mean accuracy or, without one, the mean loss."""
+    if all(lap.result.get("accuracy") is not None for lap in laps):
+        return f"{statistics.mean(lap.result['accuracy'] for lap in laps):.2%}"
+    return f"loss {statistics.mean(lap.result['loss'] for lap in laps):.3f}"
+
+
 def spread(values: Iterable[float], digits: int = 1) -> str:
     """The median, and the range."""
     ordered = sorted(values)
@@ -119,11 +126,10 @@ def spread(values: Iterable[float], digits: int = 1) -> str:
 def print_table(title: str, laps: dict[str, list[Lap]]) -> None:
     """The first contender is the one to beat."""
     baseline = median(next(iter(laps.values())))
-    print(f"\n| {title} | Seconds | Speed | Accuracy |\n|---|---|---|---|")
+    print(f"\n| {title} | Seconds | Speed | Result |\n|---|---|---|---|")
     for name, each in laps.items():
-        accuracy = statistics.mean(lap.result["accuracy"] for lap in each)
         seconds = spread(lap.seconds for lap in each)
-        print(f"| {name} | {seconds} | {baseline / median(each):.2f}x | {accuracy:.2%} |", flush=True)
+        print(f"| {name} | {seconds} | {baseline / median(each):.2f}x | {quality(each)} |", flush=True)
 
 
 def unpack_mnist(folder: Path) -> None:
