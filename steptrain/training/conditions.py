@@ -19,6 +19,9 @@ from steptrain.training.speed import spinning
 
 Conditions = dict[str, str | int]
 
+FEATURE_CHOICES = ("features", "features_key")
+"""In a run with frozen layers: whether their outputs are kept, and where. The Learner sets them."""
+
 # Beyond this, the threads of a small model mostly wait for each other.
 _MAX_DEFAULT_THREADS = 8
 # steptrain imports these itself, and they take part in training. Any other that it imports does not.
@@ -44,6 +47,7 @@ def establish(
         "workers": place.size,
         "loose_state": "saved" if earlier is None else earlier.get("loose_state", "not saved"),
     }
+    now |= {name: earlier[name] for name in FEATURE_CHOICES if earlier and name in earlier}
     if device.type == "cuda":
         # The first release only asked torch to prefer deterministic kernels, and its runs keep that.
         first_choice = "required" if now["loose_state"] == "saved" else "preferred"
@@ -111,6 +115,7 @@ def outside_a_run(spec: Spec) -> Spec:
 def describe_change(earlier: Conditions, now: Conditions) -> str | None:
     changed = exactness.changes(earlier, now)
     changed.pop("deterministic_kernels", None)  # which has a warning of its own
+    changed.pop("features_key", None)  # which changes only with the spec, or with another condition
     if earlier.get("arithmetic") == now["arithmetic"] == "portable" or now["device"] != "cpu":
         changed.pop("cpu_model", None)
     if not changed:

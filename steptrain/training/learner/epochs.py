@@ -31,6 +31,8 @@ class Epochs:
         self.batching = Batching(spec.batch_size, spec.data.drop_last, no_singles)
         self._micro_batching = Batching(spec.micro_batch_size or _UNLIMITED, False, no_singles)
         self.sampler: Any = None
+        self.samples = self._train
+        """What batches are fetched from: the training split, or its features."""
         self.batches_per_epoch = self._count_batches()
         if self._cursor.offset and not self._cursor.batch_in_epoch:  # the first release did not count them
             self._cursor.batch_in_epoch = -(-self._cursor.offset // spec.batch_size)
@@ -73,7 +75,7 @@ class Epochs:
         ends = None if self._sizes is None else self._sizes[cursor.batch_in_epoch :].cumsum(0).tolist()
         position = seed, cursor.epoch, cursor.batch, scorer.team.place
         left, generators = order[cursor.offset :], scorer.loose.generators
-        batches = Batches(train, left, self.batching, self._micro_batching, generators, *position, ends)
+        batches = Batches(self.samples, left, self.batching, self._micro_batching, generators, *position, ends)
         if not (workers := self._spec.data.loader_workers) or not batches.suits_workers:
             return batches.load(scorer.device)
         if spawning.is_needed():

@@ -4,10 +4,16 @@ import torch
 from torch import nn
 
 from steptrain.errors import InputError
+from steptrain.spec import Spec
+from steptrain.spec.changes import trains_alike
 from steptrain.spec.monitor import TRAIN_LOSS
 from steptrain.training import fingerprints, seeds
+from steptrain.training.conditions import FEATURE_CHOICES, Conditions
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import DivergedError
+from steptrain.training.features.choice import Candidate
+from steptrain.training.features.cut import NotKept
+from steptrain.training.features.kept import Features
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.epochs import epochs_of
 from steptrain.training.learner.optimizers import Optimizers
@@ -70,6 +76,9 @@ class Learner(Scorer):
         self.tables = guards.tables(recipe)
         guards.warn_of_unused(recipe, context)
         self._data_tables = self._fingerprint_tables()
+        self.features: Features | None = None
+        self.features_note: str | None = None
+        """For the log: whether the frozen layers' outputs are kept, or why not."""
         self._track_loose_state()
         if fresh:
             self._check_metrics()
@@ -79,12 +88,42 @@ class Learner(Scorer):
         return [*self.model.parameters(), *self.optimizers.outside]
 
     def enter_train_mode(self) -> None:
-        shortcuts.train(self.model)
+        shortcuts.train(self.network)
         for norm in self._frozen_norms:
             norm.eval()
         for norm, parameters in self._norms_left_in_eval:
             if not any(parameter.requires_grad for parameter in parameters):
                 norm.eval()
+
+    def choose_features(self, saved_spec: Spec | None) -> None:
+        """Train on the frozen layers' outputs, if they can be kept. Call it once the checkpoint is loaded."""
+        conditions, features = self.context.conditions, None
+        self.network, self.fed_splits, self.features_note = self.model, self.splits, None
+        chosen: Conditions = {}
+        if self.spec.model.freeze:
+            try:
+                self.network, features, self.features_note = self._keep_features(saved_spec)
+                self.fed_splits = self.splits | features.splits()
+                chosen = {"features": "kept", "features_key": features.run_key}
+            except NotKept as reason:
+                self.features_note = f"The frozen layers are computed in every batch, and no features kept: {reason}."
+                chosen = {"features": "not kept"}
+        for name in FEATURE_CHOICES:
+            conditions.pop(name, None)
+        conditions |= chosen
+        self.features, self.epochs.samples = features, self.fed_splits["train"]
+
+    def _keep_features(self, saved_spec: Spec | None) -> tuple[nn.Module, Features, str]:
+        context = self.context
+        if context.began_in_first_release:
+            raise NotKept("the run began in a release that kept none")
+        if type(self.recipe) is not Recipe or self.spec.project is not None:
+            raise NotKept("your own code may change the samples or the layers between epochs")
+        splits = {name: self.splits[name] for name in ("train", *self.splits_named("validation"))}
+        kept = Candidate(context, self.model, splits, self.layout, self.computing, self.enter_train_mode).keep()
+        if saved_spec and trains_alike(saved_spec, self.spec) and context.conditions.get("features") != "kept":
+            raise NotKept("the run began without them")
+        return kept
 
     def check_own_update(self) -> None:
         """Call after the recipe's train_batch. Warns if it adds up gradients over batches, which are zeroed between."""
@@ -107,6 +146,8 @@ class Learner(Scorer):
         if not failed_elsewhere:
             self.team.exchange()  # which makes the other workers give the batch up too
         self.layout.abandon()
+        if self.features is not None:  # their bits depend on the layout
+            self.choose_features(None)
         return True
 
     def split_fingerprints(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ from steptrain.errors import InputError, UnknownMetricError
 from steptrain.training import codec
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
+from steptrain.training.features.kept import FeatureSamples
 from steptrain.training.learner import whole_split
 from steptrain.training.recipes import assembly, class_metrics
 from steptrain.training.recipes.context import RecipeContext
@@ -49,6 +50,8 @@ class Scorer:
         self.splits = assembly.build_splits(recipe, context)
         self.spec = recipe._effective_spec()
         self.model = assembly.build_model(recipe, context).to(self.device)
+        self.network, self.fed_splits = self.model, self.splits
+        """What training calls, and with what. With kept features: the rest of the model, and those."""
         context.sources.on_progress()
         self.built_in = type(recipe) is Recipe and self.spec.project is None and self.spec.model.timm_name is None
         """True if no code of the user's takes part."""
@@ -66,15 +69,20 @@ class Scorer:
         return sorted(name for name in self.splits if name.partition("_")[0] == kind)
 
     def score_round(
-        self, splits: list[str], so_far: Scoring, on_classified: Callable[[Classified], None] | None = None
+        self,
+        splits: list[str],
+        so_far: Scoring,
+        on_classified: Callable[[Classified], None] | None = None,
+        *,
+        in_training: bool = False,
     ) -> Scoring:
         """Evaluate one batch on each worker, of the first of `splits` that is not finished.
 
-        Batches and sums are those of one worker, whatever their number.
+        Batches and sums are those of one worker, whatever their number. Only `in_training` are kept features used.
         """
         team, name = self.team, splits[len(so_far.finished)]
         number, start = so_far.batches + team.rank, so_far.samples + team.rank * self.scoring_size
-        samples = self.splits[name]
+        samples = (self.fed_splits if in_training else self.splits)[name]
         own = self._score_batch(samples, number, start, on_classified) if start < len(samples) else Scoring()
         total = sum((Scoring(**part) for part in team.exchange_states(vars(own))), so_far)
         if total.samples < len(samples):
@@ -97,7 +105,7 @@ class Scorer:
         scoring, further = Scoring(), metric.partition("/")
         is_further = f"validation_{further[0]}" in self.splits
         samples, name = (
-            self.splits[f"validation_{further[0]}" if is_further else "validation"],
+            self.fed_splits[f"validation_{further[0]}" if is_further else "validation"],
             further[2] if is_further else metric,
         )
         reported: list[str] = []
@@ -226,10 +234,11 @@ class Scorer:
         """Returns the batch, what the model returned, and what `metrics` and `collect` did."""
         self.loose.generators.reseed(self.spec.seed, "evaluate", number)
         batch, recipe = samples.fetch(indices, self.device), self.recipe
-        self.model.eval()
+        network = self.network if isinstance(samples, FeatureSamples) else self.model
+        network.eval()
         self._reset_torchmetrics()
         with torch.no_grad():
-            if (model := self.hooks.scored_model(self.model)) is not self.model:
+            if (model := self.hooks.scored_model(network)) is not network:
                 model.eval()
             with self.computing():
                 with outputs_of(model) as outputs:

@@ -38,6 +38,11 @@ class ShardedSamples(Samples):
         return int(self._ends[-1])
 
     @property
+    def chunks(self) -> list[str]:
+        """The shards' hashes."""
+        return [shard.chunk for shard in self._shards]
+
+    @property
     def streamed(self) -> bool:
         return self._room < len(self._shards)
 

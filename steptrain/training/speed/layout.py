@@ -86,6 +86,10 @@ class Layout:
         about_layout = isinstance(error, WriteThroughViewError) or bool(_ABOUT_LAYOUT.search(str(error)))
         return about_hooks or (self.choice == "channels_last" and about_layout)
 
+    def choose(self, inputs: torch.Tensor) -> None:
+        """Make the choice now, for a model that will not be called as a whole."""
+        self._before_model(self._model, (inputs,), {})
+
     def abandon(self) -> None:
         self.choice = "plain"
         while self._hooks:

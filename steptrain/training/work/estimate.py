@@ -47,6 +47,9 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     loop.watch = Watch(loop.learner, None)
     start_seconds, batches = context.waited_seconds + context.elapsed_seconds, loop.learner.total_batches
     epochs = math.ceil(batches / loop.learner.batches_per_epoch)
+    if loop.learner.features is not None:
+        with blaming("computing the features"):
+            start_seconds += loop.learner.features.rehearse()
     with contextlib.closing(loop):
         timings = _train(context, loop)
     batch_seconds = statistics.fmean(timings[_WARM_UP_BATCHES:] or timings[-1:])
@@ -138,7 +141,7 @@ def _train(context: StepContext, loop: Loop) -> list[float]:
 
 def _score(context: StepContext, learner: Learner, split: str) -> float:
     """The seconds that all of a split would take."""
-    samples, scoring, rates = learner.splits[split], Scoring(), list[float]()
+    samples, scoring, rates = learner.fed_splits[split], Scoring(), list[float]()
 
     def advance() -> None:
         nonlocal scoring

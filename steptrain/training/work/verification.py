@@ -35,6 +35,7 @@ def _rehearse(runtime: Runtime, request: VerifyRequest) -> Rehearsal:
     # Only now is it known which of the data's tables are caches, and what cannot be saved.
     known: dict[str, object] = {"splits": learner.split_fingerprints(), "unsaved": learner.loose.last_capture.unsaved}
     report = [*learner.loose.report(), *(("warning", warning) for warning in learner.context.warnings)]
+    report += [("info", learner.features_note)] if learner.features_note else []
     return Rehearsal(
         status="done" if loop.finished else "continue",
         model_state=model,

@@ -1,0 +1,1 @@
+"""Computing the frozen start of a model once, and training the rest on its outputs: the features."""
