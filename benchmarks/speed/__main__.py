@@ -1,6 +1,7 @@
 """The figures of docs/performance.md.
 
-python -m benchmarks.speed [--repeats N] [mnist] [photos] [language] [gap] [overheads] [profile] [exactness] [tricks]
+python -m benchmarks.speed [--repeats N] [mnist] [photos] [head] [language] [gap]
+                           [overheads] [profile] [exactness] [tricks]
 """
 
 import argparse
@@ -10,13 +11,14 @@ import re
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import exactness, language, mnist, overheads, photos, tricks
+from benchmarks.speed import exactness, frozen_head, language, mnist, overheads, photos, tricks
 from benchmarks.speed.race import Track
 from steptrain.system.machine import usable_cores
 
 SECTIONS = {
     "mnist": mnist.measure,
     "photos": photos.measure,
+    "head": frozen_head.measure,
     "language": language.measure,
     "gap": language.gap,
     "overheads": overheads.measure,

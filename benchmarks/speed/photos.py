@@ -25,14 +25,14 @@ def draw(path: Path, seed: int, grain: Image.Image) -> None:
         pen.circle((x, y), radius, colour if shape == "disc" else None, colour, radius // 3)
     else:
         pen.regular_polygon((x, y, radius), 4 if shape == "square" else 3, int(random.integers(120)), colour)
-    ImageChops.add(picture.resize((WIDTH, HEIGHT), Image.Resampling.NEAREST), grain).save(path, quality=90)
+    ImageChops.add(picture.resize(grain.size, Image.Resampling.NEAREST), grain).save(path, quality=90)
 
 
-def make_photos(folder: Path) -> list[Path]:
-    paths = [folder / name / SHAPES[n % 4] / f"{n}.jpg" for name, count in SPLITS.items() for n in range(count)]
+def make_photos(folder: Path, splits: dict[str, int], width: int, height: int) -> list[Path]:
+    paths = [folder / name / SHAPES[n % 4] / f"{n}.jpg" for name, count in splits.items() for n in range(count)]
     for parent in {path.parent for path in paths}:
         parent.mkdir(parents=True)
-    grain = Image.fromarray(np.random.default_rng(0).integers(0, 24, (HEIGHT, WIDTH, 3), np.uint8))
+    grain = Image.fromarray(np.random.default_rng(0).integers(0, 24, (height, width, 3), np.uint8))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(draw, paths, range(len(paths)), [grain] * len(paths)))
     return paths
@@ -40,7 +40,7 @@ def make_photos(folder: Path) -> list[Path]:
 
 def measure(track: Track) -> None:
     folder = track.scratch / "photos"
-    paths = make_photos(folder)
+    paths = make_photos(folder, SPLITS, WIDTH, HEIGHT)
     megabytes = sum(path.stat().st_size for path in paths) / len(paths) / 1e6
     ours = steptrain_run("`steptrain run`", "model=resnet18", f"data={folder}", "data.image_size=128", "epochs=3")
     laps = track.race([script("plain loop with ImageFolder", "image_folder", folder), ours])
