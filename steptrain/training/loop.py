@@ -54,6 +54,7 @@ class Loop:
         layout = model.layout_for(spec) if model else None
         self.learner = Learner(runtime.open_recipe(context), context, layout, fresh=model is None)
         state.restore(self.learner, model, training)
+        self.learner.choose_features(model.spec if model else None)
         self.spec, self.metrics = self.learner.spec, MetricLog(self.learner)
         self.recorder = Recorder(self.learner)
         self.watch: Watch | None = None
@@ -81,7 +82,11 @@ class Loop:
                 postponed()
 
     def advance(self, after_failure: Callable[[], str] = str) -> None:
-        """Train one batch or, while a validation is under way, score one."""
+        """Train one batch or, while a validation is under way, score one. Features that are to be kept come first."""
+        if self.learner.features is not None:
+            with blaming("computing the features"):
+                if self.learner.features.prepare():
+                    return None
         self._place = self.cursor.next_place
         with blaming(self._place, after_failure):
             if self.cursor.validating:
@@ -164,7 +169,7 @@ class Loop:
                 continue
             learner.context.logbook.weight = weight
             with learner.computing():
-                loss = learner.context.logbook.take_loss(learner.recipe.loss(learner.model, batch))
+                loss = learner.context.logbook.take_loss(learner.recipe.loss(learner.network, batch))
             if weight * workers != total:  # the workers' gradients are averaged with equal weights
                 loss = loss * (weight * workers / total)
             shares.append(as_loss(loss, "loss"))
@@ -262,7 +267,7 @@ class Loop:
             learner.replica.scoring(first=cursor.validation.batches == 0),
             learner.context.logbook.open(cursor.batch, None),
         ):
-            scoring = learner.score_round(self._validation_splits, cursor.validation)
+            scoring = learner.score_round(self._validation_splits, cursor.validation, in_training=True)
         learner.undo.mark_irreversible()
         cursor.validation = scoring
         self.recorder.after_validation_batch()

@@ -80,7 +80,11 @@ class Candidate:
         keys = self._keys(network, architecture, batch_size)
         features = Features(self.context, self.splits, compute, proved.example, batch_size, *keys)
         size = f"{size_bytes / 1e6:,.1f} MB"
-        return network, features, f"The frozen layers {proved.place} are computed once, and {size} of features are kept."
+        return (
+            network,
+            features,
+            f"The frozen layers {proved.place} are computed once, and {size} of features are kept.",
+        )
 
     def _prove(self, network: CutModel, shape: list[int], architecture: str) -> _Proved:
         layout, device = self.layout, self.context.device

@@ -67,6 +67,8 @@ def _restore(warm: Warm, order: dict[str, Any]) -> Loop:
     runtime.step.tick()
     loop = Loop(runtime, parse_spec(order["spec"]), *states)
     loop.extra_validation_batch = order["extra_validation_batch"]
+    if features := loop.learner.features:
+        features.share_through(RunFolder(runtime.step.settings.store, order["nonce"]))
     return loop
 
 

@@ -31,6 +31,8 @@ class Step(Driver):
         self._loop.extra_validation_batch = self._rung
         self._commits = Committer(attempt, self._loop, last)
         self._witnessing = Witnessing(attempt, self._loop, self._commits, restored_spec)
+        if features := self._loop.learner.features:
+            features.share_through(attempt.run)
         if self._leg is not None and last is None:
             self._loop.learner.check_reported(self._leg.metric, "search.metric")
         self._start, self._epoch = self._commits.position, last.manifest.standing.epoch if last else 0
@@ -87,7 +89,7 @@ class Step(Driver):
             return False
         writing = self._commits.busy()
         self._stop_cause = self._attempt.stop_cause()
-        return self._stop_cause is not None or (self._has_moved and self._is_late(writing))
+        return self._stop_cause is not None or (self._has_worked and self._is_late(writing))
 
     def commit_if_due(self) -> None:
         if not self._team.awaiting_order:
@@ -130,7 +132,9 @@ class Step(Driver):
             self._loop.go_on(self.commit_after_failure)
             self.after_batch()
         self._loop.run(self)
-        if self._stop_cause is None:
+        if features := self._loop.learner.features:
+            features.save()
+        if self._stop_cause is None and self._has_moved:
             self._commit("step", ends_step=True)
         elif self._has_moved:  # a signal is followed by a retry of this same step; a pause ends it
             self._commit("breakpoint", cause=self._stop_cause, ends_step=not self._attempt.in_force)
@@ -159,6 +163,12 @@ class Step(Driver):
     @property
     def _has_moved(self) -> bool:
         return self._loop.cursor.position != self._start
+
+    @property
+    def _has_worked(self) -> bool:
+        """A step may spend all of its time on features, which the next then finds in the store."""
+        features = self._loop.learner.features
+        return self._has_moved or (features is not None and features.batches_computed > 0)
 
     @property
     def _done(self) -> bool:
@@ -202,6 +212,9 @@ class Step(Driver):
         if self._spec.checkpoint.inline_limit_bytes > MAX_INLINE_BYTES:
             attempt.warn(f"checkpoint.inline_limit_bytes acts as {MAX_INLINE_BYTES:,}, the most that fits a message.")
         self._report_warnings()
+        note, learner.features_note = learner.features_note, None
+        for sentence in attempt.first_mentions([note] if note else []):
+            attempt.log("info", sentence)
         if learner.new_head is not None and last is None:
             attempt.log("info", f"The weights are loaded, but for a new head: {learner.new_head}.")
         number = len(self._commits.books.steps) + 1
@@ -236,7 +249,8 @@ class Step(Driver):
 
     def _result(self) -> TrainResult:
         if (last := self._commits.last) is None:
-            return TrainResult(status="continue")
+            progress = StepProgress.of(self._loop.metrics.standing())
+            return TrainResult(status="continue", model_state=None, optimizer_state=None, progress=progress)
         manifest, standing = last.manifest, self._loop.metrics.standing()
         model_key, optimizer_key = (
             checkpoints.payload_key(self._attempt.run, manifest.id, part) for part in checkpoints.PARTS
