@@ -99,8 +99,9 @@ def test_each_sample_is_computed_once_and_trains_as_without_features(start, comp
     plain = start(changes)
     plain.finish()
     assert "the limit is" in plain.log()
-    torch.testing.assert_close(rig.weights(), plain.weights(), rtol=0, atol=1e-2 if "precision" in changes else 1e-6)
-    assert rig.now.result.loss == pytest.approx(plain.now.result.loss, abs=1e-2 if "precision" in changes else 1e-6)
+    rounding = 1e-2 if "precision" in changes else 1e-6
+    torch.testing.assert_close(rig.weights(), plain.weights(), rtol=0, atol=rounding)
+    assert rig.metrics()[-1]["validation"] == pytest.approx(plain.metrics()[-1]["validation"], abs=rounding)
 
 
 def test_the_trials_of_a_search_never_run_the_frozen_layers_again(start, computed, monkeypatch):
