@@ -22,7 +22,7 @@ from steptrain.settings import Settings
 from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef
 from steptrain.views import summaries
-from steptrain.views.runs import RunView, run_view
+from steptrain.views.runs import RunView, view_with_beat
 from triggers.hub import TERMINATION_SECONDS, HubError, Orchestration, exists, look_up, start, terminate
 from triggers.web import ApiRequest, in_own_thread
 
@@ -41,31 +41,33 @@ async def check_id_is_free(request: ApiRequest, run_id: str) -> None:
 
 
 async def reconcile(
-    request: ApiRequest, record: RunRecord, *, starting: bool = False
+    request: ApiRequest, record: RunRecord, *, starting: bool = False, at_work: int | None = None
 ) -> tuple[Transition, Orchestration]:
     """Start an orchestration if the run should be running and has none, and record how one ended.
 
     Unless the request is `starting` the run, it leaves the run to another host that is at work, and does without a
-    task hub that is down.
+    task hub that is down. `at_work` is the generation that the run's heartbeat vouches for.
     """
     if record.search is not None:  # a trial's orchestration is its search's to start
         warning = None
         with contextlib.suppress(NotFoundError, DamagedError):
             of_search, _ = await reconcile(request, await asyncio.to_thread(catalog.get, request.store, record.search))
             warning = _LOST_END if of_search.state == "completed" else None
-        return await _transition(request, record), Orchestration(warning=warning)
+        return await _transition(request, record, at_work), Orchestration(warning=warning)
     try:
-        return await _reconcile(request, record, starting)
+        return await _reconcile(request, record, starting, at_work)
     except HubError as error:
         if starting:
             raise
         return await _transition(request, record), Orchestration(warning=f"{error.message}.")
 
 
-async def _reconcile(request: ApiRequest, record: RunRecord, starting: bool) -> tuple[Transition, Orchestration]:
+async def _reconcile(
+    request: ApiRequest, record: RunRecord, starting: bool, at_work: int | None
+) -> tuple[Transition, Orchestration]:
     name = training.NAME if record.spec.search is None else search.NAME
     run, deadline, refusal = RunFolder(request.store, record.nonce), time.monotonic() + TERMINATION_SECONDS, None
-    while (transition := await _transition(request, record)).state in {"running", "restarting"}:
+    while (transition := await _transition(request, record, at_work)).state in {"running", "restarting"}:
         if transition.state == "restarting":
             if await asyncio.to_thread(heartbeat.is_working, run):
                 break
@@ -76,6 +78,7 @@ async def _reconcile(request: ApiRequest, record: RunRecord, starting: bool) -> 
         ours = found.run == ref.to_json()
         if found.foreign or (ours and found.live):
             return transition, found if ours else Orchestration()
+        at_work = None  # nothing is started or ended on a heartbeat's word
         if (await _transition(request, record)).number != transition.number:  # so `found` may be of a later generation
             continue
         if ours and found.state == "Terminated" and found.output != _REPLACED:
@@ -108,8 +111,8 @@ async def _reconcile(request: ApiRequest, record: RunRecord, starting: bool) -> 
     return transition, Orchestration()
 
 
-async def _transition(request: ApiRequest, record: RunRecord) -> Transition:
-    return (await asyncio.to_thread(verbs.open_run, request.settings, record))[1]
+async def _transition(request: ApiRequest, record: RunRecord, at_work: int | None = None) -> Transition:
+    return (await asyncio.to_thread(verbs.open_run, request.settings, record, at_work))[1]
 
 
 async def _end(request: ApiRequest, record: RunRecord, running: Transition, state: State, **details: object) -> None:
@@ -185,8 +188,13 @@ async def stop_jobs(request: ApiRequest, record: RunRecord, *, spare_working: bo
 
 
 async def reconciled_view(request: ApiRequest, record: RunRecord, *, starting: bool = False) -> RunView:
-    transition, found = await reconcile(request, record, starting=starting)
-    view = await asyncio.to_thread(run_view, request.settings, record, transition)
+    run = RunFolder(request.store, record.nonce)
+    beat = await asyncio.to_thread(heartbeat.read, run)
+    at_work = beat.generation_at_work if beat else None
+    transition, found = await reconcile(request, record, starting=starting, at_work=at_work)
+    if beat is not None and beat.working and transition.state != "running":  # its step may have ended since
+        beat = await asyncio.to_thread(heartbeat.read, run)
+    view = await asyncio.to_thread(view_with_beat, request.settings, record, transition, beat)
     if transition.state != "running":
         return view
     if found.warning:

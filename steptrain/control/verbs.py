@@ -54,9 +54,9 @@ def create(
     return existing
 
 
-def open_run(settings: Settings, record: RunRecord) -> tuple[RunFolder, Transition]:
+def open_run(settings: Settings, record: RunRecord, at_work: int | None = None) -> tuple[RunFolder, Transition]:
     run = RunFolder(settings.store, record.nonce)
-    transition = lifecycle.checked(run, record.spec)
+    transition = lifecycle.checked(run, record.spec, at_work)
     if transition is None:
         raise catalog.no_such_run(record.id)
     return run, transition

@@ -27,7 +27,12 @@ from steptrain.steps.payloads import (
 )
 from steptrain.tracking.reporter import reporting
 
+# A step that follows another within this time finds that one's process warm.
+_SEQUEL_SECONDS = 10
+
 _executor = ProcessExecutor()
+_just_stepped: dict[tuple[str, int], tuple[Transition, float]] = {}
+"""By nonce and generation: the transition under which a step has just ended on this machine, and when."""
 
 
 def warm_up() -> None:
@@ -57,18 +62,32 @@ def _in_run(request: TrainRequest | EvaluateRequest, ref: RunRef) -> StepResult:
     began = time.monotonic()
     try:
         settings = current_settings()
-        transition = lifecycle.current(RunFolder(settings.store, ref.nonce))
+        # The step process looks at the run itself. This look only spares starting one in vain.
+        known, ended = _just_stepped.pop((ref.nonce, ref.generation), (None, 0.0))
+        is_sequel = known is not None and began - ended < _SEQUEL_SECONDS
+        transition = known if is_sequel else lifecycle.current(RunFolder(settings.store, ref.nonce))
         # Report even for an unwanted step: the step that ended the run may have been killed before it reported.
         with reporting(settings, ref.id) if transition and transition.spec.tracking else contextlib.nullcontext():
             if transition is not None and transition.spec.resources.is_remote:
                 return supervision.advance(settings, request, transition)
             if transition is None or not generations.is_wanted(transition, ref):  # no need to start torch
                 return generations.last_result(transition, ref)
-            if transition.generation > 1:
+            if transition.generation > 1 and not is_sequel:
                 supervision.abandon_jobs(settings, RunFolder(settings.store, ref.nonce))
-            return _on_this_machine(settings, request, ref, transition, time.monotonic() - began)
+            result = _on_this_machine(settings, request, ref, transition, time.monotonic() - began)
+            if result.result is None and result.error is None:
+                _note_step(ref, transition)
+            return result
     except SteptrainError as error:
         return StepResult.of_error(error)
+
+
+def _note_step(ref: RunRef, transition: Transition) -> None:
+    now = time.monotonic()
+    for key, (_, ended) in _just_stepped.copy().items():
+        if now - ended >= _SEQUEL_SECONDS:  # its next step went to another instance
+            _just_stepped.pop(key, None)
+    _just_stepped[ref.nonce, ref.generation] = transition, now
 
 
 def _on_this_machine(

@@ -254,8 +254,11 @@ def payload_key(run: RunFolder, checkpoint_id: str, part: str) -> str:
 
 def stored_ids(run: RunFolder) -> list[str]:
     """Every checkpoint that has a manifest, newest first, whether or not it counts."""
-    ids = [name for name in run.names("checkpoints") if re.fullmatch(CHECKPOINT_ID, name)]
-    return sorted(ids, key=parse_id, reverse=True)
+    return newest_first(run.names("checkpoints"))
+
+
+def newest_first(names: Iterable[str]) -> list[str]:
+    return sorted((name for name in names if re.fullmatch(CHECKPOINT_ID, name)), key=parse_id, reverse=True)
 
 
 def lineage(ids: list[str], transition: Transition) -> list[str]:
@@ -383,8 +386,8 @@ def frozen_chunks(run: RunFolder) -> set[str]:
     return chunks
 
 
-def prune(run: RunFolder, transition: Transition, newest: Manifest) -> None:
-    """Keep the last N positions, the best M and the anchor.
+def prune(run: RunFolder, transition: Transition, newest: Manifest, stored: list[str]) -> list[str]:
+    """Of the `stored` ids, newest first, keep the last N positions, the best M and the anchor. Returns those left.
 
     Call it only after seeing `transition` still in force *after* the last commit. Whoever starts the next
     generation then finds that commit, and does not build on what is pruned here.
@@ -393,17 +396,18 @@ def prune(run: RunFolder, transition: Transition, newest: Manifest) -> None:
     may be on its way to the evaluation.
     """
     policy = transition.spec.checkpoint
-    stored = stored_ids(run)
     counted = lineage(stored, transition)
     if not counted or parse_id(counted[0])[0] != newest.standing.position:
-        return  # a late duplicate, which does not know the best epochs since
+        return stored  # a late duplicate, which does not know the best epochs since
     best = newest.standing.best[: policy.keep_best]
     positions = list(dict.fromkeys(parse_id(name)[0] for name in counted))
     wanted = {*positions[: policy.keep_last], *(score.position for score in best)}
     kept = {name for name in counted if parse_id(name)[0] in wanted or name == transition.anchor}
+    left = [name for name in stored if name in kept or parse_id(name)[1] > transition.generation]
     for name in stored:
-        if name not in kept and parse_id(name)[1] <= transition.generation:
+        if name not in left:
             delete(run, name)
+    return left
 
 
 def _orphans(run: RunFolder) -> Iterator[tuple[str, KeyInfo]]:

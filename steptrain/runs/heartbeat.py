@@ -1,18 +1,34 @@
-"""The running step's progress, written about once a second. It is advisory: only checkpoints are authoritative."""
+"""The running step's progress, written every three seconds. It is advisory: only checkpoints are authoritative."""
 
 import time
+from typing import Self
 
 from pydantic import Field
 
 from steptrain.runs import lifecycle
-from steptrain.runs.checkpoints import Row, Standing
+from steptrain.runs.checkpoints import Books, Journal, Manifest, Row, Standing
+from steptrain.runs.exactness import Exactness
 from steptrain.runs.logs import Event
 from steptrain.runs.records import Record, RunFolder
 
-INTERVAL_SECONDS = 1.0
-_SILENCE_SECONDS = 5.0
+INTERVAL_SECONDS = 1.5
+"""Between a step's looks for a pause. It writes a heartbeat at every second one, since each call is billed."""
+_SILENCE_SECONDS = 7.0
 GRACE_SECONDS = 20.0
 """How long a step that was told to stop may take over its batch."""
+
+
+class Committed(Record):
+    """What a run's status shows of its newest checkpoint and of its resumes."""
+
+    standing: Standing
+    steps: Journal
+    exactness: Exactness
+
+    @classmethod
+    def of(cls, newest: Manifest | None, exactness: Exactness) -> Self:
+        standing, books = (newest.standing, newest.books) if newest else (Standing(), Books())
+        return cls(standing=standing, steps=books.steps, exactness=exactness)
 
 
 class Heartbeat(Record):
@@ -33,10 +49,21 @@ class Heartbeat(Record):
     rows: list[Row] = []
     """The newest metrics that are not committed yet."""
     environment: dict[str, str | int] = {}
+    committed: Committed | None = None
+    """Set while the attempt is in force, so that a status poll need not read the records behind it."""
 
     @property
     def alive(self) -> bool:
-        return self.working and self.at > time.time() - _SILENCE_SECONDS
+        return self.working and self._is_recent
+
+    @property
+    def generation_at_work(self) -> int | None:
+        """The generation, if a step has just reported that it is in force. That step may have ended since."""
+        return self.generation if self.committed is not None and self._is_recent else None
+
+    @property
+    def _is_recent(self) -> bool:
+        return self.at > time.time() - _SILENCE_SECONDS
 
 
 def read(run: RunFolder) -> Heartbeat | None:

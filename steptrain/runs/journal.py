@@ -36,9 +36,12 @@ class Journal:
         self._listings: dict[str, dict[str, int]] = {}
 
     def append(self, record: Record) -> None:
+        last = self._run.appended.get(self._folder)
+        if last is not None and last < _LAST_NUMBER and self._create(last + 1, record):
+            return
         number = self._find_newest() + 1
         while number <= _LAST_NUMBER:
-            if self._run.create(self.path(_name(number)), record):
+            if self._create(number, record):
                 return
             number += 1
         raise UnavailableError(f"{self._run.prefix}{self._folder}/ is full: it holds {_LAST_NUMBER:,} records")
@@ -82,6 +85,11 @@ class Journal:
             return f"{self._old_folder}/{name}"
         return "/".join([self._folder, *re.findall("..", f"{_LAST_NUMBER - number:08}")])
 
+    def _create(self, number: int, record: Record) -> bool:
+        if created := self._run.create(self.path(_name(number)), record):
+            self._run.appended[self._folder] = number
+        return created
+
     def _find_newest(self) -> int:
         prefix, cursor = f"{self._run.prefix}{self._folder}/", None
         while True:
@@ -93,9 +101,7 @@ class Journal:
 
     def _sizes(self, folder: str) -> dict[str, int]:
         if folder not in self._listings:
-            prefix = f"{self._run.prefix}{folder}/"
-            records = (entry for entry in self._run.store.entries(prefix) if entry.key.endswith(".json"))
-            self._listings[folder] = {entry.key[len(prefix) : -len(".json")]: entry.size for entry in records}
+            self._listings[folder] = {name: entry.size for name, entry in self._run.listed(folder).items()}
         return self._listings[folder]
 
 

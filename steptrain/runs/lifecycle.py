@@ -94,13 +94,20 @@ def first_transition(spec: Spec, inherited: list[str]) -> Transition:
 
 def current(run: RunFolder) -> Transition | None:
     """The newest transition, or None once the run is deleted."""
-    names = run.names("transitions")
+    if not (listed := run.listed("transitions")):
+        return None
+    name, newest = listed.popitem()
     try:
-        return read(run, int(names[-1])) if names else None
+        return run.read_listed(Transition, newest)
     except DamagedError as error:
-        if (before := read(run, int(names[-1]) - 1)) is None:
+        if (before := read(run, int(name) - 1)) is None:
             raise
         return _in_place_of_damage(run, before, error)
+
+
+def has_successor(run: RunFolder, transition: Transition) -> bool:
+    """One read, which Azure bills at a tenth of the listing in `current`. It does not notice a deletion."""
+    return run.store.read(run.key(name_of(transition.number + 1))) is not None
 
 
 def name_of(number: int) -> str:
@@ -116,10 +123,11 @@ def is_stored(run: RunFolder, transition: Transition) -> bool:
     return run.read_intact(Transition, name_of(transition.number)) is not None
 
 
-def checked(run: RunFolder, posted: Spec) -> Transition | None:
+def checked(run: RunFolder, posted: Spec, at_work: int | None = None) -> Transition | None:
     """Like `current`, but it also notices a newest transition that is missing. That costs a listing.
 
-    Without it, a run whose pause or end was lost would look as if it should be training.
+    Without it, a run whose pause or end was lost would look as if it should be training. `at_work` is a generation
+    whose step has just reported that it is in force, which saves the listing.
     """
     try:
         transition = current(run)
@@ -127,6 +135,8 @@ def checked(run: RunFolder, posted: Spec) -> Transition | None:
         if run.names("transitions") != [f"{1:08}"]:
             raise
         return _in_place_of_first(run, posted, error)
+    if transition is not None and transition.state == "running" and transition.generation == at_work:
+        return transition
     # An announcement is removed only once a later transition has been written.
     written = min(_announcements(run), default=0)
     if written > (transition.number if transition else 0):

@@ -1,5 +1,6 @@
 """A run's log lines, warnings and timeline events. They are only for display: no decision depends on them."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -123,8 +124,11 @@ def first_mentions(run: RunFolder, subjects: list[str]) -> list[str]:
 
 
 def warnings(run: RunFolder) -> list[str]:
-    lines = filter(None, (run.read_intact(Line, f"warnings/{name}") for name in run.names("warnings")))
-    return [warning.message for warning in sorted(lines, key=lambda warning: warning.time)]
+    lines = []
+    for entry in run.listed("warnings").values():
+        with contextlib.suppress(DamagedError):
+            lines.append(run.read_listed(Line, entry))
+    return [warning.message for warning in sorted(filter(None, lines), key=lambda warning: warning.time)]
 
 
 def _log(run: RunFolder) -> Journal:

@@ -1,18 +1,19 @@
 """Records: typed JSON in the store, with a format version and a checksum."""
 
+import functools
 import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from steptrain.errors import DamagedError, NewerFormatError
-from steptrain.store import Store
+from steptrain.store import KeyInfo, Store
 
 FORMAT = 2
 """The latest that this release reads."""
@@ -41,6 +42,8 @@ class RunFolder:
 
     store: Store
     nonce: str
+    appended: dict[str, int] = field(default_factory=dict, compare=False)
+    """For each journal, the number of the last record that was appended through this object."""
 
     @property
     def prefix(self) -> str:
@@ -60,9 +63,20 @@ class RunFolder:
 
     def names(self, folder: str) -> list[str]:
         """The names of the records in a folder, in order."""
+        return list(self.listed(folder))
+
+    def listed(self, folder: str) -> dict[str, KeyInfo]:
+        """The records in a folder, by name and in order."""
         prefix = f"{self.prefix}{folder}/"
-        keys = (entry.key for entry in self.store.entries(prefix))
-        return [key[len(prefix) : -len(".json")] for key in keys if key.endswith(".json")]
+        records = (entry for entry in self.store.entries(prefix) if entry.key.endswith(".json"))
+        return {entry.key[len(prefix) : -len(".json")]: entry for entry in records}
+
+    def read_listed(self, kind: type[Kind], entry: KeyInfo) -> Kind | None:
+        """Read a record that never changes. The store is asked again only if its size or its time has."""
+        try:
+            return _unseal(kind, entry.key, _intact_bytes(self.store, entry))
+        except FileNotFoundError:
+            return None
 
     def read(self, kind: type[Kind], name: str) -> Kind | None:
         return read_record(self.store, kind, self.key(name))
@@ -92,6 +106,13 @@ def in_parallel(function: Callable[[In], Out], items: Iterable[In], threads: int
         return list(pool.map(function, items))
 
 
+def together(first: Callable[[], In], second: Callable[[], Out]) -> tuple[In, Out]:
+    """Make two independent calls to the store at once."""
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(second)
+        return first(), other.result()
+
+
 def timestamp(unix_seconds: float | None = None) -> str:
     moment = datetime.fromtimestamp(time.time() if unix_seconds is None else unix_seconds, UTC)
     return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
@@ -108,8 +129,19 @@ def seal(record: Record) -> bytes:
 
 def read_record(store: Store, kind: type[Kind], key: str) -> Kind | None:
     data = store.read(key)
-    if data is None:
-        return None
+    return None if data is None else _unseal(kind, key, data)
+
+
+@functools.lru_cache(maxsize=256)
+def _intact_bytes(store: Store, entry: KeyInfo) -> bytes:
+    """It raises for a missing or damaged record, so that neither is remembered."""
+    if (data := store.read(entry.key)) is None:
+        raise FileNotFoundError(entry.key)
+    _unseal(Record, entry.key, data)
+    return data
+
+
+def _unseal(kind: type[Kind], key: str, data: bytes) -> Kind:
     try:
         sealed = json.loads(data)
         if sealed["sha256"] != _checksum(sealed["format"], sealed["record"]):

@@ -12,21 +12,30 @@ from datetime import datetime
 from typing import Any, Self
 
 import steptrain
-from steptrain.errors import SteptrainError
-from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle, logs
-from steptrain.runs.checkpoints import Books, Checkpoint, Read, Row, Standing
-from steptrain.runs.heartbeat import Heartbeat
+from steptrain.errors import SteptrainError, UnavailableError
+from steptrain.runs import catalog, checkpoints, exactness, heartbeat, lifecycle, logs
+from steptrain.runs.checkpoints import Books, Checkpoint, Manifest, Read, Row, Standing
+from steptrain.runs.heartbeat import Committed, Heartbeat
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.logs import AttemptKind, Event
-from steptrain.runs.records import RunFolder, timestamp
+from steptrain.runs.records import RunFolder, timestamp, together
 from steptrain.settings import Settings
 from steptrain.steps import limits
+from steptrain.steps.handover import Chores, Handover
 from steptrain.steps.output import Output, shown_lines
+from steptrain.steps.payloads import RunRef
 
 # The share of functionTimeout that is kept for the last batch, the commit and the reply.
 _TIMEOUT_RESERVE = 0.2
 
 _MAX_LIVE_ROWS = 200
+
+# Each call to the store is billed. So the heartbeat waits for every second look, and a busy log for every fourth.
+_BEAT_SECONDS = 2.5
+_FLUSH_SECONDS = 5.5
+_SWEEP_SECONDS = 600
+# How long a step can last where functionTimeout sets no bound.
+_LONGEST_STEP_SECONDS = 24 * 3600
 
 
 @dataclass
@@ -49,10 +58,19 @@ class StepContext:
     committing: bool = False
     set_up: tuple[str, float] | None = None
     """What is being built just now, and the seconds that it may take in place of limits.stall_seconds."""
+    handover: Handover | None = None
+    """From this process's last attempt, and later from this one."""
     started: float = field(init=False)
 
     def __post_init__(self) -> None:
         self.started = self.clock()
+
+    def open_run(self, ref: RunRef) -> tuple[RunFolder, Transition | None]:
+        """The run and its newest transition. After a handover that may be out of date, until an attempt is entered."""
+        run, last, self.handover = RunFolder(self.settings.store, ref.nonce), self.handover, None
+        if last is not None and (last.run, last.transition.generation) == (run, ref.generation):
+            self.handover = last.confirmed()
+        return (self.handover.run, self.handover.transition) if self.handover else (run, lifecycle.current(run))
 
     def tick(self) -> None:
         """Report progress. Without a tick for limits.stall_seconds, the process is killed."""
@@ -149,9 +167,15 @@ class Attempt:
         self.run_id = run_id
         self.current: Transition | None = transition
         """The newest transition seen, while `transition` is the one that began this attempt. None after a delete."""
-        earlier = heartbeat.read(run)
-        self.newest = newest = checkpoints.newest_manifest(run, transition)
-        """The newest manifest when the attempt began."""
+        handover, context.handover = context.handover, None
+        earlier = handover.last_beat if handover else heartbeat.read(run)
+        self.newest = newest = handover.newest if handover else checkpoints.newest_manifest(run, transition)
+        """The manifest that the attempt builds on: the newest when it began, and then its own last."""
+        self.exactness = handover.exactness if handover else exactness.read(run)
+        self._chores = handover.chores if handover else Chores()
+        self._stored_ids = handover.stored_ids if handover else None
+        """The run's checkpoints, while no other attempt is known to be at work."""
+        self._must_prune = False
         standing, books = (newest.standing, newest.books) if newest else (Standing(), Books())
         self.step = len(books.steps)
         self.checkpoint = earlier.checkpoint if earlier else None
@@ -176,7 +200,7 @@ class Attempt:
         self._muted = False
         self.held_back: list[str] = []
         """The lines that were printed after `stop_reporting`."""
-        self._mentioned: set[str] = set()
+        self._looked_at = self._beat_at = self._flushed_at = -math.inf
         self._store_lock = threading.RLock()
         self._over = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="heartbeat", daemon=True)
@@ -198,15 +222,19 @@ class Attempt:
         self._over.set()
         self._watcher.join()
         with contextlib.suppress(SteptrainError):
-            if (current := self.look()) is not None:
-                self.flush()
+            # A resume waits for a step with a live heartbeat, so no other generation has begun since a recent look.
+            is_sure = self.in_force and self.context.clock() - self._looked_at < heartbeat.INTERVAL_SECONDS
+            last_beat = None
+            if (current := self.current if is_sure else self.look()) is not None:
                 arrived = self.in_force or current.state == "completed" or current.cause == "rung"
                 stopped = self.context.interruption is not None or not arrived
-                if event := self.trace.ended(self._standing(), stopped=stopped):
-                    with contextlib.suppress(SteptrainError):
-                        logs.write_event(self.run, event)
-                self._beat(working=False)
-            clear_if_deleted(self.run, self.run_id)
+                together(self.flush, lambda: self._record_end(stopped))
+                last_beat = self._beat(working=False)
+            if (current := self.look()) is None:
+                clear_if_deleted(self.run, self.run_id)
+            elif self.in_force and last_beat is not None and self.newest is not None:
+                known = self.newest, self.exactness, self._chores
+                self.context.handover = Handover(self.run, current, last_beat, *known)
 
     @property
     def compute_seconds(self) -> float:
@@ -224,25 +252,51 @@ class Attempt:
 
     def load_checkpoint(self, read: Callable[[Checkpoint], Read]) -> tuple[Checkpoint, Read] | None:
         """Load the checkpoint to continue from. If a newer one is damaged or gone, the run's warnings say so."""
-        expected = self.checkpoint
+        expected, self._stored_ids = self.checkpoint, None
         stored = checkpoints.stored_ids(self.run)
         found = checkpoints.load_newest(self.run, self.transition, self.warn, read)
-        self.checkpoint = found[0].manifest.id if found else None
-        reached = found[0].manifest.standing.position if found else (0, 0)
+        self.newest = newest = found[0].manifest if found else None
+        self.checkpoint, reached = (newest.id, newest.standing.position) if newest else (None, (0, 0))
         if expected and expected not in stored and checkpoints.parse_id(expected)[0] > reached:
             origin = f"checkpoint {self.checkpoint}" if found else "the beginning"
             self.warn(f"Checkpoint {expected} is missing from the store. Training goes on from {origin}.")
         return found
 
+    def committed(self, manifest: Manifest) -> None:
+        """Note a commit. The next look that finds the attempt in force prunes the checkpoints before it."""
+        with self._store_lock:
+            self.newest, self.checkpoint, self.trace.breakpoint = manifest, manifest.id, manifest.cause
+            self._must_prune = True
+            if self._stored_ids is not None:
+                self._stored_ids = checkpoints.newest_first([*self._stored_ids, manifest.id])
+
     def look(self) -> Transition | None:
         with self._store_lock:
-            seconds, current = self.context.elapsed_seconds, lifecycle.current(self.run)
+            now, seconds, current = self.context.clock(), self.context.elapsed_seconds, lifecycle.current(self.run)
             if current is not None and current.number == self.transition.number:
                 self._in_force_seconds = seconds
             elif current is not None and self.in_force:
                 self._late = self._is_late_for(current)
-            self.current = current
+            self.current, self._looked_at = current, now
+            if self._must_prune and self.in_force:
+                self._prune()
             return current
+
+    def check_in(self) -> None:
+        """Look for a pause, and write the heartbeat and the log if they are due. A thread calls this regularly."""
+        self._collect_prints()
+        now, seconds = self.context.clock(), self.context.elapsed_seconds
+        beats = now - self._beat_at >= _BEAT_SECONDS
+        flushes = bool(self._lines) and now - self._flushed_at >= _FLUSH_SECONDS
+        if not (beats or flushes) and self.in_force and not lifecycle.has_successor(self.run, self.transition):
+            self._in_force_seconds = seconds
+        elif self.look() is not None:
+            if beats:
+                self._beat(working=True)
+                self._beat_at = now
+            if flushes:
+                self.flush()
+                self._flushed_at = now
 
     def stop_cause(self) -> str | None:
         """Return why the work must stop now, or None. Cheap enough to ask before every batch."""
@@ -275,8 +329,8 @@ class Attempt:
 
     def first_mentions(self, subjects: list[str]) -> list[str]:
         """Those that no attempt has asked about yet, for what the log is to say only once."""
-        new = logs.first_mentions(self.run, [subject for subject in subjects if subject not in self._mentioned])
-        self._mentioned.update(subjects)
+        new = logs.first_mentions(self.run, [subject for subject in subjects if subject not in self._chores.mentioned])
+        self._chores.mentioned.update(subjects)
         return new
 
     def stop_reporting(self) -> None:
@@ -293,8 +347,10 @@ class Attempt:
         self.trace.failure = message
 
     def warn(self, message: str) -> None:
-        self.flush()
-        logs.warn(self.run, message)
+        if message not in self._chores.warned:
+            self.flush()
+            logs.warn(self.run, message)
+            self._chores.warned.add(message)
 
     def flush(self) -> None:
         with self._store_lock:
@@ -306,6 +362,23 @@ class Attempt:
             with self._lines_lock:
                 if not self._lines:
                     self.context.output.mark_logged()
+
+    def _prune(self) -> None:
+        assert self.newest is not None
+        self._must_prune, now, swept_at = False, self.context.clock(), self._chores.swept_at
+        with contextlib.suppress(UnavailableError):  # the next commit tries again
+            stored = self._stored_ids or checkpoints.stored_ids(self.run)
+            left = checkpoints.prune(self.run, self.transition, self.newest, stored)
+            self._stored_ids = self._stored_ids and left
+            if self.newest.kind == "step" and (swept_at is None or now - swept_at >= _SWEEP_SECONDS):
+                longest = self.context.settings.function_timeout_seconds or _LONGEST_STEP_SECONDS
+                checkpoints.sweep(self.run, time.time() - longest)
+                self._chores.swept_at = now
+
+    def _record_end(self, stopped: bool) -> None:
+        if event := self.trace.ended(self._standing(), stopped=stopped):
+            with contextlib.suppress(SteptrainError):
+                logs.write_event(self.run, event)
 
     def _is_late_for(self, end: Transition) -> bool:
         """Asked when the attempt first sees an end that it did not bring about."""
@@ -326,13 +399,11 @@ class Attempt:
         while not self._over.wait(heartbeat.INTERVAL_SECONDS):
             # Training goes on through an outage. If it lasts until the next commit, that reports it.
             with contextlib.suppress(SteptrainError):
-                if self.look() is not None:
-                    self._beat(working=True)
-                    self.flush()
+                self.check_in()
 
-    def _beat(self, *, working: bool) -> None:
+    def _beat(self, *, working: bool) -> Heartbeat | None:
         if self._late or self.current is None or self.current.generation != self.transition.generation:
-            return
+            return None
         standing = self._standing()
         if self._pace_from and standing.batches_total and standing.position.batch > self._pace_from[1]:
             pace = (self.context.clock() - self._pace_from[0]) / (standing.position.batch - self._pace_from[1])
@@ -346,6 +417,8 @@ class Attempt:
             seconds_left=self._seconds_left,
             compute_seconds=self.compute_seconds,
             rows=self._rows()[-_MAX_LIVE_ROWS:] if working else [],
+            committed=Committed.of(self.newest, self.exactness) if self.in_force else None,
             **self.trace.heartbeat_fields(standing),
         )
         heartbeat.write(self.run, beat)
+        return beat

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from steptrain.system.scratch import new_scratch_folder
 
-# The most that is kept between two reads, which are a second apart.
+# The most that is kept between two reads, which are a second or two apart.
 _MAX_BYTES = 200_000
 _OFFSET = struct.Struct("<Q")
 _TEXT, _LOGGED = "output", "logged"

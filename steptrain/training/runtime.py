@@ -15,7 +15,7 @@ from steptrain.training.cursor import Cursor
 from steptrain.training.recipes import assembly, project
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
-from steptrain.training.samples.sources import Sources
+from steptrain.training.samples.sources import Sources, remove_other_uploads
 from steptrain.training.state import SavedModel
 from steptrain.training.workers import Team
 from steptrain.uploads.chunks import store_fetch
@@ -35,7 +35,7 @@ class Runtime:
 
     def begin(self, step: StepContext, *, in_run: bool) -> None:
         """Outside a run, this process works alone."""
-        self.step = step
+        self.step, step.handover = step, self.step.handover
         self.team.begin(step if in_run else None)
 
     def close(self) -> None:
@@ -54,6 +54,7 @@ class Runtime:
             raise InputError(f"{key}: the host opens no paths. Prepare the spec with Client.upload", field=key)
         if spec.project != self.step.project:
             raise InputError("model_state: it was trained with other code than its `project` says")
+        remove_other_uploads(spec)
         sources = Sources(store_fetch(settings.store), settings.data_dir, settings.data_mirror, self._tick)
         preprocessing = model.preprocessing if model else None
         setting_up = functools.partial(self._setting_up, spec.limits.setup_seconds)

@@ -9,9 +9,9 @@ from steptrain.control import verbs
 from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError, SteptrainError
 from steptrain.runs import catalog, checkpoints, exactness, heartbeat, logs
 from steptrain.runs.catalog import IndexEntry, Parent, RunRecord, trial_id
-from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Kind, Manifest, Row, Standing
+from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Kind, Manifest, Row
 from steptrain.runs.exactness import Exactness
-from steptrain.runs.heartbeat import Heartbeat
+from steptrain.runs.heartbeat import Committed, Heartbeat
 from steptrain.runs.lifecycle import Failure, Result, Transition
 from steptrain.runs.records import Record, RunFolder
 from steptrain.runs.scores import never_predicted
@@ -90,11 +90,19 @@ class CheckpointView(Record):
 
 def run_view(settings: Settings, record: RunRecord, transition: Transition) -> RunView:
     """Show a run, or a search with its trials."""
+    return view_with_beat(settings, record, transition, heartbeat.read(RunFolder(settings.store, record.nonce)))
+
+
+def view_with_beat(settings: Settings, record: RunRecord, transition: Transition, beat: Heartbeat | None) -> RunView:
+    """`run_view`, for a caller that has read the heartbeat already."""
     run = RunFolder(settings.store, record.nonce)
-    beat = heartbeat.read(run)
-    newest = checkpoints.newest_manifest(run, transition)
+    if beat and beat.committed and transition.state == "running" and transition.generation == beat.generation_at_work:
+        newest, committed = None, beat.committed
+    else:
+        newest = checkpoints.newest_manifest(run, transition)
+        committed = Committed.of(newest, exactness.read(run))
     spec = transition.next_spec or transition.spec
-    steps, lost_steps = newest.books.steps.read(run) if newest else ([], [])
+    steps, lost_steps = committed.steps.read(run)
     warnings = [*spec.notes, *logs.warnings(run), *(f"{DAMAGE} Of its steps, {each}" for each in lost_steps)]
     if transition.result and (warning := never_predicted(transition.result.per_class or [])):
         warnings.append(warning)
@@ -113,10 +121,10 @@ def run_view(settings: Settings, record: RunRecord, transition: Transition) -> R
         spec=spec,
         error=transition.error,
         warnings=warnings,
-        progress=_progress(transition, newest, beat),
+        progress=_progress(transition, committed, beat, limits.spent_seconds(newest, beat)),
         steps=steps,
         result=transition.result,
-        exactness=exactness.read(run),
+        exactness=committed.exactness,
     )
     return view if record.spec.search is None else _with_trials(settings.store, record, view)
 
@@ -141,9 +149,9 @@ def _status(transition: Transition, beat: Heartbeat | None) -> Status:
     return transition.state
 
 
-def _progress(transition: Transition, newest: Manifest | None, beat: Heartbeat | None) -> Progress:
-    standing, step = (newest.standing, len(newest.books.steps)) if newest else (Standing(), 0)
-    spent, seconds_left = round(limits.spent_seconds(newest, beat), 3), None
+def _progress(transition: Transition, committed: Committed, beat: Heartbeat | None, spent_seconds: float) -> Progress:
+    standing, step = committed.standing, len(committed.steps)
+    spent, seconds_left = round(spent_seconds, 3), None
     live = beat and beat.alive and beat.generation == transition.generation and transition.state == "running"
     if live and beat and beat.standing.batches_total and beat.standing.position >= standing.position:
         standing, step, seconds_left = beat.standing, beat.step, beat.seconds_left

@@ -28,8 +28,10 @@ class Azurite:
     seconds of writes to kill().
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, *, logs_requests=False):
         self.folder = Path(folder)
+        self.log = self.folder / "azurite.log"
+        self._options = [] if logs_requests else ["--silent"]
         self.port = 0
         self._process = None
 
@@ -39,11 +41,10 @@ class Azurite:
 
     def start(self):
         self.folder.mkdir(parents=True, exist_ok=True)
-        log = self.folder / "azurite.log"
-        command = [shutil.which("node"), ENTRY_POINT, "--location", self.folder, "--silent"]
+        command = [shutil.which("node"), ENTRY_POINT, "--location", self.folder, *self._options]
         command += ["--blobHost", "127.0.0.1", "--blobPort", str(self.port)]
         command += ["--disableTelemetry", "--skipApiVersionCheck"]
-        with log.open("wb") as output:
+        with self.log.open("wb") as output:
             self._process = subprocess.Popen(
                 command,
                 env=os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"},
@@ -52,10 +53,10 @@ class Azurite:
                 stderr=subprocess.STDOUT,
             )
         deadline = time.monotonic() + _WAIT_SECONDS
-        while not (listening := re.search(r"listens on \S+:(\d+)\s", log.read_text())):
+        while not (listening := re.search(r"listens on \S+:(\d+)\s", self.log.read_text())):
             if self._process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
-                raise RuntimeError(f"Azurite did not start:\n{log.read_text()}")
+                raise RuntimeError(f"Azurite did not start:\n{self.log.read_text()}")
             time.sleep(0.05)
         self.port = int(listening[1])
         return self

@@ -144,6 +144,14 @@ class CountingStore(HookedStore):
         self.calls["entries"] += 1
         return super().entries(prefix)
 
+    def read_range(self, key, offset, size):
+        self.calls["read"] += 1
+        return super().read_range(key, offset, size)
+
+    def _page(self, prefix, limit, position):
+        self.calls["page"] += 1
+        return super()._page(prefix, limit, position)
+
 
 class Context:
     """The part of the SDK's context that the orchestrator uses. Everything passes through JSON."""

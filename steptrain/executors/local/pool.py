@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import math
 import os
 import queue
 import shutil
@@ -115,7 +116,8 @@ class StepProcess:
 
     def _next_reply(self, stall_seconds: float, is_wanted: Callable[[], bool]) -> tuple[int, dict[str, Any] | None]:
         """Wait for progress. The run is watched from here, since code that hangs may hold the child's GIL."""
-        began = wanted_at = time.monotonic()
+        began = asked_at = time.monotonic()
+        unwanted_at = math.inf
         set_up = next((report["set_up"] for report in self._progress.values() if report["set_up"]), None)
         limit, problem = limits.stall_limit(stall_seconds, set_up)
         while True:
@@ -127,9 +129,11 @@ class StepProcess:
             now = time.monotonic()
             if now - began >= limit:
                 raise self._abort(f"the step process {problem} and was killed")
-            if committing or is_wanted():
-                wanted_at = now
-            elif now - wanted_at >= heartbeat.GRACE_SECONDS and self._replies.empty():
+            if committing:
+                asked_at, unwanted_at = now, math.inf
+            elif now - asked_at >= heartbeat.GRACE_SECONDS / 4:  # seldom, since each look is billed
+                asked_at, unwanted_at = now, math.inf if is_wanted() else min(unwanted_at, now)
+            if now - unwanted_at >= heartbeat.GRACE_SECONDS and self._replies.empty():
                 raise self._abort(f"the step process did not stop within {heartbeat.GRACE_SECONDS:g} s and was killed")
 
     def _abort(self, message: str, kind: type[StepDiedError] = StepDiedError) -> StepDiedError:

@@ -1,7 +1,6 @@
 """Committing a step's checkpoints: one at a time and in order, while training continues."""
 
 import contextlib
-import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from steptrain.errors import DamagedError, UnavailableError
@@ -14,9 +13,6 @@ from steptrain.training.frozen import FrozenTensors, Watch
 from steptrain.training.loop import Loop
 from steptrain.training.state import Capture
 from steptrain.uploads import frozen
-
-# How long a step can last where functionTimeout sets no bound.
-_LONGEST_STEP_SECONDS = 24 * 3600
 
 
 class Committer:
@@ -158,18 +154,7 @@ class Committer:
         self._context.tick()
         checkpoint = Checkpoint(manifest, model, optimizer)
         checkpoints.commit(attempt.run, checkpoint)
-        self._watch.stored = ending
-        self.last, attempt.checkpoint, attempt.trace.breakpoint = checkpoint.light(), manifest.id, cause
+        self._watch.stored, self.last = ending, checkpoint.light()
+        attempt.committed(manifest)
         attempt.log("info", f"Checkpoint {manifest.id} ({kind}{f': {cause}' if cause else ''}).")
         self._context.tick()
-        self._prune(manifest)
-
-    def _prune(self, newest: Manifest) -> None:
-        attempt = self._attempt
-        with contextlib.suppress(UnavailableError):  # the next commit tries again
-            attempt.look()
-            if attempt.in_force:
-                checkpoints.prune(attempt.run, attempt.transition, newest)
-            if newest.kind == "step":
-                longest = self._context.settings.function_timeout_seconds or _LONGEST_STEP_SECONDS
-                checkpoints.sweep(attempt.run, time.time() - longest)

@@ -5,9 +5,7 @@ import contextlib
 import torch
 
 from steptrain.errors import UnavailableError
-from steptrain.runs import lifecycle
 from steptrain.runs.lifecycle import Failure
-from steptrain.runs.records import RunFolder
 from steptrain.steps import generations
 from steptrain.steps.attempt import Attempt, StepContext
 from steptrain.steps.payloads import (
@@ -94,13 +92,14 @@ def _lead(warm: Warm, request: WorkRequest) -> StepResult:
 
 def _in_run(warm: Warm, ref: RunRef, request: TrainRequest | EvaluateRequest) -> StepResult:
     context, team = warm.runtime.step, warm.runtime.team
-    run = RunFolder(context.settings.store, ref.nonce)
-    transition = lifecycle.current(run)
+    run, transition = context.open_run(ref)
     if transition is None or not generations.is_wanted(transition, ref):
         return generations.last_result(transition, ref)
     result: StepResult
     evaluating = isinstance(request, EvaluateRequest)
     with Attempt(context, ref.id, run, transition, "evaluation" if evaluating else "step") as attempt:
+        if not attempt.in_force:
+            return generations.last_result(attempt.current, ref)
         try:
             if isinstance(request, EvaluateRequest):
                 result = evaluation.evaluate_run(warm, attempt, request)

@@ -79,3 +79,4 @@ class Witnessing:
                 attempt.flush()
                 logs.warn(folder, f"{subject} did not resume exactly at batch {batch}, and continues. {cause}")
             exactness.record(folder, batch, cause)
+        attempt.exactness = exactness.read(attempt.run)
