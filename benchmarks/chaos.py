@@ -61,7 +61,7 @@ class ForkedServer(Server):
             return address if (address := self.home.address()) != stale else None
 
         address = until(listening)
-        self.process, self.url = Fork(address.pid), address.url
+        self.process, self.pid, self.url = Fork(address.pid), address.pid, address.url
         return self
 
 

@@ -44,7 +44,7 @@ class Version(Server):
     def start(self):
         super().start()
         # A host works from the folder of its app. If it ran the installed code, every comparison would pass.
-        if Path(psutil.Process(self.process.pid).cwd()) != self.code:
+        if Path(psutil.Process(self.pid).cwd()) != self.code:
             self.kill(steps=True)
             pytest.fail(f"the host does not run the code in {self.code}")
         return self

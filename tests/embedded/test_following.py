@@ -25,6 +25,7 @@ def test_a_run_ignores_the_users_files_and_leaves_no_host(desk):
 
 
 @posix_only
+@pytest.mark.real_processes
 def test_ctrl_c_pauses_one_run_and_hands_the_others_over(desk):
     command = desk.launch("run", desk.spec(ENDLESS), "--id", "mine", "--json")
     desk.await_follower(command)

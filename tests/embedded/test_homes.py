@@ -71,6 +71,7 @@ def test_a_home_can_be_copied_or_moved_while_it_is_served(desk, tmp_path_factory
 
 
 @pytest.mark.slow
+@pytest.mark.real_processes
 def test_an_idle_host_with_other_settings_is_replaced_for_training_only(desk):
     first = connect(desk)
     desk.environ["STEPTRAIN_DATA_DIR"] = "elsewhere"

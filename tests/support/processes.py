@@ -1,4 +1,4 @@
-"""A pytest plugin that has step processes and short commands start as forks (startup/forks.py), and skip fsync.
+"""A pytest plugin that has steptrain's processes start as forks (startup/forks.py), and skip fsync.
 
 A fork is not its parent's child, and shares its memory layout with other forks. A test that depends on either, or
 that wants real writes to disk, is marked `real_processes`. A host that tests share keeps the setting of the first.

@@ -27,7 +27,7 @@ class Server:
     def __init__(self, folder, environ=None, command=("-m", "steptrain", "serve", "--port", "0")):
         self.home = Home(folder.resolve() / ".steptrain")
         self.environ, self.command = environ or {}, command
-        self.process = self.url = None
+        self.process = self.pid = self.url = None
         self._orphans = []
         self._session = requests.Session()
         self._session.trust_env = False
@@ -50,7 +50,8 @@ class Server:
         def listening():
             assert self.process.poll() is None, "the host exited"
             address = self.home.address()
-            return address and address.pid == self.process.pid and address.url
+            self.pid = working_pid(self.process.pid)
+            return address and address.pid == self.pid and address.url
 
         self.url = until(listening)
         return self
@@ -58,7 +59,7 @@ class Server:
     def step_processes(self):
         found = []
         with contextlib.suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self.process.pid).children():
+            for child in psutil.Process(self.pid).children():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     if not is_gone(pid := working_pid(child.pid)):
                         found.append(psutil.Process(pid))
@@ -67,9 +68,10 @@ class Server:
     def kill(self, *, steps):
         """SIGKILL the host, and with `steps` its step processes too."""
         if self.process.poll() is None:
-            psutil.Process(self.process.pid).suspend()  # so that it starts none that is missed here
+            host = psutil.Process(self.pid)
+            host.suspend()  # so that it starts none that is missed here
             self._orphans += self.step_processes()
-            self.process.kill()
+            host.kill()
         for orphan in self._orphans if steps else []:
             with contextlib.suppress(psutil.NoSuchProcess):
                 orphan.kill()

@@ -1,4 +1,4 @@
-"""Starts step processes and short commands as forks of a server that has imported their modules already. Linux only.
+"""Starts step processes, hosts and commands as forks of a server that has imported their modules already. Linux only.
 
 Importing torch takes seconds, and most tests need it for a fraction of one. The process that a test starts becomes a
 stand-in: it hands its arguments, environment and pipes to a fork, passes on signals, and ends as the fork does. If it
@@ -27,8 +27,8 @@ _STEP_MODULES = {
     "steptrain.executors.local.child": "steptrain.training.work.entry",
     "steptrain.executors.child": "steptrain.training.entry",  # the first release's
 }
-# These may be a host, which tests know by its process id.
-_HOSTING_COMMANDS = {"serve", "run", "wait", "resume", "extend", "fork", "verify"}
+# Not the app itself, which a host imports once its settings are in place.
+_COMMAND_MODULES = ["steptrain.cli.app", "steptrain.host", "steptrain.executors.dispatch", "azure.durable_functions"]
 _READ_BY_IMPORTS = (
     *("ATEN_", "CUDA_", "DNNL_", "GOMP_", "MKL_", "OMP_", "ONEDNN_", "OPENBLAS_", "NPY_", "TORCH", "PYTORCH", "HF_"),
     *("MALLOC_", "GLIBC_", "LD_", "PYTHON", "LANG", "LC_", "TZ", "HOME", "TMPDIR", "COLUMNS", "TERM", "NO_COLOR"),
@@ -43,9 +43,14 @@ def hand_over():
             modules = [entry for child, entry in _STEP_MODULES.items() if f"from {child} import main" in code]
             if modules:
                 _stand_in([*modules, *os.environ.get(MODULES_VARIABLE, "").split()], path, code, ["-c", *path])
-        case ["-P", "-m", "steptrain", command, *rest] if command not in _HOSTING_COMMANDS or "--detach" in rest:
-            code = "import runpy; runpy.run_module('steptrain', run_name='__main__', alter_sys=True)"
-            _stand_in(["steptrain.cli.app"], sys.path, code, ["-m", command, *rest])
+        case ["-P", "-m", "steptrain", *rest]:
+            _stand_in(_COMMAND_MODULES, sys.path, _run_module("steptrain"), ["-m", *rest])
+        case ["-m", "steptrain.embedded", *rest]:
+            _stand_in(_COMMAND_MODULES, [str(Path.cwd()), *sys.path], _run_module("steptrain.embedded"), ["-m", *rest])
+
+
+def _run_module(name):
+    return f"import runpy; runpy.run_module({name!r}, run_name='__main__', alter_sys=True)"
 
 
 def working_pid(pid):
@@ -61,7 +66,7 @@ def _pid_file(pid):
 
 
 def _stand_in(modules, path, code, arguments):
-    call = json.dumps([code, arguments, dict(os.environ), str(Path.cwd())]).encode() + b"\n"
+    call = json.dumps([code, arguments, path, dict(os.environ), str(Path.cwd())]).encode() + b"\n"
     connection = _connect(modules, path)
     socket.send_fds(connection, [b"!"], [0, 1, 2])
     connection.sendall(call)
@@ -154,7 +159,7 @@ def _run(connection, set_by_imports):
     _reopen_streams()
     if not (line := connection.makefile("rb").readline()).endswith(b"\n"):
         os._exit(0)
-    code, sys.argv, environ, folder = json.loads(line)
+    code, sys.argv, sys.path[:], environ, folder = json.loads(line)
     # Nothing more is sent, so the only event on this socket is the stand-in's death.
     fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGKILL)
