@@ -130,6 +130,7 @@ def moved_run(process_store, tmp_path, monkeypatch):
     command = f'{qemu} -cpu Haswell {sys.executable} "$@" 2>>{tmp_path}/qemu.log'
     haswell.write_text(f"#!/bin/sh\nunset {forks.FOLDER_VARIABLE}\nexec {command}\n")
     haswell.chmod(0o755)
+    there = ProcessExecutor()  # kept warm, since importing torch there takes most of a minute
 
     def train(resources):
         spec = {"epochs": 1, "resources": resources}
@@ -139,7 +140,7 @@ def moved_run(process_store, tmp_path, monkeypatch):
             rig.deliver("TrainActivity", rig.plan().train_payload())
             with monkeypatch.context() as emulated:
                 emulated.setattr(sys, "executable", str(haswell))
-                emulated.setattr(rig, "executor", None)
+                emulated.setattr(rig, "executor", there)
                 rig.deliver("TrainActivity", rig.plan().train_payload())
             assert "Intel" in rig.checkpoints()[0].conditions["cpu_model"], rig.log()
             rig.finish()
@@ -147,16 +148,17 @@ def moved_run(process_store, tmp_path, monkeypatch):
         finally:
             here.shutdown()
 
-    return train
+    yield train
+    there.shutdown()
 
 
 @needs_x86
 @pytest.mark.slow
-@pytest.mark.parametrize("threads", [1, 2])
-def test_portable_arithmetic_gives_the_same_bits_on_another_cpu(moved_run, threads):
-    rig, expected = moved_run({"arithmetic": "portable", "threads": threads})
-    assert rig.now.result.weights_sha256 == expected
-    assert (rig.exactness().status, rig.exactness().checks, rig.warnings()) == ("verified", 2, [])
+def test_portable_arithmetic_gives_the_same_bits_on_another_cpu(moved_run):
+    for threads in (1, 2):
+        rig, expected = moved_run({"arithmetic": "portable", "threads": threads})
+        assert rig.now.result.weights_sha256 == expected, threads
+        assert (rig.exactness().status, rig.exactness().checks, rig.warnings()) == ("verified", 2, []), threads
 
 
 @needs_x86
