@@ -1,7 +1,7 @@
 """The figures of docs/performance.md.
 
 python -m benchmarks.speed [--repeats N] [mnist] [photos] [head] [language] [gap]
-                           [overheads] [profile] [exactness] [tricks]
+                           [overheads] [memory] [profile] [exactness] [tricks]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import exactness, frozen_head, language, mnist, overheads, photos, tricks
+from benchmarks.speed import exactness, frozen_head, language, memory, mnist, overheads, photos, tricks
 from benchmarks.speed.race import Track
 from steptrain.system.machine import usable_cores
 
@@ -22,6 +22,7 @@ SECTIONS = {
     "language": language.measure,
     "gap": language.gap,
     "overheads": overheads.measure,
+    "memory": memory.measure,
     "profile": mnist.profile,
     "exactness": exactness.measure,
     "tricks": tricks.measure,

@@ -103,6 +103,7 @@ class Loop:
 
     def _train_batch(self) -> None:
         cursor, learner = self.cursor, self.learner
+        learner.heap.between_batches()
         learner.replica.begin_batch()
         if cursor.offset == 0 and not cursor.epoch_begun:
             self._call_epoch_hook("on_epoch_start")
@@ -164,6 +165,7 @@ class Loop:
         # The other workers' weights are known only after the backward pass, so until then the samples stand in.
         total = sum(weights) if workers == 1 else samples
         learner.optimizers.zero_grad()
+        learner.heap.after_freeing_gradients()
         for (batch, _), weight in zip(micro_batches, weights, strict=True):
             if not weight:  # all padding, so its mean would be NaN
                 continue
@@ -222,6 +224,7 @@ class Loop:
         learner = self.learner
         weight = learner.hooks.loss_weight(batch, samples)
         learner.optimizers.zero_grad()
+        learner.heap.after_freeing_gradients()
         with learner.computing():
             result = learner.recipe.train_batch(learner.model, batch, learner.optimizers.built)
         learner.check_own_update()

@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 from pydantic import TypeAdapter
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from steptrain.errors import InputError
 from steptrain.runs.checkpoints import Checkpoint
@@ -66,6 +67,8 @@ class Capture:
         if own_states := learner.replica.own_states:
             training["workers"] = {"count": learner.team.size, "own": own_states}
         self.frozen = watch.unchanged([weights, model["loose_buffers"]]) if watch else None
+        trained = (each for each in learner.trained_parameters if each.requires_grad and not is_lazy(each))
+        learner.heap.before_copy(self, sum(parameter.numel() * parameter.itemsize for parameter in trained))
         self._model = codec.Staged(model, self.frozen.tensors if self.frozen else ())
         self._training = codec.Staged(training)
 

@@ -5,6 +5,7 @@ tests/fixtures/make_home.py says what the homes hold.
 
 import contextlib
 import json
+import os
 import shutil
 
 import pytest
@@ -19,14 +20,16 @@ HOMES = ROOT / "tests" / "fixtures" / "homes"
 KILLED = {
     "format-1": ["in-flight"],
     "format-1-in-flight": ["recipe", "determined", "search", "retry", "job-queued", "job-finished"],
+    "format-2": [],
 }
 # The others, and the calls that make them train again.
 AT_REST = {
     "format-1": {"search": ["resume"], "paused": ["resume"], "completed": ["extend", {"epochs": 3}]},
     "format-1-in-flight": {"table": ["resume"], "images": ["resume"]},
+    "format-2": {"paused": ["resume"], "completed": ["extend", {"epochs": 3}]},
 }
 # Well above chance. The second home's runs have two classes and few batches.
-LEAST_ACCURACY = {"format-1": 0.75, "format-1-in-flight": 0.6}
+LEAST_ACCURACY = {"format-1": 0.75, "format-1-in-flight": 0.6, "format-2": 0.75}
 RUNS = [(home.name, run_id) for home in sorted(HOMES.iterdir()) for run_id in (*KILLED[home.name], *AT_REST[home.name])]
 
 
@@ -99,7 +102,21 @@ def test_old_jobs_are_found_by_name_and_only_the_failed_one_is_repeated(opened):
     assert not list(home.host.home.store.glob("runs/*/jobs/*.json"))
 
 
-@pytest.mark.parametrize(("name", "run_id"), RUNS)
+def test_the_first_release_refuses_format_2_by_name_and_leaves_it_alone(release_code, tmp_path):
+    store = shutil.copytree(HOMES / "format-2", tmp_path / ".steptrain") / "store"
+    kept = [*store.glob("frozen/*"), *store.glob("runs/*/checkpoints/*"), *store.glob("runs/*/payloads/*")]
+    for file in [*kept, *store.glob("holds/*/*")]:
+        os.utime(file, (0, 0))
+    with Version(release_code, tmp_path) as host:
+        assert "has format 2" in host.call("GET", "/api/runs/paused/checkpoints").text
+        host.call("POST", "/api/runs/paused/resume")
+        page = {"next": None}
+        while (page := host.json("POST", "/api/gc", {"older_than_days": 36500, "cursor": page["next"]}))["next"]:
+            pass
+    assert len(kept) > 4 and all(file.exists() for file in kept)
+
+
+@pytest.mark.parametrize(("name", "run_id"), [run for run in RUNS if run[0].startswith("format-1")])
 def test_an_old_run_finishes_with_the_weights_that_the_release_gives_it(release_code, opened, name, run_id):
     expected = opened(name, release_code).host.numbers(run_id)
     assert as_then(opened(name).host.numbers(run_id), expected) == expected

@@ -14,12 +14,16 @@ from steptrain.control.garbage import Collector
 from steptrain.errors import DamagedError
 from steptrain.runs import checkpoints
 from steptrain.runs.checkpoints import Digest
+from steptrain.spec import parse_spec
+from steptrain.steps.attempt import StepContext
+from steptrain.steps.payloads import EstimateRequest
 from steptrain.store import FolderStore
 from steptrain.training import codec, frozen, state
+from steptrain.training.recipes import networks
 from steptrain.training.work.committer import Committer
 from steptrain.uploads import chunks
 from steptrain.views import runs
-from tests.support.rig import HookedStore, Rig, Tiny, troubled
+from tests.support.rig import HookedStore, Rig, Tiny, execute_cold, troubled
 
 CUT = {"step": {"epochs": 1}, "checkpoint": {"every_batches": 4, "keep_last": 20}}
 
@@ -242,3 +246,22 @@ def test_a_tensor_that_was_hashed_or_restored_can_still_be_resized():
     tensor = codec.decode(codec.encode(torch.ones(3)))
     codec.weights_sha256({"a": tensor})
     assert tensor.resize_(100).shape == (100,)
+
+
+def test_the_check_before_a_run_and_the_dry_run_count_only_what_is_trained(folder):
+    def copies(model, optimizer):
+        needed = networks.needed_bytes(model, parse_spec({"optimizer": optimizer})) - networks._PROCESS_BYTES
+        return needed / model.weight.nbytes
+
+    layer = nn.Linear(10, 10, bias=False)
+    assert [copies(layer, each) for each in ("adam", {"name": "sgd", "momentum": 0.9}, "sgd")] == [7, 5, 3]
+    assert copies(layer.requires_grad_(False), "adam") == 2
+
+    rig = Rig(folder, {}, Backbone)
+    rig.finish()
+    spec = rig.record.spec.model_dump_json().encode()
+    chunks.receive_chunk(folder, digest := Digest.of(spec).sha256, spec)
+    estimate = execute_cold(StepContext(rig.settings), EstimateRequest(spec=digest), Backbone).estimate
+    manifest = rig.newest().manifest
+    assert estimate.frozen_bytes == manifest.frozen.size
+    assert estimate.checkpoint_bytes == pytest.approx(manifest.model.size + manifest.optimizer.size, rel=0.05)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from steptrain.errors import InputError, UnknownMetricError
+from steptrain.system.heap import Trimmer
 from steptrain.training import codec
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
@@ -46,7 +47,7 @@ class Classified(NamedTuple):
 class Scorer:
     def __init__(self, recipe: Recipe, context: RecipeContext, layout: Choice | None) -> None:
         self.recipe, self.context, self.device, self.team = recipe, context, recipe.device, context.team
-        self.hooks = Hooks(recipe)
+        self.hooks, self.heap = Hooks(recipe), Trimmer()
         self.splits = assembly.build_splits(recipe, context)
         self.spec = recipe._effective_spec()
         self.model = assembly.build_model(recipe, context).to(self.device)
@@ -167,6 +168,7 @@ class Scorer:
     def _score_batch(
         self, samples: Samples, number: int, start: int, on_classified: Callable[[Classified], None] | None
     ) -> Scoring:
+        self.heap.between_batches()
         indices = torch.arange(start, min(start + self.scoring_size, len(samples)))
         try:
             batch, outputs, means, collected = self._score(samples, indices, number)

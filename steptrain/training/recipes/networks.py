@@ -18,7 +18,7 @@ from steptrain.training.recipes import layers, project
 from steptrain.training.recipes.context import RecipeContext
 
 # What a step process takes before it builds a model: Python, torch and the buffers of a transfer.
-_PROCESS_BYTES = 400_000_000
+_PROCESS_BYTES = 600_000_000
 # What two poolings need.
 _MIN_SIDE = 4
 
