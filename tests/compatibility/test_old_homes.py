@@ -108,11 +108,9 @@ def test_the_first_release_refuses_format_2_by_name_and_leaves_it_alone(release_
     for file in [*kept, *store.glob("holds/*/*")]:
         os.utime(file, (0, 0))
     with Version(release_code, tmp_path) as host:
-        assert "has format 2" in host.call("GET", "/api/runs/paused/checkpoints").text
+        assert host.call("GET", "/api/runs/paused/checkpoints").json()["error"]["code"] == "newer_format"
         host.call("POST", "/api/runs/paused/resume")
-        page = {"next": None}
-        while (page := host.json("POST", "/api/gc", {"older_than_days": 36500, "cursor": page["next"]}))["next"]:
-            pass
+        host.json("POST", "/api/gc", {"cursor": "uploads"})
     assert len(kept) > 4 and all(file.exists() for file in kept)
 
 
