@@ -19,8 +19,8 @@ def measure(track: Track) -> None:
     make_photos(folder, SPLITS, WIDTH, HEIGHT)
     space = {"optimizer.lr": {"type": "log", "minval": -4, "maxval": -1}}
     search_file.write_text(json.dumps({"search": {"max_trials": TRIALS, "space": space}}))
-    settings = [f"model.name=timm/{MODEL}", "model.freeze=backbone", f"data={folder}", f"batch_size={BATCH_SIZE}"]
-    settings += ["optimizer.name=adam", f"optimizer.lr={LEARNING_RATE}"]
+    settings = ["model.name=resnet18", f"model.weights=timm/{MODEL}", "model.freeze=backbone", f"data={folder}"]
+    settings += [f"batch_size={BATCH_SIZE}", "optimizer.name=adam", f"optimizer.lr={LEARNING_RATE}"]
     plain = script("plain loop that freezes it", "frozen", folder, MODEL, EPOCHS, BATCH_SIZE, LEARNING_RATE)
     ours = steptrain_run("`steptrain run`", *settings, f"epochs={EPOCHS}")
     one_epoch = steptrain_run("the same for one epoch", *settings, "epochs=1")

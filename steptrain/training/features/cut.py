@@ -19,6 +19,8 @@ from steptrain.training import seeds
 _SAME_KERNELS = 1e-5
 # Another batch size or mode may choose other kernels, on a GPU with TF32.
 _OTHER_KERNELS = 1e-2
+# Of each gradient, about this many values are compared, so that the proof holds no copies of them.
+_SAMPLED = 4096
 
 
 class NotKept(Exception):
@@ -60,14 +62,11 @@ class CutModel(nn.Module):
     def find(self, inputs: torch.Tensor) -> str:
         """Set `position` as late as it can be, and prove it. Returns a phrase that says where that is."""
         with _restoring_buffers(self.model), seeds.fixed():
-            expected = {training: self._results(training, self.model.forward, inputs) for training in (True, False)}
-            try:
+            with _blaming_the_cut():
                 place = self._choose(inputs)
+            expected = {training: self._results(training, self.model.forward, inputs) for training in (True, False)}
+            with _blaming_the_cut():
                 self._prove(inputs, expected)
-            except (NotKept, MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                raise NotKept(f"the model cannot be run in two parts ({_brief(error)})") from error
         return place
 
     def _choose(self, inputs: torch.Tensor) -> str:
@@ -155,7 +154,7 @@ class CutModel(nn.Module):
     def _results(
         self, training: bool, forward: Callable[[torch.Tensor], Any], inputs: torch.Tensor
     ) -> list[torch.Tensor]:
-        """The output, and also the gradients, since a new head may be all zeros."""
+        """The output, and also a sample of the gradients, since a new head may be all zeros."""
         self._set_mode(training)
         seeds.reseed(0, "build")
         with _restoring_buffers(self.model), torch.enable_grad():
@@ -164,7 +163,7 @@ class CutModel(nn.Module):
             raise NotKept("the model does not return one tensor of scores")
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(output, trained, torch.randn_like(output), materialize_grads=True)
-        return [output.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+        return [output.detach(), torch.cat([each.flatten()[:: each.numel() // _SAMPLED + 1] for each in gradients])]
 
     def _run(self, first: int, last: int, value: Any) -> Any:
         """The value of node `last`, from that of node `first`."""
@@ -213,6 +212,16 @@ class _Tracer(fx.Tracer):
         is_mixed = len({parameter.requires_grad for parameter in m.parameters()}) == 2
         is_plain = isinstance(m, _NormBase) or next(m.children(), None) is None
         return not is_mixed or is_plain or super().is_leaf_module(m, module_qualified_name)
+
+
+@contextlib.contextmanager
+def _blaming_the_cut() -> Iterator[None]:
+    try:
+        yield
+    except (NotKept, MemoryError, torch.OutOfMemoryError):  # a lack of memory says nothing of the model
+        raise
+    except Exception as error:
+        raise NotKept(f"the model cannot be run in two parts ({_brief(error)})") from error
 
 
 @contextlib.contextmanager

@@ -22,6 +22,10 @@ _last_set: dict[tuple[str, str], list[Table]] = {}
 """A process keeps one set, for its next step or trial."""
 
 
+def forget_last_set() -> None:
+    _last_set.clear()
+
+
 @dataclass(eq=False)
 class Features:
     """`prepare` fills them in short pieces before training. Without a run, each batch is computed when it is needed."""

@@ -13,7 +13,7 @@ from steptrain.training.cursor import Scoring
 from steptrain.training.failures import DivergedError
 from steptrain.training.features.choice import Candidate
 from steptrain.training.features.cut import NotKept
-from steptrain.training.features.kept import Features
+from steptrain.training.features.kept import Features, forget_last_set
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.epochs import epochs_of
 from steptrain.training.learner.optimizers import Optimizers
@@ -108,6 +108,8 @@ class Learner(Scorer):
             except NotKept as reason:
                 self.features_note = f"The frozen layers are computed in every batch, and no features kept: {reason}."
                 chosen = {"features": "not kept"}
+        if features is None:  # this run may need the memory
+            forget_last_set()
         for name in FEATURE_CHOICES:
             conditions.pop(name, None)
         conditions |= chosen

@@ -50,6 +50,8 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     if loop.learner.features is not None:
         with blaming("computing the features"):
             start_seconds += loop.learner.features.rehearse()
+    elif note := loop.learner.features_note:
+        loop.learner.context.warn(note)
     with contextlib.closing(loop):
         timings = _train(context, loop)
     batch_seconds = statistics.fmean(timings[_WARM_UP_BATCHES:] or timings[-1:])

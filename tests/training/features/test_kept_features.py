@@ -224,6 +224,12 @@ def test_a_dry_run_computes_a_few_and_leaves_none_behind(start, computed, folder
     assert (result.status, len(computed), folder.entries("features/")) == ("done", 3, [])
     assert rig.finish() == start(store=FolderStore(tmp_path / "other")).finish()
 
+    augmented = start({"data": {"augment": "flip"}}).now.spec
+    request = EstimateRequest(spec=Shelf(folder).put(augmented.model_dump_json().encode()))
+    warnings = execute_cold(StepContext(rig.settings), request, Recipe).estimate.warnings
+    assert "no features kept: data.augment" in " ".join(warnings)
+    assert kept._last_set == {}
+
 
 def test_gc_removes_features_once_no_run_can_train_on_them(start, computed, folder):
     rig = start()
