@@ -214,7 +214,7 @@ def test_features_computed_as_they_are_needed_give_the_same_weights(start):
     loop = Loop(Runtime(StepContext(rig.settings)), rig.now.spec)
     while not loop.finished:
         loop.advance()
-    assert loop.capture().weights_sha256() == rig.now.result.weights_sha256
+    assert loop.capture().weights_sha256(rig.settings.store) == rig.now.result.weights_sha256
 
 
 def test_a_dry_run_computes_a_few_and_leaves_none_behind(start, computed, folder, tmp_path):
