@@ -81,17 +81,21 @@ def whole_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
     yield bytes_of(tensor.to_dense()).data
 
 
-def weights_sha256(
-    weights: Mapping[str, object], read: Callable[[torch.Tensor], Iterator[memoryview]] = whole_bytes
-) -> str:
+def weights_sha256(weights: Mapping[str, object]) -> str:
     """A hash of the tensors' names, dtypes, shapes and values, in name order, whatever their layout."""
-    digest = hashlib.sha256()
+    return hash_weights(hashlib.sha256(), weights, whole_bytes).hexdigest()
+
+
+def hash_weights(
+    digest: "hashlib._Hash", weights: Mapping[str, object], read: Callable[[torch.Tensor], Iterator[memoryview]]
+) -> "hashlib._Hash":
+    """Add these weights to `digest`, and return it."""
     for name in sorted(weights):
         if isinstance(tensor := weights[name], torch.Tensor):
             digest.update(f"{name}\0{_dtype_name(tensor.dtype)}\0{list(tensor.shape)}\0".encode())
             for part in read(tensor):
                 digest.update(part)
-    return digest.hexdigest()
+    return digest
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:

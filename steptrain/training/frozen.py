@@ -4,7 +4,9 @@
 each checkpoint takes an XXH3 of every such tensor, which goes at about the speed of memory.
 """
 
-from collections.abc import Callable, Iterator
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import xxhash
@@ -38,6 +40,8 @@ class Watch:
         self._learner = learner
         self.stored = last.frozen if last else None
         """What the last checkpoint refers to."""
+        self.hashed_start: tuple[list[tuple[str, bytes]], hashlib._Hash] = [], hashlib.sha256()
+        """The frozen weights that come first by name, with their marks, and `weights_sha256` up to there."""
         self.changing = set(last.changing if last else ())
         """Not trained by an optimizer, but once seen to change. They stay out for good, or each change would leave
         another copy of the chunks behind."""
@@ -54,7 +58,7 @@ class Watch:
         names.sort(key=lambda name: found[name].nbytes < _SMALL_BYTES)
         if sum(found[name].nbytes for name in names) < MIN_BYTES:
             return None
-        return FrozenTensors([found[name] for name in names], [self._marks[name] for name in names], self.stored)
+        return FrozenTensors([found[name] for name in names], [self._marks[name] for name in names], self)
 
     def _candidates(self) -> dict[str, torch.Tensor]:
         model, found = self._learner.model, dict[str, torch.Tensor]()
@@ -74,14 +78,25 @@ class FrozenTensors:
     The methods may run on any thread. Whatever they read from a live tensor is checked against its mark.
     """
 
-    def __init__(self, tensors: list[torch.Tensor], marks: list[bytes], known: Frozen | None) -> None:
+    def __init__(self, tensors: list[torch.Tensor], marks: list[bytes], watch: Watch) -> None:
+        self._watch, known = watch, watch.stored
         self.tensors, self._marks = tensors, dict(zip(map(id, tensors), marks, strict=True))
         self.size = sum(tensor.nbytes for tensor in tensors)
         self._fingerprint = xxhash.xxh3_128_hexdigest(b"".join(marks))
         self._known = known if known and known.fingerprint == self._fingerprint else None
         self._copy = [] if self._known else list(_chunks(tensors, CHUNK_BYTES))
 
-    def read_live(self, tensor: torch.Tensor) -> Iterator[memoryview]:
+    def weights_sha256(self, weights: Mapping[str, object]) -> str:
+        """Raises ChangedError if a frozen tensor has changed since the checkpoint."""
+        names = itertools.takewhile(lambda name: id(weights[name]) in self._marks, sorted(weights))
+        start = {name: self._marks[id(weights[name])] for name in names}
+        if self._watch.hashed_start[0] != list(start.items()):
+            digest = codec.hash_weights(hashlib.sha256(), {name: weights[name] for name in start}, self._read_live)
+            self._watch.hashed_start = list(start.items()), digest
+        rest = {name: value for name, value in weights.items() if name not in start}
+        return codec.hash_weights(self._watch.hashed_start[1].copy(), rest, self._read_live).hexdigest()
+
+    def _read_live(self, tensor: torch.Tensor) -> Iterator[memoryview]:
         """Yield a tensor's bytes. For a frozen one, raise ChangedError at the end unless they were the checkpoint's."""
         if id(tensor) not in self._marks:
             yield from codec.whole_bytes(tensor)

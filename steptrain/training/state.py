@@ -73,12 +73,12 @@ class Capture:
         self._training = codec.Staged(training)
 
     def weights_sha256(self, store: Store) -> str:
-        """It is one hash over all the weights, so it reads the frozen ones too: live, unless one has since changed."""
+        """It is one hash over all the weights, so it reads frozen ones too: live, unless one has since changed."""
         weights = plain_names(self._model.peek()["weights"])
         if self.frozen is None:
             return codec.weights_sha256(weights)
         with contextlib.suppress(ChangedError):
-            return codec.weights_sha256(weights, self.frozen.read_live)
+            return self.frozen.weights_sha256(weights)
         del weights  # while there are views of the copy, its bytes would be copied again
         whole = itertools.chain([self._model.to_bytes()], self.frozen.stream(store))
         return weights_sha256(codec.decode(whole)["weights"])

@@ -24,6 +24,7 @@ from steptrain.training.work.committer import Committer
 from steptrain.uploads import chunks
 from steptrain.views import runs
 from tests.support.rig import HookedStore, Rig, Tiny, execute_cold, troubled
+from tests.support.search_rig import SearchRig
 
 CUT = {"step": {"epochs": 1}, "checkpoint": {"every_batches": 4, "keep_last": 20}}
 
@@ -147,9 +148,15 @@ def test_a_change_while_the_checkpoint_is_written_does_not_get_into_it(folder, u
             self._loop.learner.model[0][3].weight.data.neg_()
         return books_after(self, rows, files, standing, ends_step)
 
-    expected = unshared(Backbone)
+    class TrainedFirst(Backbone):
+        def build_model(self):
+            model = super().build_model()
+            model[0][0].requires_grad_(True)
+            return model
+
+    expected = unshared(TrainedFirst)
     monkeypatch.setattr(Committer, "_books_after", perturbing)
-    rig = Rig(folder, CUT, Backbone)
+    rig = Rig(folder, CUT, TrainedFirst)
     rig.finish()
     assert hashes(rig)[batch] == expected[batch] and hashes(rig)[15] != expected[15]
     download(rig, next(each.id for each in rig.checkpoints() if each.batch == batch))
@@ -265,3 +272,18 @@ def test_the_check_before_a_run_and_the_dry_run_count_only_what_is_trained(folde
     manifest = rig.newest().manifest
     assert estimate.frozen_bytes == manifest.frozen.size
     assert estimate.checkpoint_bytes == pytest.approx(manifest.model.size + manifest.optimizer.size, rel=0.05)
+
+
+def test_a_searchs_trials_share_the_chunks_and_gc_leaves_them(folder, monkeypatch):
+    class Validated(Backbone):
+        def build_datasets(self):
+            splits = super().build_datasets()
+            return splits | {"validation": splits["test"]}
+
+    space = {"optimizer.lr": {"type": "log", "minval": -3, "maxval": -1}}
+    spec = {"batches": 3, "search": {"searcher": "random", "max_trials": 2, "space": space}}
+    written, rig = [], SearchRig(folder, spec, Validated)
+    best = rig.finish(recording(folder, written))[1]
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 2 * chunks.HOLD_SECONDS)
+    assert (len(written), collect(folder)) == (3, 0)
+    download(rig.trial(best.removeprefix("t")))
