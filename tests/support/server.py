@@ -68,10 +68,11 @@ class Server:
     def kill(self, *, steps):
         """SIGKILL the host, and with `steps` its step processes too."""
         if self.process.poll() is None:
-            host = psutil.Process(self.pid)
-            host.suspend()  # so that it starts none that is missed here
-            self._orphans += self.step_processes()
-            host.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # a fork ends a moment before its stand-in
+                host = psutil.Process(self.pid)
+                host.suspend()  # so that it starts none that is missed here
+                self._orphans += self.step_processes()
+                host.kill()
         for orphan in self._orphans if steps else []:
             with contextlib.suppress(psutil.NoSuchProcess):
                 orphan.kill()

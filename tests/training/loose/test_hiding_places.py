@@ -1,6 +1,6 @@
 """Recipes that hide state in random places are exact or reported as broken, and never silently different."""
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.project_rig import UNCUT, ProjectRig
@@ -70,7 +70,10 @@ class Mine(Base):
 """
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+# Shrinking a failure would outlast the timeout, and hide it.
+@settings(
+    max_examples=80, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
 @given(
     state=st.sampled_from([*SAVABLE, *UNSAVABLE]),
     wrappers=st.lists(st.sampled_from([*REACHABLE, *OUT_OF_REACH]), max_size=3),
