@@ -1,5 +1,6 @@
 """Train PyTorch models on machines that can vanish at any moment."""
 
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,16 @@ __all__ = [
 ]
 
 
+@cache  # each step asks, and looking it up lists every folder on the import path
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("steptrain")
+    except metadata.PackageNotFoundError:  # a deployed app is a copy of the checkout, never installed
+        return "unknown"
+
+
 def __getattr__(name: str) -> object:
     # The function app and every step process import this package, and need none of these.
     if name in ("Client", "Run"):
@@ -32,11 +43,7 @@ def __getattr__(name: str) -> object:
     if name == "Recipe":
         return import_module("steptrain.training.recipes.recipe").Recipe
     if name == "__version__":
-        metadata = import_module("importlib.metadata")
-        try:
-            return metadata.version("steptrain")
-        except metadata.PackageNotFoundError:  # a deployed app is a copy of the checkout, never installed
-            return "unknown"
+        return _version()
     raise AttributeError(f"module 'steptrain' has no attribute {name!r}")
 
 
