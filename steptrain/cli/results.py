@@ -62,8 +62,8 @@ def track(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False
 def predict(
     id: RunId,
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Images, folders, a table, or what the recipe reads.")
-    ],
+        list[Path] | None, typer.Argument(metavar="PATH...", help="Images, folders, a table, or what the recipe reads.")
+    ] = None,
     checkpoint: Checkpoint = "latest",
     file: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.csv", help="Write CSV in place of the table.")
@@ -73,6 +73,7 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Label new inputs with a run's model, or with its recipe's predict."""
+    paths = paths or []
     if file is not None:
         _check_csv_target(file, paths)
     with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
@@ -83,7 +84,7 @@ def predict(
                 predictions.add(prediction)
                 line.show(f"Labelling: {predictions.count:,} so far", predictions.count, None)
         if not predictions.count:
-            raise InputError(f"there is nothing to label in {', '.join(map(str, paths))}", field="input")
+            raise InputError(f"there is nothing to label in {', '.join(map(str, paths)) or 'no files'}", field="input")
         if file is not None:
             predictions.write_csv(file)
             output.note(f"Wrote {plural(predictions.count, 'prediction')} to {file}.")

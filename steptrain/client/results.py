@@ -75,8 +75,6 @@ def names_folder(path: str | os.PathLike[str], format: str | None) -> bool:
 
 def predict(connection: Connection, run_id: str, paths: Sequence[Path], checkpoint: str) -> Generator[Json, None, None]:
     """Read it to its end or close it: until then, the working folder may be that of the run's code."""
-    if not paths:
-        raise InputError("name at least one file or folder to predict on", field="input")
     if missing := [str(path) for path in paths if not path.exists()]:
         raise InputError(f"there is no such file or folder: {', '.join(missing)}", field="input")
     _, trained = fetch_trained(connection, run_id, checkpoint)

@@ -386,7 +386,7 @@ def frozen_chunks(run: RunFolder) -> set[str]:
     return chunks
 
 
-def prune(run: RunFolder, transition: Transition, newest: Manifest, stored: list[str]) -> list[str]:
+def prune(run: RunFolder, transition: Transition, newest: Manifest, stored: list[str], keep_best: int) -> list[str]:
     """Of the `stored` ids, newest first, keep the last N positions, the best M and the anchor. Returns those left.
 
     Call it only after seeing `transition` still in force *after* the last commit. Whoever starts the next
@@ -399,7 +399,7 @@ def prune(run: RunFolder, transition: Transition, newest: Manifest, stored: list
     counted = lineage(stored, transition)
     if not counted or parse_id(counted[0])[0] != newest.standing.position:
         return stored  # a late duplicate, which does not know the best epochs since
-    best = newest.standing.best[: policy.keep_best]
+    best = newest.standing.best[:keep_best]
     positions = list(dict.fromkeys(parse_id(name)[0] for name in counted))
     wanted = {*positions[: policy.keep_last], *(score.position for score in best)}
     kept = {name for name in counted if parse_id(name)[0] in wanted or name == transition.anchor}

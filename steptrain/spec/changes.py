@@ -53,10 +53,14 @@ def leaves(tree: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _long_form(spec: dict[str, Any]) -> dict[str, Any]:
-    return {
+    long = {
         key: {_SHORT_FOR[key]: value} if key in _SHORT_FOR and isinstance(value, str) else value
         for key, value in spec.items()
     }
+    match long.get("recipe"):
+        case {"datamodule": str(name)}:
+            long["recipe"] = long["recipe"] | {"datamodule": {"name": name}}
+    return long
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

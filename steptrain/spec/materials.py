@@ -143,7 +143,9 @@ class ModelSpec(Section):
         return (side, side) if side else None
 
 
-class RecipeSpec(Section):
+class ClassSpec(Section):
+    """A class of the user's, and the arguments for it."""
+
     short_for = "name"
 
     name: Location
@@ -153,8 +155,12 @@ class RecipeSpec(Section):
     @classmethod
     def _in_a_file(cls, name: str) -> str:
         if not split_entry(name):
-            raise ValueError(f"name a recipe as FILE.py:CLASS, such as train.py:MyRecipe. {_NOTEBOOK_HINT}")
+            raise ValueError(f"name a class as FILE.py:CLASS, such as train.py:MyRecipe. {_NOTEBOOK_HINT}")
         return name
+
+
+class RecipeSpec(ClassSpec):
+    datamodule: ClassSpec | None = None
 
 
 class NormalizeSpec(Strict):

@@ -270,6 +270,8 @@ class Spec(Strict):
     def entries(self) -> dict[str, str]:
         """The fields that name users' own code."""
         names = {"model.name": self.model.name, "recipe.name": self.recipe.name if self.recipe else ""}
+        if self.recipe and self.recipe.datamodule:
+            names["recipe.datamodule.name"] = self.recipe.datamodule.name
         return {field: name for field, name in names.items() if split_entry(name)}
 
     @property
@@ -312,8 +314,8 @@ class Spec(Strict):
         """Return the name under which one of the spec's metrics is reported, or None."""
         if self.determined is not None and metric == self.determined.stem:
             return find_loosely(self.determined.metric, reported)
-        names = set(reported)
-        return next((name for name in (metric, f"val_{metric}", f"validation_{metric}") if name in names), None)
+        names, prefixes = set(reported), ("", "val_", "validation_", "val/", "validation/", "val.", "validation.")
+        return next((prefix + metric for prefix in prefixes if prefix + metric in names), None)
 
     def accuracy(self, metrics: Mapping[str, Any]) -> Any:
         """Pick the accuracy from one split's metrics, or None."""

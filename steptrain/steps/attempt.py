@@ -165,6 +165,8 @@ class Attempt:
     ) -> None:
         self.context, self.run, self.transition, self.spec = context, run, transition, transition.spec
         self.run_id = run_id
+        self.keep_best = self.spec.checkpoint.keep_best
+        """An adapter may raise it."""
         self.current: Transition | None = transition
         """The newest transition seen, while `transition` is the one that began this attempt. None after a delete."""
         handover, context.handover = context.handover, None
@@ -368,7 +370,7 @@ class Attempt:
         self._must_prune, now, swept_at = False, self.context.clock(), self._chores.swept_at
         with contextlib.suppress(UnavailableError):  # the next commit tries again
             stored = self._stored_ids or checkpoints.stored_ids(self.run)
-            left = checkpoints.prune(self.run, self.transition, self.newest, stored)
+            left = checkpoints.prune(self.run, self.transition, self.newest, stored, self.keep_best)
             self._stored_ids = self._stored_ids and left
             if self.newest.kind == "step" and (swept_at is None or now - swept_at >= _SWEEP_SECONDS):
                 longest = self.context.settings.function_timeout_seconds or _LONGEST_STEP_SECONDS

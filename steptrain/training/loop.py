@@ -122,7 +122,6 @@ class Loop:
             loss, weight = self._update(micro_batches, samples)
 
         self.metrics.add_loss(loss, weight)
-        cursor.lr = learner.schedules.learning_rate
         learner.schedules.step("batch", cursor.batch + 1)
         cursor.batch += 1
         cursor.batch_in_epoch += 1
@@ -145,6 +144,7 @@ class Loop:
             if weight:
                 self._step_optimizers()
         learner.undo.mark_irreversible()
+        self.cursor.lr = learner.schedules.learning_rate
         if learner.hooks.defines("after_update"):
             learner.context.logbook.weight = samples / learner.team.size
             with torch.no_grad():
@@ -191,17 +191,20 @@ class Loop:
     def _step_optimizers(self) -> None:
         learner = self.learner
         learner.undo.mark_irreversible()
-        self._clip()
+        self._prepare_gradients()
         for optimizer in learner.optimizers.all:
             if learner.scaler.is_enabled() or not shortcuts.step(optimizer):
                 learner.scaler.step(optimizer)
         learner.scaler.update()
 
-    def _clip(self) -> None:
+    def _prepare_gradients(self) -> None:
+        learner, has_hook = self.learner, self.learner.hooks.defines("before_update")
+        for optimizer in learner.optimizers.all if has_hook or self.spec.clip_norm is not None else ():
+            learner.scaler.unscale_(optimizer)
+        if has_hook:
+            learner.hooks.call("before_update", learner.model)
         if self.spec.clip_norm is not None:
-            for optimizer in self.learner.optimizers.all:
-                self.learner.scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(self.learner.trained_parameters, self.spec.clip_norm)
+            nn.utils.clip_grad_norm_(learner.trained_parameters, self.spec.clip_norm)
 
     def _step_with_closure(self, micro_batches: MicroBatches, samples: int) -> tuple[Loss, float]:
         """All passes draw the same random numbers, so a line search sees one function. Returns the first's loss."""
@@ -211,7 +214,7 @@ class Loop:
             self._seed_forward()
             passes.append(self._forward_and_backward(micro_batches, samples))
             learner.replica.begin_batch()  # the workers may sync only after the last pass
-            self._clip()
+            self._prepare_gradients()
             return torch.as_tensor(passes[-1][0], dtype=torch.float64)
 
         learner.undo.mark_irreversible()
@@ -280,10 +283,10 @@ class Loop:
 
     def _end_validation(self, means: dict[str, float] | None) -> None:
         """Within an epoch, this changes nothing that training uses."""
+        if self.is_looking_ahead:  # hooks are called only once, by whoever trains the next step
+            self._postponed = lambda: self._end_validation(means)
+            return
         if self.learner.epochs.is_over and self.learner.hooks.defines("on_epoch_end"):
-            if self.is_looking_ahead:  # the hook is called only once, by whoever trains the next step
-                self._postponed = lambda: self._end_validation(means)
-                return
             self._call_epoch_hook("on_epoch_end", {**(means or {}), TRAIN_LOSS: self.cursor.epoch_loss.value or 0.0})
             self.metrics.gather_logged()
         monitored = self.metrics.after_validation(means)
@@ -292,6 +295,8 @@ class Loop:
             self.close()
             self.learner.schedules.step("epoch", self.cursor.epoch + 1, monitored)
             self.cursor.begin_next_epoch()
+        if self.finished:
+            self._call_epoch_hook("on_train_end")
 
     # Commit
 

@@ -69,7 +69,7 @@ class Runtime:
             if context.spec.project not in self._entered:  # a dry run builds the recipe twice
                 self._entered.add(context.spec.project)
                 self.cleanup.enter_context(project.entered(context))
-            opened = assembly.open_recipe(context, adapter_for(context.spec), self.default_recipe)
+            opened = assembly.open_recipe(context, adapter_for, self.default_recipe)
             return self.cleanup.enter_context(opened)
 
     def _tick(self) -> None:

@@ -42,6 +42,9 @@ def anchor(document: Json, folder: Path) -> Json:
         document["code"] = code
     rewrite("model", "name", entry)
     rewrite("recipe", "name", entry)
+    match document.get("recipe"):
+        case {"datamodule": {"name": str(name)}}:
+            document = merge(document, {"recipe": {"datamodule": {"name": entry(name)}}})
     rewrite("model", "weights", lambda text: _anchor_weights(text, folder))
     rewrite("data", "source", lambda text: text if text in BUILTIN_DATA else path(text))
     rewrite("data", "validation", path)

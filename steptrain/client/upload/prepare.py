@@ -43,7 +43,7 @@ def upload(transfer: Transfer, spec: Spec, project: Path, earlier_code: str | No
                 elsewhere += filter(Path.is_dir, [absolute(local[weights.FIELD], project)])
             checked["code"] = take_snapshot(found.folder, found.entry_files, elsewhere)
         for key, name in found.names.items():
-            changes = merge(changes, nested(key.split(".", 1), name))
+            changes = merge(changes, nested(key.split("."), name))
     preprocessing = weights.preprocessing_of(spec, project)
     if weights.FIELD in local:
         checked[weights.FIELD] = LocalBundle(weights.weights_files(spec, project, preprocessing))

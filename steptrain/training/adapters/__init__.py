@@ -2,9 +2,23 @@
 
 from steptrain.spec import Spec
 from steptrain.training.adapters.determined.adapter import TrialRecipe
+from steptrain.training.adapters.lightning.adapter import LightningRecipe
+from steptrain.training.adapters.lightning.package import package_of
+from steptrain.training.recipes import project
+from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
 
 
-def adapter_for(spec: Spec) -> type[Recipe] | None:
-    """The Recipe that wraps the class which the spec names. None if that class is a Recipe itself."""
-    return TrialRecipe if spec.determined else None
+def adapter_for(context: RecipeContext) -> type[Recipe] | None:
+    """The Recipe that wraps the class which the spec names. None if that class is a Recipe itself.
+
+    The project must have been entered.
+    """
+    if context.spec.determined:  # whose code cannot be imported without the adapter
+        return TrialRecipe
+    return LightningRecipe if context.spec.recipe and package_of(project.resolve(context, "recipe.name")) else None
+
+
+def may_export_files(spec: Spec) -> bool:
+    """As far as can be told without importing the code."""
+    return spec.recipe is not None and spec.determined is None

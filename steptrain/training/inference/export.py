@@ -20,7 +20,7 @@ import steptrain
 from steptrain.errors import ConflictError, InputError, SteptrainError
 from steptrain.system.files import DRAFT_PREFIX, when_not_busy
 from steptrain.system.installation import require_extra
-from steptrain.training.adapters import adapter_for
+from steptrain.training.adapters import may_export_files
 from steptrain.training.inference.trained import Rebuilt, Trained, own_traceback
 from steptrain.training.recipes.layers import plain_names
 from steptrain.training.recipes.recipe import overrides
@@ -60,7 +60,7 @@ def export_folder(trained: Trained, folder: Path) -> list[Path]:
     refusal = InputError(
         f"a folder gets what the recipe's export writes, and this run has none. {remedy}", field="output"
     )
-    if not _may_export_files(trained):
+    if not may_export_files(trained.saved.spec):
         raise refusal
     with _draft_for(folder) as draft:
         with trained.rebuilt() as built:
@@ -92,15 +92,10 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
-def _may_export_files(trained: Trained) -> bool:
-    adapter = adapter_for(trained.saved.spec)
-    return overrides(adapter, "export") if adapter else trained.saved.spec.recipe is not None
-
-
 def _write_model(trained: Trained, file: Path, format: str) -> dict[str, Any]:
     """With the recipe's files beside it. Returns what the description has to say of an ONNX graph."""
     signature, weights = {}, trained.saved.weights
-    if format == "onnx" or _may_export_files(trained):
+    if format == "onnx" or may_export_files(trained.saved.spec):
         with trained.rebuilt() as built:
             weights = built.weights
             if format == "onnx":

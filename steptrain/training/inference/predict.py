@@ -36,6 +36,8 @@ def predict(trained: Trained, paths: Sequence[Path]) -> Iterator[Prediction]:
         if built.hooks.defines("predict"):
             yield from _by_recipe(built, absolute)
             return
+    if not paths:
+        raise InputError("name at least one file or folder to predict on", field="input")
     if preprocessing is None:
         raise InputError(f"this run's recipe builds its own data, so only it knows how to read a file. {_REMEDY}")
     if built.has_own_inputs:

@@ -79,7 +79,7 @@ class Trained:
         context = RecipeContext(spec, sources, self.saved.preprocessing, CPU, self.saved.conditions)
         with _as_in_a_step(), project.visiting(context), contextlib.ExitStack() as cleanup:
             with own_traceback("the model could not be rebuilt"):
-                recipe = cleanup.enter_context(assembly.open_recipe(context, adapter_for(spec)))
+                recipe = cleanup.enter_context(assembly.open_recipe(context, adapter_for))
             yield recipe, context
 
 

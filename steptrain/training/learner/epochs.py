@@ -14,7 +14,7 @@ from steptrain.training import codec, seeds
 from steptrain.training.learner import spawning
 from steptrain.training.learner.scorer import Scorer
 from steptrain.training.samples import orders
-from steptrain.training.samples.base import Stream, one_thread, to_device
+from steptrain.training.samples.base import Stream, dataset_of, one_thread, to_device
 from steptrain.training.samples.batches import Batches, Batching, MicroBatches, in_workers
 from steptrain.training.samples.orders import Order
 
@@ -106,7 +106,9 @@ class Epochs:
             return self.batching.count(len(self._train))
         if data.balance or not data.shuffle:
             raise InputError("data.shuffle and data.balance cannot go with the recipe's build_sampler")
-        shared = {id(each): each for each in (dataset, context.datasets["train"], scorer.recipe)}
+        shared = {
+            id(each): each for each in (dataset, context.datasets["train"], dataset_of(self._train), scorer.recipe)
+        }
         trial = self.sampler if isinstance(self.sampler, Iterator) else copy.deepcopy(self.sampler, shared)
         order = orders.from_sampler(trial, len(self._train), 0)
         return len(order["sizes"]) if "sizes" in order else self.batching.count(len(order["indices"]))
@@ -170,7 +172,7 @@ class StreamEpochs(Epochs):
         spec, context = self._spec, self._scorer.context
         if spec.batches is None:
             raise InputError("build_datasets gives a stream, whose length is unknown. Set batches", field="batches")
-        if self._scorer.hooks.defines("build_sampler") or spec.data.balance:
+        if self._has_sampler() or spec.data.balance:
             raise InputError("build_datasets gives a stream, which cannot go with build_sampler or data.balance")
         if spec.data.loader_workers:
             context.warn("data.loader_workers has no effect on a stream, which the step reads itself.")
@@ -180,6 +182,12 @@ class StreamEpochs(Epochs):
                 "where the last one ended. That takes longer as the run goes on."
             )
         return spec.batches
+
+    def _has_sampler(self) -> bool:
+        try:
+            return self._scorer.hooks.call("build_sampler", self._stream.dataset) is not None
+        except (AttributeError, NotImplementedError, TypeError):  # as from asking a stream for its length
+            return True
 
     def _open(self) -> None:
         cursor, dataset = self._cursor, self._stream.dataset

@@ -214,7 +214,7 @@ class Scorer:
     def _check_mean(self, name: str, mean: Any) -> None:
         if isinstance(mean, torch.Tensor) and mean.numel() != 1:
             raise InputError(f"the recipe's metric {name} has shape {list(mean.shape)}. Return its mean")
-        if _NO_MEAN.search(name) and self.spec.determined is None:
+        if _NO_MEAN.search(name) and self.recipe._may_mistake_means():
             self.context.warn(
                 f"The recipe's metrics returns {name} for each batch, and the mean of those is not the {name} of the "
                 "whole split: it changes with the batch size. Use collect and reduce, or a torchmetrics object."

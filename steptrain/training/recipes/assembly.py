@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
@@ -31,15 +31,19 @@ _MAX_STREAMED_SAMPLES = 1_000_000
 
 @contextlib.contextmanager
 def open_recipe(
-    context: RecipeContext, adapter: type[Recipe] | None, default: type[Recipe] = Recipe
+    context: RecipeContext, adapter_for: Callable[[RecipeContext], type[Recipe] | None], default: type[Recipe] = Recipe
 ) -> Iterator[Recipe]:
     """Build the spec's recipe. Its project must have been entered."""
     spec = context.spec
     project.check_requirements(spec.requirements)
+    adapter = adapter_for(context)
+    if spec.recipe and spec.recipe.datamodule and (adapter is None or spec.determined):
+        raise InputError("recipe.datamodule: only a LightningModule takes one", field="recipe.datamodule")
     kind = adapter or (project.resolve(context, "recipe.name") if spec.recipe else default)
     if not (isinstance(kind, type) and issubclass(kind, Recipe)):
         hint = " Name a model under `model`." if isinstance(kind, type) and issubclass(kind, nn.Module) else ""
-        raise InputError(f"recipe.name: {spec.entries['recipe.name']} must be a subclass of steptrain.Recipe.{hint}")
+        wanted = "a subclass of steptrain.Recipe, or a LightningModule"
+        raise InputError(f"recipe.name: {spec.entries['recipe.name']} must be {wanted}.{hint}")
     with (adapter or Recipe)._environment(context):
         # The attributes come before __init__, so that a recipe's own can use them.
         recipe = kind.__new__(kind)
@@ -123,6 +127,8 @@ def _root_name(module: ModuleType) -> str:
 
 
 def _as_samples(recipe: Recipe, name: str, data: Any, given: Samples | None) -> Samples:
+    if isinstance(data, Stream):
+        return data
     if isinstance(data, DataLoader):
         raise InputError(f"build_datasets: {name} is a DataLoader. Return its .dataset: steptrain makes the batches")
     if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):

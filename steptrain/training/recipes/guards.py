@@ -30,6 +30,8 @@ _OTHERS_NAMES = {
     "on_validation_epoch_end": "reduce",
     "validation_epoch_end": "reduce",
     "on_train_batch_end": "after_update",
+    "on_after_backward": "before_update",
+    "on_before_optimizer_step": "before_update",
     "on_batch_end": "after_update",
     "on_step_end": "after_update",
     "predict_step": "predict",

@@ -15,7 +15,16 @@ from steptrain.training.recipes.later import is_used_by_other_methods
 from steptrain.training.recipes.recipe import Recipe
 
 _SAFE_TO_CALL_AGAIN = ("loss_weight", "scored_model", "predict")
-_OTHERS = ("build_sampler", "on_epoch_start", "after_update", "on_epoch_end", "collect", "reduce")
+_OTHERS = (
+    "build_sampler",
+    "on_epoch_start",
+    "before_update",
+    "after_update",
+    "on_epoch_end",
+    "on_train_end",
+    "collect",
+    "reduce",
+)
 
 
 class Hooks:

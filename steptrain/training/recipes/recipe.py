@@ -149,12 +149,20 @@ class Recipe:
         """Called once for each epoch, before its order is drawn."""
 
     @later
+    def before_update(self, model: nn.Module) -> None:
+        """Called when the whole batch's gradients are in the parameters, before they are clipped and applied."""
+
+    @later
     def after_update(self, model: nn.Module) -> None:
         """Called after each batch's update, without gradients. This is the place for a moving average."""
 
     @later
     def on_epoch_end(self, model: nn.Module, metrics: dict[str, float]) -> None:
         """Called once for each epoch, after its validation, with those metrics and `train_loss`."""
+
+    @later
+    def on_train_end(self, model: nn.Module) -> None:
+        """Called once when training has ended, before the last checkpoint and the evaluation."""
 
     @later
     def scored_model(self, model: nn.Module) -> nn.Module:
@@ -228,6 +236,10 @@ class Recipe:
     def _allows_channels_last(self) -> bool:
         """A recipe's own state may hold activations or copies of the model, which a step would rebuild differently."""
         return not overrides(self, "state_dict")
+
+    def _may_mistake_means(self) -> bool:
+        """False if a metric such as F1 that comes from `metrics` is no reason for a warning."""
+        return True
 
     def _required_metric(self) -> tuple[str, str, str] | None:
         """A metric that validation must report: its name in the spec, the key that asks for it, and its name there."""

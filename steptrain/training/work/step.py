@@ -28,7 +28,7 @@ class Step(Driver):
         self._last_step = self._live_last_step()
         """Set if the step goes on with that one's objects, and restores nothing."""
         self._loop, last, restored_spec = self._take_live(self._last_step) if self._last_step else self._restore()
-        self._loop.extra_validation_batch = self._rung
+        self._loop.extra_validation_batch, attempt.keep_best = self._rung, self._loop.spec.checkpoint.keep_best
         self._commits = Committer(attempt, self._loop, last)
         self._witnessing = Witnessing(attempt, self._loop, self._commits, restored_spec)
         if features := self._loop.learner.features:
@@ -182,7 +182,7 @@ class Step(Driver):
 
     def _needs_sync(self) -> bool:
         """True if the leader may want to commit or stop after the batch that is being trained."""
-        batch, period = self._loop.cursor.batch + 1, self._spec.checkpoint.every_batches
+        batch, period = self._loop.cursor.batch + 1, self._loop.spec.checkpoint.every_batches
         if batch == self._target.batch or (period and batch % period == 0):
             return True
         try:

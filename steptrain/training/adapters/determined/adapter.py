@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +22,7 @@ from steptrain.training.adapters.determined.api import (
     SchedulerAdapter,
     unsupported,
 )
+from steptrain.training.adapters.loaders import loader_workers
 from steptrain.training.recipes import project
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
@@ -86,8 +86,7 @@ class TrialRecipe(Recipe):
     def _effective_spec(self) -> Spec:
         """The loaders' own batch sizes hold, whatever the config says."""
         spec, train = self._recipe_context.spec, self._train
-        # Only forked workers are quick to start in each epoch, and trials side by side leave no core for one.
-        workers = min(train.num_workers, 64) if sys.platform == "linux" and spec.resources.threads != 1 else 0
+        workers = loader_workers(train, spec)
         reading = spec.data.model_copy(update={"drop_last": train.drop_last, "loader_workers": workers})
         return spec.model_copy(update={"batch_size": train.batch_size, "data": reading})
 
@@ -96,6 +95,9 @@ class TrialRecipe(Recipe):
 
     def _allows_channels_last(self) -> bool:
         return True
+
+    def _may_mistake_means(self) -> bool:
+        return False
 
     def _required_metric(self) -> tuple[str, str, str]:
         settings = self._context._settings

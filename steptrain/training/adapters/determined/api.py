@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,20 +10,13 @@ import torch
 from torch import nn
 from torch.utils import data
 
-from steptrain.errors import InputError, UnsupportedError
+from steptrain.errors import InputError
+from steptrain.training.adapters.unsupported import unsupported_in
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.base import to_device
 
-
-class UnsupportedAttributeError(UnsupportedError, AttributeError):
-    """Also an AttributeError, so that `hasattr` and `getattr` with a default still work."""
-
-
-def unsupported(name: str) -> UnsupportedAttributeError:
-    return UnsupportedAttributeError(
-        f"{name} is a part of Determined that steptrain does not provide. docs/determined.md lists what it does"
-    )
+unsupported = functools.partial(unsupported_in, "Determined")
 
 
 class InvalidHP(Exception):

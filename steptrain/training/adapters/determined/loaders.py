@@ -9,8 +9,8 @@ from torch.utils import data
 from steptrain.errors import InputError
 from steptrain.training import seeds
 from steptrain.training.adapters.determined.api import unsupported
-from steptrain.training.samples import in_memory
-from steptrain.training.samples.base import DatasetSamples, Samples, Subset
+from steptrain.training.adapters.loaders import samples_of
+from steptrain.training.samples.base import Samples, Subset
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,12 @@ def checked(loader: Any, method: str) -> data.DataLoader[Any]:
 
 
 def for_training(loader: data.DataLoader[Any]) -> Samples:
-    source = _samples(loader)
+    source = samples_of(loader)
     return Sampled(source, torch.arange(len(source)), loader.sampler)
 
 
 def for_validation(loader: data.DataLoader[Any]) -> Samples:
-    source = _samples(loader)
+    source = samples_of(loader)
     sequential = type(loader.sampler) is data.SequentialSampler
     indices = torch.arange(len(source)) if sequential else torch.tensor([*map(int, loader.sampler)])
     return Numbered(Subset(source, indices[: len(loader) * (loader.batch_size or 1)]))
-
-
-def _samples(loader: data.DataLoader[Any]) -> Samples:
-    quick = in_memory.as_samples(loader.dataset) if loader.collate_fn is data.default_collate else None
-    return quick or DatasetSamples(loader.dataset, loader.collate_fn)

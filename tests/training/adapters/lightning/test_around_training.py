@@ -1,0 +1,150 @@
+"""A LightningModule's data, checkpoint hooks, logger, search, export and prediction, and what is refused."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import steptrain
+from steptrain.errors import InputError
+from steptrain.spec import merge
+from steptrain.training.inference.predict import predict
+from steptrain.training.inference.trained import Trained
+from tests.support.lightning_rig import WITH_DATA, assert_like_lightning, imported, lightning_rig, source_of
+from tests.support.project_rig import CUT, UNCUT, project_files
+from tests.support.search_rig import SearchRig
+from tests.support.server import Server
+from tests.support.shelf import Shelf
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("frozen_heap"),
+    pytest.mark.filterwarnings("ignore:::lightning"),
+]
+
+EXAMPLE = Path(__file__).parents[4] / "examples" / "lightning"
+LOADERS = {
+    "sampler": "DataLoader(self.train, 8, sampler=list(range(36, 4, -1)), drop_last=True)",
+    "batch sampler": "DataLoader(self.train, batch_sampler=[[3, 1], [7, 8, 9, 30], [2]])",
+    "collate": "DataLoader(self.train, 8, collate_fn=lambda rows: torch.utils.data.default_collate(rows[::2]))",
+    "whole batches": "DataLoader([self.train[start : start + 9] for start in (0, 9, 18)], batch_size=None)",
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_gives_the_batches_that_it_gives_the_trainer(folder, name):
+    module = f"""
+    class Data(Data):
+        def train_dataloader(self):
+            return {LOADERS[name]}
+    class Mine(Plain): pass
+    """
+    assert_like_lightning(lightning_rig(folder, module, CUT), module)
+
+
+def test_a_stream_and_a_length_in_batches(folder):
+    module = """
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (points(37, 1)[index] for index in range(37))
+    class Data(Data):
+        def train_dataloader(self):
+            return DataLoader(Stream(), 8)
+    class Mine(Plain): pass
+    """
+    assert_like_lightning(lightning_rig(folder, module, CUT | {"batches": 10}), module, max_steps=10)
+
+
+def test_the_checkpoint_hooks_carry_what_no_walk_finds(folder):
+    module = """
+    class Mine(Plain):
+        def on_train_start(self):
+            torch.hidden = 1.0
+        def training_step(self, batch, batch_idx):
+            torch.hidden += 0.1
+            return super().training_step(batch, batch_idx) * torch.hidden
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["hidden"] = torch.hidden
+        def on_load_checkpoint(self, checkpoint):
+            torch.hidden = checkpoint["hidden"]
+    """
+    assert_like_lightning(lightning_rig(folder, module, CUT), module)
+    del torch.hidden
+
+
+def test_the_loggers_scalars_and_images_go_to_the_run(folder):
+    module = """
+    class Mine(Plain):
+        def on_train_epoch_end(self):
+            self.logger.experiment.add_scalar("epoch_squared", self.current_epoch**2, self.global_step)
+            self.logger.experiment.add_images("samples", torch.rand(2, 3, 5, 6), self.current_epoch)
+    """
+    rig = lightning_rig(folder, module, CUT)
+    assert [row["logged"]["epoch_squared"] for row in rig.finish()[2]] == [0, 1, 4]
+    files = rig.newest().manifest.books.files.tail
+    assert [(each["name"], each["batch"]) for each in files] == [("samples", 5), ("samples", 10), ("samples", 15)]
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "said"),
+    [
+        ("def on_train_epoch_start(self): self.trainer.save_checkpoint('x')", {}, "trainer.save_checkpoint is a part"),
+        ("def on_fit_start(self): self.logger.experiment.add_graph(self)", {}, "writer's add_graph is a part"),
+        ("def validation_epoch_end(self, outputs): pass", {}, "validation_epoch_end is a part"),
+        ("def on_train_batch_start(self, *_): return -1", {}, "returning -1"),
+        ("def on_train_batch_end(self, *_): self.log('x', torch.ones(2))", {}, "takes one number"),
+        ("def configure_optimizers(self): return None", {}, "configure_optimizers must return"),
+        ("pass", {"recipe": {"args": {"rate": 1}}}, "unexpected keyword argument 'rate'"),
+        ("pass", {"recipe": {"datamodule": None}}, "has no train_dataloader"),
+        ("pass", {"recipe": {"datamodule": "train.py:Plain"}}, "must be a LightningDataModule"),
+        ("pass", {"recipe": "train.py:Base"}, "only a LightningModule takes one"),
+    ],
+)
+def test_anything_else_fails_by_name(folder, method, changes, said):
+    rig = lightning_rig(folder, f"class Mine(Plain):\n    {method}", changes)
+    rig.drive()
+    assert said in rig.now.error.message
+
+
+def test_a_search_varies_the_arguments_of_both_constructors(folder):
+    code = Shelf(folder).bundle(project_files(source_of("class Mine(Plain): pass")))
+    values = {"recipe.args.lr": [1e-6, 0.1], "recipe.datamodule.args.size": [8, 19]}
+    space = {key: {"type": "categorical", "vals": each} for key, each in values.items()}
+    spec = {
+        "code": code,
+        "recipe": "train.py:Mine",
+        "search": {"searcher": "grid", "metric": "val_loss", "space": space},
+    }
+    rig = SearchRig(folder, merge(spec, WITH_DATA), allow_code=True)
+    rig.drive()
+    trials = rig.view().trials
+    assert rig.now.state == "completed", (rig.failure, rig.now.error)
+    winner = next(trial for trial in trials if trial.id == rig.now.result.best_trial)
+    assert winner.hyperparameters["recipe.args.lr"] == 0.1
+    assert sorted(rig.trial(number).view().progress.batches_done for number in range(1, 5)) == [6, 6, 15, 15]
+
+
+def test_predict_step_gets_the_predict_loader_or_arrays(folder, tmp_path):
+    module = "class Mine(Plain):\n    def predict_step(self, batch, batch_idx): return self(batch).argmax(1)"
+    rig, classes = lightning_rig(folder, module, UNCUT), imported(module)
+    rig.finish()
+    (model := classes["Mine"]()).load_state_dict(rig.weights())
+    inputs = classes["points"](19, 3).tensors[0]
+    np.save(tmp_path / "inputs.npy", inputs.double().numpy())
+    trained = Trained(rig.newest().model, Shelf(folder).fetch)
+    expected = [{"prediction": label} for label in model(inputs).argmax(1).tolist()]
+    assert list(predict(trained, [])) == list(predict(trained, [tmp_path / "inputs.npy"])) == expected
+    with pytest.raises(InputError, match="npy array of numbers"):
+        list(predict(trained, [Path(__file__)]))
+
+
+def test_the_example_trains_on_a_host_and_its_weights_load_strictly(tmp_path):
+    with Server(tmp_path / "host", {}) as server:
+        run = steptrain.Client(server.url, server.home.key()).start(EXAMPLE / "spirals.yaml").wait(200)
+        assert (run.error, run.warnings) == (None, [])
+        assert run.result["metrics"]["test"]["test_acc"] > 0.9
+        weights = safetensors.torch.load_file(run.export(tmp_path / "spirals.safetensors"))
+    runpy.run_path(str(EXAMPLE / "lit.py"))["Net"]().load_state_dict(weights, strict=True)

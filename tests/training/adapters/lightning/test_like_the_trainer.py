@@ -1,0 +1,189 @@
+"""A LightningModule ends with the weights and metrics that Trainer.fit gives it, and resumes exactly."""
+
+import pytest
+
+from steptrain.control import verbs
+from tests.support.lightning_rig import assert_like_lightning, lightning_rig
+from tests.support.project_rig import CUT, UNCUT
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("frozen_heap"),
+    pytest.mark.filterwarnings("ignore:::lightning"),
+]
+
+CLASSIFIER = """
+class Mine(Plain):
+    def __init__(self):
+        super().__init__()
+        self.train_acc = torchmetrics.Accuracy("multiclass", num_classes=2)
+        kinds = {"f1": torchmetrics.F1Score, "recall": torchmetrics.Recall, "auc": torchmetrics.AUROC}
+        options = {"num_classes": 2, "average": "macro"}
+        metrics = {name: kind("multiclass", **options) for name, kind in kinds.items()}
+        self.scores = torchmetrics.MetricCollection(metrics, prefix="val_")
+        self.test_scores, self.outputs = self.scores.clone("test_"), []
+    def training_step(self, batch, batch_idx):
+        scores = self(batch[0])
+        loss = F.cross_entropy(scores, batch[1]) * (1 + self.current_epoch + self.global_step / 10 + batch_idx / 7)
+        self.train_acc(scores, batch[1])
+        self.log("train_acc", self.train_acc, on_epoch=True)
+        self.log("highest", float(batch_idx % 3), on_step=False, on_epoch=True, reduce_fx="max")
+        self.log("plain", loss)
+        return {"loss": loss}
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch)
+        self.scores.update(scores := self(batch[0]), batch[1])
+        self.log_dict(self.scores)
+        self.log("seen", float(len(scores)), reduce_fx=torch.sum)
+        self.outputs.append(scores)
+    def on_validation_epoch_end(self):
+        self.log("median", torch.cat(self.outputs).median())
+        self.outputs.clear()
+    def test_step(self, batch, batch_idx):
+        self.test_scores.update(self(batch[0]), batch[1])
+    def on_test_epoch_end(self):
+        self.log_dict(self.test_scores.compute())
+"""
+ONE_CYCLE = """
+class Mine(Plain):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("rate", self.lr_schedulers().get_last_lr()[0] * outputs["loss"])
+"""
+GAN = """
+class Mine(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.generator, self.critic = network(4, 8, 4), network(4, 6, 1)
+    def training_step(self, batch, batch_idx):
+        for_generator, for_critic = self.optimizers()
+        fake = self.generator(batch[0].flip(1) + NOISE * torch.randn_like(batch[0]))
+        self.toggle_optimizer(for_generator)
+        self.manual_backward(fooled := F.softplus(-self.critic(fake)).mean())
+        if batch_idx % 2:  # so the generator's gradients add up, also across a cut
+            self.clip_gradients(for_generator, 0.1, "norm")
+            for_generator.step()
+            for_generator.zero_grad()
+        self.untoggle_optimizer(for_generator)
+        with for_critic.toggle_model():
+            for_critic.zero_grad()
+            told = (F.softplus(self.critic(fake.detach())) + F.softplus(-self.critic(batch[0]))).mean()
+            self.manual_backward(told)
+            for_critic.step()
+        self.log_dict({"fooled": fooled, "told": told, "steps": float(self.global_step)})
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step()
+    def configure_optimizers(self):
+        optimizers = [torch.optim.Adam(each.parameters(), 0.01) for each in (self.generator, self.critic)]
+        return optimizers, [torch.optim.lr_scheduler.StepLR(optimizers[1], 1, 0.5)]
+"""
+CALLBACK = """
+class Averaging(L.Callback):
+    def __init__(self):
+        self.count, self.sums = 0, None
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        module.net[0].weight.grad *= 1 + trainer.global_step % 3
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.count += 1
+        self.sums = [each.detach() + old for each, old in zip(module.parameters(), self.sums or itertools.repeat(0))]
+    def on_train_epoch_end(self, trainer, module):
+        self.log("count", self.count + trainer.callback_metrics["val_loss"])
+    def on_train_end(self, trainer, module):
+        for parameter, total in zip(module.parameters(), self.sums):
+            parameter.data.copy_(total / self.count)
+    def state_dict(self):
+        return {"count": self.count, "sums": self.sums}
+    def load_state_dict(self, state):
+        self.count, self.sums = state["count"], state["sums"]
+
+class Mine(Plain):
+    def configure_callbacks(self):
+        return Averaging()
+"""
+PLATEAU_AND_LOADERS = """
+class Data(Data):
+    def val_dataloader(self):
+        return [DataLoader(self.validation, 8), DataLoader(self.train, 16)]
+
+class Mine(Plain):
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.BatchNorm1d(4).eval()
+    def forward(self, inputs):
+        return self.net(self.frozen(inputs))
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        super().validation_step(batch)
+    def on_train_epoch_start(self):
+        self.frozen.train(self.current_epoch == 2)
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] * (2 if self.trainer.training else 1 + dataloader_idx), batch[1]
+    def configure_optimizers(self):
+        optimizer, kinds = super().configure_optimizers(), torch.optim.lr_scheduler
+        plateau = {"scheduler": kinds.ReduceLROnPlateau(optimizer, "max", patience=0)}
+        plateau["monitor"] = "val_loss/dataloader_idx_1"
+        return [optimizer], [plateau, {"scheduler": kinds.ExponentialLR(optimizer, 2), "frequency": 2}]
+"""
+OWN_STEP = """
+class Mine(Plain):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.step(closure=closure)
+        optimizer.param_groups[0]["lr"] = self.hparams.lr * min(1, (self.global_step + 1) / 8)
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx == 1 else super().training_step(batch, batch_idx)
+"""
+MODULES = {
+    "classifier": CLASSIFIER,
+    "one cycle": ONE_CYCLE,
+    "gan": GAN,
+    "callback": CALLBACK,
+    "plateau and loaders": PLATEAU_AND_LOADERS,
+    "own step": OWN_STEP,
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_weights_and_metrics_are_the_trainers(folder, name):
+    assert_like_lightning(lightning_rig(folder, MODULES[name], CUT), MODULES[name])
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_with_shuffling_and_dropout_a_cut_anywhere_changes_nothing(folder, name):
+    step = {"step": {"seconds": 1e-9} if name == "classifier" else {"batches": 3}}  # the first cuts all scoring too
+    whole, cut = (lightning_rig(folder, MODULES[name], how, noise=0.3) for how in (UNCUT, step))
+    assert cut.finish()[::2] == whole.finish()[::2]
+    assert (cut.exactness().status, cut.warnings()) == ("verified", [])
+
+
+def test_micro_batches_accumulate_and_clip_as_the_trainer_does(folder):
+    module = "class Data(Data):\n    def train_dataloader(self): return DataLoader(points(48, 1), 8)\n" + ONE_CYCLE
+    module = module[: module.index("    def on_train_batch_end")]
+    rig = lightning_rig(folder, module, CUT | {"batch_size": 16, "micro_batch_size": 8, "clip_norm": 0.1})
+    assert_like_lightning(rig, module, accumulate_grad_batches=2, gradient_clip_val=0.1)
+
+
+def test_early_stopping_and_the_checkpoint_callback_follow_their_monitor(folder):
+    module = """
+    class Mine(Plain):
+        def on_validation_epoch_end(self):
+            self.log("val/score", [1.0, 5.0, 3.0, 4.0, 2.0, 9.0][self.current_epoch])
+        def configure_callbacks(self):
+            watched = {"monitor": "val/score", "mode": "max"}
+            return [callbacks.EarlyStopping(**watched, patience=3), callbacks.ModelCheckpoint(**watched, save_top_k=3)]
+    """
+    rig = lightning_rig(folder, module, CUT | {"epochs": 6, "checkpoint": {"keep_last": 1}})
+    result = rig.finish()[0]
+    assert (result.stopped_early, result.total_epochs, result.best.epoch, result.best.value) == (True, 5, 2, 5.0)
+    assert sorted(each.batch for each in rig.checkpoints()) == [10, 15, 20, 25]
+
+
+def test_two_workers_train_and_score_as_one_does(process_store, warm):
+    rig = lightning_rig(process_store, CLASSIFIER, {"resources": {"workers": 2}, "step": {"batches": 7}}, executor=warm)
+    rig.deliver("TrainActivity", rig.plan().train_payload())
+    verbs.pause(rig.settings, rig.record, "pause")
+    rig.resume()
+    assert_like_lightning(rig, CLASSIFIER)
+    assert rig.exactness().status == "verified"
