@@ -29,7 +29,7 @@ def own_disk(folder):
     home.mkdir(parents=True)
     temporary.mkdir()
     homes = dict.fromkeys(["HOME", "USERPROFILE", "XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME"], str(home))
-    return homes | dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(temporary))
+    return homes | dict.fromkeys(["TMPDIR", "TEMP", "TMP", "STEPTRAIN_CACHE_DIR"], str(temporary))
 
 
 def call_on_a_new_instance(name, payload):
