@@ -6,6 +6,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 
 from steptrain.executors.remote import package
@@ -81,5 +82,6 @@ def test_no_code_on_the_host_imports_the_clients_packages_even_inside_a_function
     assert found == {("steptrain/__init__.py", f"steptrain.client.{name}") for name in ("Client", "Run")}
 
 
+@pytest.mark.slow
 def test_the_app_loads_and_a_run_trains_without_them(tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_THEM, tmp_path], cwd=ROOT, check=True)

@@ -88,6 +88,7 @@ def run(folder):
 
 
 @either_writer
+@pytest.mark.slow
 def test_a_page_is_under_a_mebibyte_whatever_was_written(run, writer):
     chunks = [[f"{chunk} {number} " + "x" * 1000 for number in range(count)] for chunk, count in enumerate([600, 2500])]
     chunks += [["é\0😀" * 60_000], ["whole " * 100_000], ["."] * 20_000]

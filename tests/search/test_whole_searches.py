@@ -70,6 +70,7 @@ def test_neither_order_nor_crashes_change_the_outcome(folder, spec):
     assert len(disturbed.waits) > 5
 
 
+@pytest.mark.slow
 def test_a_chance_kill_fails_no_trial_even_where_the_spec_allows_no_failure(folder):
     killed = SearchRig(folder, asha() | {"limits": {"failures": 1}}, troubled({1: raising(Killed())}))
     assert killed.finish() == SearchRig(folder, asha()).finish()
@@ -81,6 +82,7 @@ def test_asha_says_when_it_can_stop_nothing(folder):
     assert "it stops no trial early" in search.view().warnings[0]
 
 
+@pytest.mark.slow
 def test_late_duplicates_of_every_activity_change_nothing(folder):
     class Echoing(SearchRig):
         def deliver(self, name, payload, store=None):
@@ -108,6 +110,7 @@ def test_a_pause_covers_all_trials_and_repeats_nothing(folder):
     assert search.recipe.calls == search.view().progress.batches_done
 
 
+@pytest.mark.slow
 def test_a_damaged_board_is_decided_again(folder):
     search = paused(folder)
     for entry in folder.entries(f"{search.run.prefix}boards/"):
@@ -137,6 +140,7 @@ def test_trials_begun_while_their_search_is_deleted_are_taken_back(folder):
     assert folder.entries("runs/") == folder.entries("ids/") == []
 
 
+@pytest.mark.slow
 def test_the_compute_limit_is_for_all_trials_together(folder, monkeypatch):
     now = [0.0]
 
@@ -212,6 +216,7 @@ def test_a_fault_of_the_host_fails_the_search_and_not_its_trials(folder, fault):
     assert search.finish() == SearchRig(folder, asha()).finish()
 
 
+@pytest.mark.slow
 def test_retention_keeps_the_best_across_the_search(folder):
     search = SearchRig(folder, asha(keep_best=2))
     table, *_ = search.finish()
@@ -224,6 +229,7 @@ def test_retention_keeps_the_best_across_the_search(folder):
         last.fork()
 
 
+@pytest.mark.slow
 def test_a_fork_of_a_stopped_trial_trains_it_to_the_end(folder):
     search = SearchRig(folder, asha())
     stopped = search.trial(next(trial["number"] for trial in search.finish()[0] if trial["status"] == "stopped"))
@@ -232,6 +238,7 @@ def test_a_fork_of_a_stopped_trial_trains_it_to_the_end(folder):
     assert forked.weights_sha256 == alone.weights_sha256
 
 
+@pytest.mark.slow
 def test_a_run_that_has_a_trials_id_is_left_alone(folder):
     other = Rig(folder, run_id="s-t2")
     search = SearchRig(folder, asha(), run_id="s")

@@ -111,6 +111,7 @@ def test_pretrained_converts_torchvisions_file(tmp_path, monkeypatch):
         files_for(tmp_path, "pretrained", "cnn")
 
 
+@pytest.mark.slow
 def test_a_pickle_is_refused_with_a_command_that_converts_it(desk):
     tied = torch.ones(2, 2)
     torch.save({"a": tied, "b": tied}, "best.pt")

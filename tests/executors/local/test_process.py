@@ -22,6 +22,7 @@ def children(tmp_path, monkeypatch):
 
 
 @pytest.mark.real_processes
+@pytest.mark.slow
 def test_a_process_is_kept_warm_until_it_has_been_idle_too_long(children):
     executor = ProcessExecutor(idle_seconds=2)
     first = executor.run(REQUEST, None, slots=1, stall_seconds=60)

@@ -1,5 +1,6 @@
 """Recipes that hide state in random places are exact or reported as broken, and never silently different."""
 
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -70,6 +71,7 @@ class Mine(Base):
 """
 
 
+@pytest.mark.slow
 # Shrinking a failure would outlast the timeout, and hide it.
 @settings(
     max_examples=80, deadline=None, derandomize=True, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
