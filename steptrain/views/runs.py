@@ -40,6 +40,14 @@ class Progress(StepProgress):
     compute_seconds: float = 0.0
 
 
+class Waiting(Record):
+    """Why a run that should be training has no step at work."""
+
+    reason: Literal["slot", "retry", "job", "unknown"]
+    since: str
+    message: str
+
+
 class RunView(Record):
     id: str
     name: str
@@ -55,6 +63,7 @@ class RunView(Record):
     search: str | None = None
     result: Result | None = None
     exactness: Exactness = Exactness()
+    waiting: Waiting | None = None
 
     @property
     def is_damaged(self) -> bool:

@@ -17,7 +17,7 @@ from steptrain.settings import Settings
 from steptrain.spec.monitor import TRAIN_LOSS, Ranking
 from steptrain.spec.validation import Strict
 from steptrain.views import runs
-from steptrain.views.runs import Progress, RunView, SearchView, Status
+from steptrain.views.runs import Progress, RunView, SearchView, Status, Waiting
 
 _MAX_CHOICES = 200
 
@@ -49,6 +49,7 @@ class Summary(Record):
     progress: SummaryProgress
     best: Headline | None
     error: str | None
+    waiting: Waiting | None = None
 
 
 class SummaryPage(Record):
@@ -191,7 +192,7 @@ def summary_of(settings: Settings, record: RunRecord, run: RunView, transition: 
     if progress.trials_done is not None:
         done, total = progress.trials_done, progress.trials_total
     return Summary(
-        **{key: getattr(run, key) for key in ("id", "name", "status", "created_at", "owner")},
+        **{key: getattr(run, key) for key in ("id", "name", "status", "created_at", "owner", "waiting")},
         tags=run.spec.tags,
         is_search=run.spec.search is not None,
         fraction=1 if run.status == "completed" else min(1, done / total) if total else None,
