@@ -25,16 +25,14 @@ def key_of(digest: str) -> str:
     return PREFIX + digest
 
 
-def fetch(store: Store, digest: str, *, cached: bool = True) -> bytes:
-    try:
-        return store_fetch(store, cached=cached, key_of=key_of)(digest)
-    except DamagedError:
-        raise LostChunkError(digest) from None
-
-
 def stream(store: Store, frozen: Frozen | None, *, cached: bool = True) -> Iterator[bytes]:
+    fetch = store_fetch(store, cached=cached, key_of=key_of)
     for digest in frozen.chunks if frozen else ():
-        yield fetch(store, digest, cached=cached)
+        try:
+            chunk = fetch(digest)
+        except DamagedError:
+            raise LostChunkError(digest) from None
+        yield chunk
 
 
 def read_range(store: Store, frozen: Frozen, offset: int, size: int) -> bytes:

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from steptrain.errors import DamagedError
+from steptrain.runs.checkpoints import Frozen
 from steptrain.spec import parse_spec
 from steptrain.system import scratch
 from steptrain.training.samples import sources
-from steptrain.uploads import cache
+from steptrain.uploads import cache, frozen
 from steptrain.uploads.chunks import chunk_key, store_fetch
 from tests.support.rig import CountingStore
 from tests.support.shelf import Shelf
@@ -61,6 +62,17 @@ def test_a_new_reader_finds_the_chunks_and_the_least_recently_used_go_first(remo
 def test_epochs_over_more_than_fits_keep_a_part(remote, digests):
     fetch = store_fetch(remote)
     assert [reads(remote, digests, fetch) for _ in range(3)] == [7, 3, 3]
+
+
+def test_restores_of_more_frozen_weights_than_fit_keep_a_part(remote, digests):
+    for digest in digests:
+        remote.write(frozen.key_of(digest), remote.read(chunk_key(digest)))
+    weights, counts = Frozen(size=7 * SIZE, chunk_bytes=SIZE, chunks=digests, fingerprint=""), []
+    for _ in range(2):
+        remote.calls.clear()
+        assert sum(map(len, frozen.stream(remote, weights))) == weights.size
+        counts.append(remote.calls["read"])
+    assert counts == [7, 3]
 
 
 def test_a_half_written_copy_is_fetched_again_and_replaced(remote, digests):
