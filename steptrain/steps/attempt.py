@@ -184,7 +184,7 @@ class Attempt:
         """The newest checkpoint that any attempt is known to have committed."""
         self._standing: Callable[[], Standing] = lambda: standing
         self._rows: Callable[[], list[Row]] = list
-        self.trace = Trace(kind, earlier)
+        self.trace, self._earlier_beat = Trace(kind, earlier), earlier
         self._follows_on = earlier is not None and earlier.generation == transition.generation
         # A short step ends before it has a pace of its own.
         self._seconds_left = earlier.seconds_left if earlier and self._follows_on and not earlier.working else None
@@ -210,7 +210,10 @@ class Attempt:
     def __enter__(self) -> Self:
         # Write the heartbeat first: whoever pauses the run and sees none knows that this step will see the pause.
         self._beat(working=True)
-        if self.look() is not None and self.trace.lost_before is not None:
+        current = self.look()
+        if current is not None and current.generation != self.transition.generation:
+            self._withdraw_beat()
+        if current is not None and self.trace.lost_before is not None:
             with contextlib.suppress(SteptrainError):
                 # A host that dies with its step delivers it again, and the orchestrator sees no failure to note.
                 unnoted = self._follows_on and not logs.retried_since(self.run, self.trace.lost_before)
@@ -402,6 +405,12 @@ class Attempt:
             # Training goes on through an outage. If it lasts until the next commit, that reports it.
             with contextlib.suppress(SteptrainError):
                 self.check_in()
+
+    def _withdraw_beat(self) -> None:
+        """A call of an old generation does no work, and must not look like an attempt that died."""
+        beat = heartbeat.read(self.run)
+        if self._earlier_beat and beat and beat.attempt and beat.attempt.id == self.trace.id:
+            heartbeat.write(self.run, self._earlier_beat)
 
     def _beat(self, *, working: bool) -> Heartbeat | None:
         if self._late or self.current is None or self.current.generation != self.transition.generation:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from steptrain.control import verbs
 from steptrain.runs import heartbeat
 from tests.support.project_rig import CUT, UNCUT, ProcessRig, ProjectRig, finished
 from tests.support.rig import HookedStore, Rig, raising, troubled
@@ -128,3 +129,14 @@ def test_real_processes_build_once_and_log_each_batch_once(process_store, warm, 
         assert [line for line in lines if line.startswith(f"{prefix}batch ")] == [
             f"{prefix}batch {n}" for n in range(15)
         ]
+
+
+def test_a_late_call_of_an_old_generation_is_not_shown_as_a_lost_step(folder):
+    rig = Rig(folder, {"step": {"epochs": 1}})
+    with rig.staying_warm():
+        plan = rig.plan()
+        plan.advance(rig.deliver("TrainActivity", plan.train_payload()))
+        verbs.pause(rig.settings, rig.record, "pause")
+        rig.resume()
+        assert rig.deliver("TrainActivity", plan.train_payload())["result"] == {"status": "superseded"}
+    assert not heartbeat.read(rig.run).working
