@@ -7,7 +7,7 @@ from typing import Any
 from steptrain.errors import SteptrainError, UnavailableError
 from steptrain.executors.local.pool import ProcessExecutor, StepDiedError
 from steptrain.executors.remote import supervision
-from steptrain.runs import checkpoints, lifecycle, logs
+from steptrain.runs import checkpoints, features, heartbeat, lifecycle, logs
 from steptrain.runs.lifecycle import Failure, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.settings import Settings, current_settings
@@ -159,4 +159,7 @@ def note_retry(request: RetryRequest) -> dict[str, Any]:
         with contextlib.suppress(UnavailableError):  # a full disk must not hide the progress
             logs.write(run, [logs.line("warning", f"An attempt failed: {request.message}")])
             logs.write_event(run, logs.new_event("retry", request.message))
-    return RetryResult(position=list(checkpoints.parse_id(ids[0])[0]) if ids else [0, 0]).model_dump()
+    position = list(checkpoints.parse_id(ids[0])[0]) if ids else [0, 0]
+    if (beat := heartbeat.read(run)) and (key := beat.environment.get("features_key")):
+        position.append(features.stored_bytes(run.store, str(key)))  # they are computed before the first batch
+    return RetryResult(position=position).model_dump()

@@ -19,6 +19,10 @@ def claim(run: RunFolder, key: str) -> None:
     run.store.write(f"{PREFIX}{key}/runs/{run.nonce}", b"")
 
 
+def stored_bytes(store: Store, key: str) -> int:
+    return sum(entry.size for entry in store.entries(blocks_prefix(key)))
+
+
 def unneeded(store: Store) -> list[KeyInfo]:
     """All of each set that no run can train on again."""
     sets = defaultdict[str, list[KeyInfo]](list)

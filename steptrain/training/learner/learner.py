@@ -123,8 +123,11 @@ class Learner(Scorer):
             raise NotKept("your own code may change the samples or the layers between epochs")
         splits = {name: self.splits[name] for name in ("train", *self.splits_named("validation"))}
         kept = Candidate(context, self.model, splits, self.layout, self.computing, self.enter_train_mode).keep()
-        if saved_spec and trains_alike(saved_spec, self.spec) and context.conditions.get("features") != "kept":
-            raise NotKept("the run began without them")
+        if saved_spec and context.conditions.get("features") != "kept":
+            # A follower's spec has the leader's thread count filled in, and both must choose alike.
+            resources = saved_spec.resources.model_copy(update={"threads": self.spec.resources.threads})
+            if trains_alike(saved_spec.model_copy(update={"resources": resources}), self.spec):
+                raise NotKept("the run began without them")
         return kept
 
     def check_own_update(self) -> None:

@@ -7,11 +7,11 @@ from steptrain import Recipe
 from steptrain.control.garbage import Collector
 from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.runs import heartbeat
-from steptrain.spec import merge
+from steptrain.spec import merge, parse_spec
 from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import EstimateRequest
 from steptrain.store import FolderStore
-from steptrain.training import conditions
+from steptrain.training import conditions, state
 from steptrain.training.features import choice, kept
 from steptrain.training.features.cut import CutModel
 from steptrain.training.loop import Loop
@@ -154,6 +154,17 @@ def test_a_pause_a_late_step_and_a_kill_keep_what_was_computed(start, computed, 
     assert BATCHES < len(computed) <= BATCHES + 8
 
 
+@pytest.mark.parametrize("saves", [True, False])
+def test_kills_add_up_only_while_no_more_features_are_stored(start, computed, saves):
+    def kill():
+        if not saves or len(computed) % 9 == 0:  # so each attempt finishes a block
+            raise Killed
+
+    rig, computed.then = start({"limits": {"failures": 2}}), kill
+    rig.drive()
+    assert rig.now.state == "completed" if saves else "2 attempts in a row failed without progress" in rig.failure
+
+
 def test_a_damaged_or_misplaced_block_is_computed_again(start, computed, folder):
     expected = start().finish()
     first, second, third, _ = blocks(folder)
@@ -194,7 +205,7 @@ def test_a_fork_chooses_again_from_its_own_spec_and_weights(start, computed):
 
 @pytest.mark.parametrize("cause", ["began in a release", "began without"])
 def test_a_run_that_began_without_features_stays_so(start, computed, monkeypatch, cause):
-    rig, establish = start({"epochs": 1}), conditions.establish
+    rig, establish = start({"epochs": 1, "resources": {"threads": None}}), conditions.establish
     with monkeypatch.context() as patch:
         if cause == "began without":
             patch.setattr(choice, "MAX_BYTES", 0)
@@ -204,6 +215,10 @@ def test_a_run_that_began_without_features_stays_so(start, computed, monkeypatch
     rig.resume(epochs=2)
     rig.finish()
     assert (computed, cause in rig.log()) == ([], True)
+
+    model, training = state.read_checkpoint(rig.run, rig.newest())
+    followers_spec = parse_spec(conditions.for_followers(rig.now.spec, model.conditions))
+    assert Loop(Runtime(StepContext(rig.settings)), followers_spec, model, training).learner.features is None
 
 
 def test_features_computed_as_they_are_needed_give_the_same_weights(start):
