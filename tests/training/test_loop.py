@@ -2,6 +2,7 @@
 
 import functools
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from steptrain.data.builtin.loading import load_builtin
 from steptrain.settings import Settings
 from steptrain.spec import merge, parse_spec
 from steptrain.steps.attempt import StepContext
+from steptrain.store import FolderStore
 from steptrain.training import codec, seeds
 from steptrain.training.loop import Loop
 from steptrain.training.recipes.recipe import Recipe
@@ -26,7 +28,7 @@ from tests.support.rig import TINY, Rig, Tiny
 
 def new_loop(changes, recipe=Tiny):
     spec = parse_spec(merge(TINY, changes))
-    return Loop(Runtime(StepContext(Settings(None, None)), default_recipe=recipe), spec)
+    return Loop(Runtime(StepContext(Settings(FolderStore(Path("unused")), None)), default_recipe=recipe), spec)
 
 
 def rates(changes, recipe=Tiny):
