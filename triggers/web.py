@@ -14,7 +14,7 @@ import azure.durable_functions as df
 import azure.functions as func
 from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
 
-from steptrain.errors import ForbiddenError, MediaTypeError, SteptrainError, TooLargeError
+from steptrain.errors import ForbiddenError, InputError, MediaTypeError, SteptrainError, TooLargeError
 from steptrain.runs import catalog
 from steptrain.runs.catalog import RUN_ID, check_run_id, new_run_id
 from steptrain.runs.records import Record
@@ -113,6 +113,13 @@ class ApiRequest:
     async def arguments(self, operation: Operation) -> dict[str, object]:
         """Validate what the handler takes, and look up its run."""
         arguments: dict[str, object] = {}
+        # The Functions host drops a body of unknown length. Taken as empty, it would mean "use the defaults".
+        if operation.body is not None and "transfer-encoding" in self.http.headers and not self.http.get_body():
+            raise InputError(
+                "the Functions host does not pass on a chunked body. Send it whole, with a Content-Length header and "
+                "no Transfer-Encoding",
+                field="Transfer-Encoding",
+            )
         if isinstance(operation.body, str):
             self._require_media_type(operation.body)
         elif operation.body is not None:
