@@ -1,6 +1,7 @@
 """A small process that outlives a step process, and ends the processes that users' code has started there.
 
-It is a process of its own because the step may crash, or be killed together with its host.
+It also kills a step process that outlives its host. It is a process of its own because the step may crash, be killed
+together with its host, or hang with the GIL held.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -40,6 +42,10 @@ class Guardian:
     def print_after_crash(self, output_folder: Path) -> None:
         """For a remote job, whose own output the host reads: print there what has not reached the run's log."""
         self._tell(output=str(output_folder))
+
+    def kill_after_host(self, host_pid: int, grace_seconds: float) -> None:
+        """Once that process is gone, this one has the grace to commit a checkpoint and exit."""
+        self._tell(host=host_pid, grace_seconds=grace_seconds)
 
     def has_leftovers(self) -> bool:
         """True if a process that the work has started is still running. It ends when this process does."""
@@ -91,6 +97,17 @@ def _end(processes: set[psutil.Process]) -> None:
         psutil.wait_procs(filter(_is_alive, processes), _EXIT_SECONDS)
 
 
+def _kill_after_host(step_pid: int, host_pid: int, grace_seconds: float) -> None:
+    with contextlib.suppress(psutil.Error):
+        step = psutil.Process(step_pid)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            host = psutil.Process(host_pid)
+            while _is_alive(host):
+                time.sleep(_POLL_SECONDS)
+        time.sleep(max(0, grace_seconds - _POLL_SECONDS))
+        step.kill()
+
+
 def _print_unlogged(folder: Path) -> None:
     from steptrain.settings import current_settings  # late, since they are large and seldom needed
     from steptrain.steps import output
@@ -110,6 +127,9 @@ def main() -> None:
             known.update(*map(_family, message.get("pids", [])))
             if "output" in message:
                 outputs.append(Path(message["output"]))
+            if "host" in message:
+                watched = step_pid, message["host"], message["grace_seconds"]
+                threading.Thread(target=_kill_after_host, args=watched, daemon=True).start()
 
     listener = threading.Thread(target=listen)
     listener.start()

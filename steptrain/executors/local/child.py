@@ -19,6 +19,7 @@ import time
 from types import FrameType
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from steptrain.executors.guardian import Guardian
 from steptrain.system.scratch import remove_scratch
 
 if TYPE_CHECKING:
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
 
 # Set if the process is one of several workers.
 RENDEZVOUS_FILE = "STEP_WORKERS_MEETING_FILE"
+# As JSON: the id of the host's process, and the seconds by which this one may outlive it.
+HOST_PROCESS = "STEP_HOST_PROCESS"
 
 _PROGRESS_SECONDS = 0.1
-# How long a process whose parent is gone may spend on its last batch and checkpoint.
-_ORPHAN_SECONDS = 120
 
 
 class Child:
@@ -43,11 +44,13 @@ class Child:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         threading.Thread(target=self._listen, daemon=True).start()
+        guardian = Guardian()
+        if host := os.environ.pop(HOST_PROCESS, None):  # a host that was started before an upgrade may not set it
+            guardian.kill_after_host(*json.loads(host))
 
         gc.disable()  # importing makes no garbage, and collecting would take a seventh of the time
         # Imported only now, so that a parent's death during these seconds is seen at once.
         from steptrain.executors import step_process
-        from steptrain.executors.guardian import Guardian
         from steptrain.settings import current_settings
         from steptrain.steps import output
         from steptrain.steps.attempt import StepContext
@@ -62,7 +65,7 @@ class Child:
         if rendezvous_file := os.environ.pop(RENDEZVOUS_FILE, None):
             workers.join_on_this_machine(rendezvous_file)
         step_process.enable_info_logging()
-        settings, guardian = current_settings(), None
+        settings = current_settings()
         warm = Warm(Runtime(StepContext(settings)))
         threading.Thread(target=self._send_progress, daemon=True).start()
         while True:
@@ -70,19 +73,17 @@ class Child:
             request = WORK_KINDS[command["kind"]].model_validate(command["request"])
             waited = command["waited_seconds"] + time.monotonic() - received
             project = command["project"]
-            if project is not None and guardian is None:
-                guardian = Guardian()
             capture = project is not None and (isinstance(request, SpecRequest) or request.run is not None)
             with output.captured() if capture else contextlib.nullcontext(output.Output()) as printed:
                 context = self._context = StepContext(settings, waited_seconds=waited, project=project, output=printed)
                 self._report_progress(context)
                 result = entry.execute(context, request, warm)
             self._context = None
-            if has_leftovers := guardian is not None and guardian.has_leftovers():
+            if has_leftovers := project is not None and guardian.has_leftovers():
                 warm.drop()  # whose objects may end them
             reusable = entry.is_reusable(warm, result)
             # They are not ended here, since a library may count on its helper for as long as this process lives.
-            if has_leftovers and guardian is not None and guardian.has_leftovers():
+            if has_leftovers and guardian.has_leftovers():
                 reusable = False
             self._reply({"result": result.to_json(), "reusable": reusable})
             if not reusable:
@@ -98,8 +99,6 @@ class Child:
             else:
                 self._requests.put((command, time.monotonic()))
         self._interrupt("parent_died")
-        time.sleep(_ORPHAN_SECONDS)
-        _exit()
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         self._interrupt("interrupt" if number == signal.SIGINT else "sigterm")

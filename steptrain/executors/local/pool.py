@@ -17,7 +17,7 @@ from typing import Any
 
 from steptrain.errors import InputError, UnavailableError
 from steptrain.executors import step_process
-from steptrain.executors.local.child import RENDEZVOUS_FILE
+from steptrain.executors.local.child import HOST_PROCESS, RENDEZVOUS_FILE
 from steptrain.runs import heartbeat
 from steptrain.settings import MLFLOW_DEFAULTS, relevant
 from steptrain.steps import limits, output
@@ -148,7 +148,7 @@ class StepProcess:
         return kind(message, "\n".join(lines))
 
     def _start(self, rank: int) -> None:
-        environment = dict(self._environment)
+        environment = self._environment | {HOST_PROCESS: json.dumps([os.getpid(), heartbeat.GRACE_SECONDS])}
         if self._rendezvous is not None:
             environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
             environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.workers))

@@ -1,5 +1,8 @@
 """Steps that hang or crash: what becomes of their process, their children and their last output."""
 
+import json
+import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -92,6 +95,32 @@ def test_a_hung_step_is_killed_after_the_grace_with_all_that_it_started(troubled
         resumed = make(HANG, kind=ProjectRig)
         resumed.record = rig.record
         assert resumed.hash() == make(HANG, kind=ProjectRig).hash()
+
+
+HOST = """
+import sys
+from steptrain.executors.dispatch import dispatch
+from steptrain.runs import heartbeat
+from steptrain.steps.payloads import TrainRequest
+
+heartbeat.GRACE_SECONDS = 2
+dispatch(TrainRequest.model_validate_json(sys.argv[1]))
+"""
+
+
+@pytest.mark.slow
+def test_a_hung_step_does_not_outlive_its_host(troubled):
+    make, pids = troubled
+    with subprocess.Popen([sys.executable, "-c", HOST, json.dumps(make(HANG).plan().train_payload())]) as host:
+        try:
+            started = pids()
+        finally:
+            host.kill()
+    try:
+        await_end(started)
+    finally:
+        if not is_gone(started[0]):
+            os.kill(started[0], signal.SIGKILL)
 
 
 @pytest.mark.slow
