@@ -39,6 +39,12 @@ _SETTING = "AzureWebJobsStorage"
 _CONTAINER_NAME = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(?:-[a-z0-9]+)*")
 _ACCOUNT_NAME = re.compile(r"[a-z0-9]{3,24}")
 SILENCE_SECONDS = 5.0
+# Azurite's published account. The SDK knows UseDevelopmentStorage only from 12.28, which azureml-mlflow rules out.
+_AZURITE = {
+    "accountname": "devstoreaccount1",
+    "accountkey": "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==",
+    "blobendpoint": "http://127.0.0.1:10000/devstoreaccount1",
+}
 
 # The service's limit for Put Blob. One request is atomic. Staged blocks are not: a writer's commit discards
 # the blocks that another has staged, and a read in ranges fails when the blob is replaced under it.
@@ -179,9 +185,8 @@ def container_client(environ: Mapping[str, str], container: str) -> ContainerCli
 def _from_connection_string(text: str, container: str) -> ContainerClient:
     pairs = (part.partition("=") for part in text.split(";") if part.strip())
     fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
-    if "usedevelopmentstorage" in fields:
-        # The Functions host takes "True" as well, but the SDK does not.
-        fields["usedevelopmentstorage"] = fields["usedevelopmentstorage"].lower()
+    if fields.get("usedevelopmentstorage", "").lower() == "true":
+        fields = _AZURITE
     try:
         base64.b64decode(fields.get("accountkey", ""), validate=True)
         normalized = ";".join(f"{name}={value}" for name, value in fields.items())

@@ -5,11 +5,14 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from azure.storage.blob import ContainerClient
 from packaging.requirements import Requirement
 
 from steptrain.executors.remote import package
+from steptrain.store.blob import container_client
 
 ROOT = Path(__file__).parents[2]
 DEPLOYED = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line and line[0] != "#"]
@@ -66,6 +69,17 @@ def test_requirements_txt_is_pyprojects_list_without_what_only_the_client_needs(
 
 def test_a_remote_job_installs_within_the_same_bounds():
     assert set(package.REQUIREMENTS) <= set(DEPLOYED)
+
+
+def test_azureml_mlflow_fits_beside_it_and_azurite_is_found_without_a_newer_sdk(monkeypatch):
+    """azureml-mlflow 1.62 needs azure-storage-blob 12.27.1 or older, which does not know UseDevelopmentStorage."""
+    (blob,) = (each for each in map(Requirement, DEPLOYED) if each.name == "azure-storage-blob")
+    assert "12.27.1" in blob.specifier
+    connect = Mock(wraps=ContainerClient.from_connection_string)
+    monkeypatch.setattr(ContainerClient, "from_connection_string", connect)
+    client = container_client({"AzureWebJobsStorage": "UseDevelopmentStorage=true"}, "runs")
+    assert client.url == "http://127.0.0.1:10000/devstoreaccount1/runs"
+    assert "usedevelopmentstorage" not in connect.call_args.args[0].lower()
 
 
 def test_no_code_on_the_host_imports_the_clients_packages_even_inside_a_function():

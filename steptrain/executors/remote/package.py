@@ -16,7 +16,7 @@ from steptrain.system.installation import PACKAGE_FOLDER, app_root
 # The dependencies that a step imports. Keep their bounds in line with pyproject.toml.
 REQUIREMENTS = [
     "azure-identity>=1.19",
-    "azure-storage-blob>=12.28",
+    "azure-storage-blob>=12.27.1",
     "charset-normalizer>=3.4",
     "cloudpickle>=3",
     "filelock>=3.16",
