@@ -54,6 +54,8 @@ resource app 'Microsoft.Web/sites@2023-12-01' = {
         instanceMemoryMB: memoryMB
         maximumInstanceCount: maxInstances
         alwaysReady: alwaysReady > 0 ? [{ name: 'durable', instanceCount: alwaysReady }] : []
+        // Python's default is 1, so a pause that waits for its step would hold up the dashboard.
+        triggers: { http: { perInstanceConcurrency: 16 } }
       }
     }
   }

@@ -8,6 +8,7 @@ param location string
 param tags object
 param gpuSize string
 param gpuNodes int
+param gpusPerNode int
 param appPrincipalId string
 param insightsId string
 param storeAccount string
@@ -132,8 +133,23 @@ resource clusterUsesStore 'Microsoft.Authorization/roleAssignments@2022-04-01' =
   }
 }
 
+// The app cannot look this up, since listing VM sizes needs a role on the whole subscription.
+var gpusBySize = {
+  standard_nc4as_t4_v3: 1
+  standard_nc8as_t4_v3: 1
+  standard_nc16as_t4_v3: 1
+  standard_nc64as_t4_v3: 4
+  standard_nc24ads_a100_v4: 1
+  standard_nc48ads_a100_v4: 2
+  standard_nc96ads_a100_v4: 4
+  standard_nc40ads_h100_v5: 1
+  standard_nc80adis_h100_v5: 2
+}
+var gpus = gpusPerNode > 0 ? gpusPerNode : (gpusBySize[?toLower(gpuSize)] ?? 0)
+
 output settings object = {
   STEPTRAIN_AZUREML_COMPUTE: cluster.name
+  STEPTRAIN_AZUREML_GPUS_PER_NODE: gpus > 0 ? string(gpus) : ''
   STEPTRAIN_AZUREML_RESOURCE_GROUP: resourceGroup().name
   STEPTRAIN_AZUREML_SUBSCRIPTION: subscription().subscriptionId
   STEPTRAIN_AZUREML_WORKSPACE: workspace.name

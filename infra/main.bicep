@@ -21,7 +21,7 @@ param maxInstances int = 4
 @allowed([2048, 4096])
 param memoryMB int = 4096
 
-@description('Instances kept ready for orchestrators and steps. They are billed while idle.')
+@description('Instances kept ready for orchestrators and steps. With 0 a step may start cold; more are billed while idle.')
 @minValue(0)
 param alwaysReady int = 0
 
@@ -50,6 +50,10 @@ param gpuSize string = 'Standard_NC4as_T4_v3'
 @minValue(1)
 param gpuNodes int = 4
 
+@description('The GPUs on a node, or 0 to look the size up in azureml.bicep.')
+@minValue(0)
+param gpusPerNode int = 0
+
 var suffix = uniqueString(subscription().id, environmentName, location)
 var tags = { 'azd-env-name': environmentName }
 var firstMonth = empty(budgetStart) ? thisMonth : budgetStart
@@ -75,6 +79,7 @@ module ml 'azureml.bicep' = if (azureML) {
     tags: tags
     gpuSize: gpuSize
     gpuNodes: gpuNodes
+    gpusPerNode: gpusPerNode
     appPrincipalId: foundation.outputs.principalId
     insightsId: foundation.outputs.insightsId
     storeAccount: foundation.outputs.storageName

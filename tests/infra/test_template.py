@@ -104,6 +104,19 @@ def test_by_default_little_can_be_spent_and_no_uploaded_code_runs(template, modu
     assert modules["azureml"]["condition"] == "[parameters('azureML')]"
 
 
+def test_an_instance_serves_many_requests_and_what_is_kept_ready_serves_steps(modules):
+    scale = of_type(modules, "sites")[0]["properties"]["functionAppConfig"]["scaleAndConcurrency"]
+    assert scale["triggers"]["http"]["perInstanceConcurrency"] == 16
+    assert "'name', 'durable', 'instanceCount', parameters('alwaysReady')" in scale["alwaysReady"]
+
+
+def test_the_app_is_told_the_gpus_on_a_node_and_the_default_cluster_has_four(template, modules):
+    defaults = {name: each.get("defaultValue") for name, each in template["parameters"].items()}
+    inner = modules["azureml"]["properties"]["template"]
+    assert inner["variables"]["gpusBySize"][defaults["gpuSize"].lower()] * defaults["gpuNodes"] == 4
+    assert "variables('gpus')" in inner["outputs"]["settings"]["value"]["STEPTRAIN_AZUREML_GPUS_PER_NODE"]
+
+
 def test_it_sets_nothing_that_flex_has_replaced(built):
     replaced = "FUNCTIONS_WORKER_|FUNCTIONS_EXTENSION_VERSION|WEBSITE_|SCM_DO_BUILD|ENABLE_ORYX|linuxFxVersion|alwaysOn"
     assert built.stdout and not re.search(replaced, built.stdout)

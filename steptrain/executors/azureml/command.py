@@ -19,7 +19,7 @@ from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
 
 from steptrain.errors import InputError, SettingError, SteptrainError
 from steptrain.executors.azureml import start
-from steptrain.executors.azureml.workspace import COMPUTE, Workspace
+from steptrain.executors.azureml.workspace import COMPUTE, GPUS_PER_NODE, Workspace
 from steptrain.executors.remote import package
 from steptrain.executors.remote.backend import Submission
 from steptrain.spec.schema import ResourcesSpec
@@ -40,9 +40,9 @@ class Placement:
     uses_gpus: bool
 
 
-def place(client: MLClient, resources: ResourcesSpec, default: str | None, *, needs_identity: bool) -> Placement:
+def place(client: MLClient, resources: ResourcesSpec, workspace: Workspace, *, needs_identity: bool) -> Placement:
     """Choose the cluster and the number of nodes. Raise if the cluster could never run such a job."""
-    name = resources.compute or default
+    name = resources.compute or workspace.compute
     if name is None:
         raise InputError(
             f"resources.compute: name one of the workspace's compute clusters, or set {COMPUTE} on the host",
@@ -64,6 +64,8 @@ def place(client: MLClient, resources: ResourcesSpec, default: str | None, *, ne
             "the role Storage Blob Data Contributor on the store's container",
         )
     gpus_per_node = 0 if resources.device == "cpu" else _gpus_per_node(client, cluster)
+    if gpus_per_node is None and (workspace.compute or name).lower() == name.lower():
+        gpus_per_node = workspace.gpus_per_node
     nodes = _nodes(resources, cluster, gpus_per_node)
     return Placement(str(cluster.id), nodes, resources.needs_gpus or gpus_per_node != 0)
 
@@ -75,6 +77,13 @@ def _nodes(resources: ResourcesSpec, cluster: AmlCompute, gpus_per_node: int | N
         raise InputError(
             f"resources.nodes: the run needs {resources.nodes or 1}, and cluster {cluster.name} grows to {most}. "
             "Ask for fewer, or raise the cluster's maximum",
+            field="resources.nodes",
+        )
+    if resources.needs_gpus and gpus_per_node is None and workers > 1 and resources.nodes is None:
+        raise InputError(
+            f"resources.nodes: the host cannot find out how many GPUs a node of cluster {cluster.name} "
+            f"({cluster.size}) has, so it cannot place {workers} workers. Give resources.nodes, or set "
+            f"{GPUS_PER_NODE} on the host for its default cluster, or give it the role Reader on the subscription",
             field="resources.nodes",
         )
     if not resources.needs_gpus or gpus_per_node is None:

@@ -236,7 +236,7 @@ class AzureMl(Backend):
                 field="STEPTRAIN_STORE",
             )
         by_identity = hasattr(container.credential, "get_token")
-        return place(self._client, resources, self._workspace.compute, needs_identity=by_identity)
+        return place(self._client, resources, self._workspace, needs_identity=by_identity)
 
     @_with_deadline
     def _check(self, resources: ResourcesSpec) -> None:

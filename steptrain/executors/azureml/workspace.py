@@ -14,6 +14,7 @@ RESOURCE_GROUP = "STEPTRAIN_AZUREML_RESOURCE_GROUP"
 WORKSPACE = "STEPTRAIN_AZUREML_WORKSPACE"
 CONFIG = "STEPTRAIN_AZUREML_CONFIG"
 COMPUTE = "STEPTRAIN_AZUREML_COMPUTE"
+GPUS_PER_NODE = "STEPTRAIN_AZUREML_GPUS_PER_NODE"
 IMAGE = "STEPTRAIN_AZUREML_IMAGE"
 ENVIRONMENT = "STEPTRAIN_AZUREML_ENVIRONMENT"
 
@@ -32,6 +33,7 @@ _FORMS = {
     RESOURCE_GROUP: (r"[-\w.()]{0,89}[-\w()]", "a resource group's name"),
     WORKSPACE: (r"[A-Za-z0-9][A-Za-z0-9_-]{2,32}", "a workspace's name"),
     COMPUTE: (r"[A-Za-z][A-Za-z0-9-]{0,63}", "a compute cluster's name"),
+    GPUS_PER_NODE: (r"[1-9][0-9]?", "a whole number from 1 to 99"),
     IMAGE: (r"[A-Za-z0-9](?!.*://)[\w./:@-]*", "a container image, as registry/name:tag"),
     ENVIRONMENT: (
         r"(azureml:)?[\w.-]+[:@][\w.-]+|azureml://registries/[\w-]+/environments/[\w.-]+/(versions|labels)/[\w.-]+",
@@ -51,6 +53,8 @@ class Workspace:
     client_id: str | None
     """The id of the host's user-assigned identity."""
     compute: str | None
+    gpus_per_node: int | None
+    """Of the cluster `compute`, or of any cluster if that is None."""
     image: str | None
     environment: str | None
 
@@ -80,6 +84,7 @@ def read_workspace(settings: Settings) -> Workspace:
         from_config=WORKSPACE not in given,
         client_id=get_ignoring_case(settings.environ, "AzureWebJobsStorage__clientId") or None,
         compute=given.get(COMPUTE),
+        gpus_per_node=int(given[GPUS_PER_NODE]) if GPUS_PER_NODE in given else None,
         image=given.get(IMAGE),
         environment=given.get(ENVIRONMENT),
     )

@@ -200,6 +200,18 @@ def test_a_host_that_may_not_list_sizes_takes_the_specs_word(azure):
     assert azure.assets[job["environmentId"]]["properties"]["image"] == "lab.test/base:3"
 
 
+def test_a_host_that_may_not_list_sizes_is_told_the_gpus_of_its_cluster_or_refuses_to_guess(azure):
+    azure.intercept = lambda _method, path: path.endswith("vmSizes") and error(403, "AuthorizationFailed")
+    job = submitted(azure, submission(resources=resources(gpus=4)), COMPUTE="gpu", GPUS_PER_NODE=1)
+    assert (job["resources"]["instanceCount"], job["distribution"]["processCountPerInstance"]) == (4, 1)
+    for settings in ({}, {"COMPUTE": "cpu", "GPUS_PER_NODE": 1}):
+        with pytest.raises(InputError, match=r"^resources\.nodes: .* STEPTRAIN_AZUREML_GPUS_PER_NODE"):
+            backend(azure, **settings).check(resources(compute="gpu", gpus=4))
+    backend(azure).check(resources(compute="gpu", gpus=1))
+    with pytest.raises(SettingError, match="GPUS_PER_NODE must be a whole number"):
+        backend(azure, GPUS_PER_NODE="four")
+
+
 @pytest.mark.parametrize(("name", "experiment"), [("猫と犬", "run-1"), ("_a/b.c ", "a-b-c"), ("x" * 999, "x" * 250)])
 def test_any_run_name_gives_an_experiment(azure, name, experiment):
     assert submitted(azure, submission(run_name=name))["experimentName"] == experiment
