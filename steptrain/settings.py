@@ -10,6 +10,7 @@ from urllib.parse import quote, quote_plus
 
 from steptrain.errors import SettingError
 from steptrain.store import Store, open_store
+from steptrain.system import core_tools
 from steptrain.system.host_config import read_host_config
 from steptrain.system.installation import app_root
 
@@ -66,7 +67,8 @@ def current_settings() -> Settings:
 
 def relevant(environ: Mapping[str, str]) -> frozenset[tuple[str, str]]:
     """Return the variables that the settings depend on."""
-    names = [name for name in environ if name.upper().startswith(_PREFIXES)] + _secret_names(environ)
+    names = [name for name in environ if name.upper().startswith((*_PREFIXES, *core_tools.VARIABLES))]
+    names += _secret_names(environ)
     return frozenset((name, environ.get(name, "")) for name in names)
 
 

@@ -20,6 +20,7 @@ from steptrain.executors.remote.backend import open_backend
 from steptrain.runs.records import in_parallel
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, Settings
 from steptrain.spec.schema import ResourcesSpec
+from steptrain.steps.limits import code_refusal
 from steptrain.store import FolderStore
 from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
 from steptrain.system.installation import app_root
@@ -180,6 +181,11 @@ def _check_limits(settings: Settings) -> Finding:
             f"Each step needs a core and about {_STEP_PROCESS_BYTES / 1e6:g} MB. Take a larger machine, or lower "
             f"{OVERRIDE_PREFIX}{ACTIVITY_SLOTS}."
         )
+    try:
+        if settings.allow_code and (refusal := code_refusal(settings)):
+            remedies.append(f"Uploaded code is still refused: {refusal}.")
+    except UnavailableError as error:
+        remedies.append(f"Uploaded code is still refused: {error.message}.")
     if timeout and timeout < _LEAST_TIMEOUT_SECONDS:
         remedies.append("Steps this short spend their time on starting. Raise functionTimeout in host.json.")
     if disk < _LEAST_DISK_BYTES:

@@ -6,17 +6,27 @@ from steptrain.runs.heartbeat import Heartbeat
 from steptrain.settings import ALLOW_CODE, MAX_COMPUTE_HOURS, SECRETS, Settings
 from steptrain.spec import Spec
 from steptrain.spec.validation import field_error
+from steptrain.system import core_tools
+
+
+def code_refusal(settings: Settings) -> str | None:
+    """Why this host runs no uploaded code, or None if it does."""
+    if not settings.allow_code:
+        return f"this host does not run uploaded code. Whoever runs it can set {ALLOW_CODE}=1"
+    if core_tools.is_keyless(settings.environ):
+        return (
+            "this host asks for no key, so anyone who reaches it could run code. Start it with "
+            '`func start --enableAuth`, and log in with its key, as the README says under "Under Core Tools"'
+        )
+    return None
 
 
 def check_allowed(spec: Spec, settings: Settings) -> None:
     """Check the code and secrets of a new run, and again for each step."""
     # A job installs the requirements, which runs code as surely as an upload does.
     installed = ["requirements"] if spec.requirements and spec.resources.is_remote else []
-    if (spec.entries or installed) and not settings.allow_code:
-        field = next(iter([*spec.entries, *installed]))
-        raise ForbiddenError(
-            f"{field}: this host does not run uploaded code. Whoever runs it can set {ALLOW_CODE}=1", field=field
-        )
+    if (fields := [*spec.entries, *installed]) and (refusal := code_refusal(settings)):
+        raise ForbiddenError(f"{fields[0]}: {refusal}", field=fields[0])
     spec.check_workers()
     for name in spec.secrets:
         if name not in settings.secrets:
