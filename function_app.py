@@ -3,7 +3,8 @@
 import azure.durable_functions as df
 
 from activities import steps
-from orchestrators import estimate, search, training
+from activities import watchdog as watchdog_activity
+from orchestrators import estimate, search, training, watchdog
 from triggers import control, dashboard, estimates, maintenance, openapi, results, runs, uploads
 
 app = df.DFApp()
@@ -13,3 +14,5 @@ app.register_functions(training.blueprint)
 app.register_functions(search.blueprint)
 app.register_functions(estimate.blueprint)
 app.register_functions(steps.blueprint)
+app.register_functions(watchdog.blueprint)
+app.register_functions(watchdog_activity.blueprint)

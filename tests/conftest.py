@@ -21,6 +21,10 @@ pytest_plugins = ["tests.support.no_skips", "tests.support.tiers", "tests.suppor
 FULL_DATA_DIR = "PYTEST_STEPTRAIN_DATA_DIR"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--harsh", metavar="SETTING", help="put every host in its harsh mode, as with seed=1,lost=0")
+
+
 def pytest_configure(config):
     # xdist would put the files with the fewest tests last. They are the dearest, and would leave a worker idle.
     config.option.loadscopereorder = False
@@ -35,6 +39,8 @@ def pytest_configure(config):
             ("STEPTRAIN_", "AZUREWEBJOBS", "AZUREFUNCTIONSJOBHOST", "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT_")
         ):
             environment.delenv(name)
+    if config.option.harsh:
+        environment.setenv("STEPTRAIN_HARSH", config.option.harsh)
 
     cache = tempfile.TemporaryDirectory(prefix="steptrain-test-cache-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)

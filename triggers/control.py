@@ -19,7 +19,8 @@ from steptrain.search import trial_runs
 from steptrain.search.trial_runs import TrialRun
 from steptrain.spec.fields import Count
 from steptrain.spec.validation import Strict
-from triggers.hub import HubError, look_up
+from triggers import hub, recovery, watchdog
+from triggers.hub import HubError
 from triggers.reconcile import check_id_is_free, reconcile, reconciled_view, terminate_run, wait_until_stopped
 from triggers.web import AnyRun, ApiRequest, Deleted, NewId, in_own_thread, route
 
@@ -58,12 +59,13 @@ async def pause_run(request: ApiRequest, record: RunRecord, body: PauseBody) -> 
 async def resume_run(request: ApiRequest, record: RunRecord, body: ResumeBody) -> AnyRun:
     """Resume a run, perhaps with changes to its spec"""
     _refuse_for_a_trial(record, "resumed")
-    await reconcile(request, record)
+    before, found = await reconcile(request, record)
     await in_own_thread(verbs.resume, request.settings, record, body.spec)
-    _, orchestration = await reconcile(request, record, starting=True)
+    after, orchestration = await reconcile(request, record, starting=True)
     if orchestration.state == "Suspended":
-        with contextlib.suppress(Exception):  # resumed by someone else meanwhile
-            await request.durable.resume(record.id, "resumed")
+        await hub.resume(request, record.id)
+    elif found.live and after.number == before.number:
+        await recovery.restart_if_idle(request, record)
     return await reconciled_view(request, record)
 
 
@@ -110,6 +112,7 @@ async def delete_run(request: ApiRequest) -> Deleted:
     if record.search is not None and await asyncio.to_thread(catalog.find, store, record.search) is not None:
         _refuse_for_a_trial(record, "deleted")
     await remove_run(request, record)
+    await watchdog.remove_if_no_run_is_left(request)
     return Deleted(id=run_id)
 
 
@@ -122,17 +125,11 @@ async def remove_run(request: ApiRequest, record: RunRecord) -> None:
     trials = await asyncio.to_thread(trial_runs.all_trials, request.store, record)
     for start in range(0, len(trials), _PURGES_AT_ONCE):
         some = trials[start : start + _PURGES_AT_ONCE]
-        await asyncio.gather(*(_purge(request, trial.id, trial.folder.nonce) for trial in some))
+        await asyncio.gather(*(hub.purge(request, trial.id, trial.folder.nonce) for trial in some))
         await in_own_thread(in_parallel, TrialRun.remove, some)
-    await _purge(request, record.id)
+    await hub.purge(request, record.id)
     await in_own_thread(repair.rename_namesakes, request.store, record)
     await in_own_thread(catalog.remove, request.store, record)
-
-
-async def _purge(request: ApiRequest, run_id: str, nonce: str | None = None) -> None:
-    found = await look_up(request.durable, run_id)
-    if not found.live and (nonce is None or found.is_of(nonce)):
-        await request.durable.purge_instance_history(run_id)
 
 
 def _refuse_for_a_trial(record: RunRecord, verb: str, remedy: str = "Do that to the search, or fork the trial") -> None:

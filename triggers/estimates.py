@@ -1,6 +1,5 @@
 """Dry runs. Each is an orchestration and nothing more: the store gets no run."""
 
-import contextlib
 from typing import Literal
 
 import azure.durable_functions as df
@@ -14,7 +13,7 @@ from steptrain.runs.records import Record, sha256
 from steptrain.spec import Spec
 from steptrain.steps.payloads import Estimate, EstimateRequest
 from steptrain.uploads.chunks import receive_chunk
-from triggers.hub import Orchestration, look_up, start
+from triggers.hub import Orchestration, look_up, purge, start, terminate
 from triggers.web import ApiRequest, Deleted, NewId, in_own_thread, route
 
 blueprint = df.Blueprint()
@@ -56,10 +55,10 @@ async def delete_estimate(request: ApiRequest) -> Deleted:
     """Delete a dry run"""
     estimate_id = check_run_id(request.path["id"])
     instance = _instance(estimate_id)
-    with contextlib.suppress(Exception):  # it has ended, or is gone
-        await request.durable.terminate(instance, "steptrain: the dry run was deleted")
-    if not (await look_up(request.durable, instance)).live:
-        await request.durable.purge_instance_history(instance)
+    await terminate(request, instance, "steptrain: the dry run was deleted", name=estimate.NAME)
+    if (await look_up(request.durable, instance)).live:
+        raise UnavailableError(f"the dry run {estimate_id} was told to stop, and has not stopped yet. Ask again")
+    await purge(request, instance)
     return Deleted(id=estimate_id)
 
 

@@ -22,26 +22,30 @@ from steptrain.settings import Settings
 from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef
 from steptrain.views import summaries
-from steptrain.views.runs import RunView, view_with_beat
-from triggers.hub import TERMINATION_SECONDS, HubError, Orchestration, exists, look_up, start, terminate
-from triggers.web import ApiRequest, in_own_thread
+from steptrain.views.runs import RunView, Waiting, view_with_beat
+from triggers import waiting, watchdog
+from triggers.hub import TERMINATION_SECONDS, Caller, HubError, Orchestration, exists, look_up, start, terminate
+from triggers.web import in_own_thread
 
 # The reason that marks our own terminations, which do not cancel the run. Task hubs store it, so never reword it.
-_REPLACED = "steptrain: replaced by a newer generation"
+REPLACED = "steptrain: replaced by a newer generation"
 # A host that has not touched its runs for this long is taken to be gone. It covers the start of a step process.
 _OTHER_HOST_SECONDS = 30
 _ON_ANOTHER_HOST = "The run is left to another host, which is at work on this store. To train it here, resume it."
 _LOST_END = "The trial is not training: its search is completed, and the record of its own end is lost."
 _START_RETRY_SECONDS = 0.5
 
+_trials_asked: dict[str, float] = {}
+"""By a search's nonce: until when its trials need not be asked again what they wait for."""
 
-async def check_id_is_free(request: ApiRequest, run_id: str) -> None:
+
+async def check_id_is_free(request: Caller, run_id: str) -> None:
     if (await look_up(request.durable, run_id)).foreign:
         raise ConflictError(f"another orchestration is running under the id {run_id}", field="id")
 
 
 async def reconcile(
-    request: ApiRequest, record: RunRecord, *, starting: bool = False, at_work: int | None = None
+    request: Caller, record: RunRecord, *, starting: bool = False, at_work: int | None = None
 ) -> tuple[Transition, Orchestration]:
     """Start an orchestration if the run should be running and has none, and record how one ended.
 
@@ -63,9 +67,8 @@ async def reconcile(
 
 
 async def _reconcile(
-    request: ApiRequest, record: RunRecord, starting: bool, at_work: int | None
+    request: Caller, record: RunRecord, starting: bool, at_work: int | None
 ) -> tuple[Transition, Orchestration]:
-    name = training.NAME if record.spec.search is None else search.NAME
     run, deadline, refusal = RunFolder(request.store, record.nonce), time.monotonic() + TERMINATION_SECONDS, None
     while (transition := await _transition(request, record, at_work)).state in {"running", "restarting"}:
         if transition.state == "restarting":
@@ -81,11 +84,11 @@ async def _reconcile(
         at_work = None  # nothing is started or ended on a heartbeat's word
         if (await _transition(request, record)).number != transition.number:  # so `found` may be of a later generation
             continue
-        if ours and found.state == "Terminated" and found.output != _REPLACED:
+        if ours and found.state == "Terminated" and found.output != REPLACED:
             await _end(request, record, transition, "cancelled", cause="cancel")
             await stop_jobs(request, record, spare_working=True)
         elif ours and found.state == "Failed":
-            message = str(found.output).removeprefix(f"Orchestrator function '{name}' failed: ")
+            message = str(found.output).removeprefix(f"Orchestrator function '{found.name}' failed: ")
             error = Failure(code="gave_up", message=message)
             try:
                 await _end(request, record, transition, "failed", error=error)
@@ -97,31 +100,41 @@ async def _reconcile(
             why = f" ({refusal})" if refusal else ""
             raise HubError(f"run {record.id} is saved, but its orchestration has not started{why}. Ask again")
         elif found.live:
-            await terminate(request, record.id, _REPLACED)
+            await terminate(request, record.id, REPLACED)
         else:
             # Starting a search again ends its trials, so make sure that it is gone.
             if record.spec.search is not None and found.state is None and await exists(request.durable, record.id):
                 await asyncio.sleep(_START_RETRY_SECONDS)
                 continue
-            plan = await asyncio.to_thread(first_plan, run, transition, ref)
-            await terminate_trials(request, record, _REPLACED)  # or the new orchestration could not start them
-            if (refusal := await start(request, name, record.id, plan)) is None:
+            if (refusal := await start_orchestration(request, record, transition)) is None:
                 break
             await asyncio.sleep(_START_RETRY_SECONDS)
     return transition, Orchestration()
 
 
-async def _transition(request: ApiRequest, record: RunRecord, at_work: int | None = None) -> Transition:
+async def start_orchestration(request: Caller, record: RunRecord, transition: Transition) -> str | None:
+    """Start the orchestration of the transition's generation, or return why the hub refused."""
+    name = training.NAME if record.spec.search is None else search.NAME
+    ref = RunRef(id=record.id, nonce=record.nonce, generation=transition.generation)
+    plan = await asyncio.to_thread(first_plan, RunFolder(request.store, record.nonce), transition, ref)
+    await terminate_trials(request, record, REPLACED)  # or the new orchestration could not start them
+    refusal = await start(request, name, record.id, plan)
+    if refusal is None:
+        await watchdog.cover_new_orchestration(request)
+    return refusal
+
+
+async def _transition(request: Caller, record: RunRecord, at_work: int | None = None) -> Transition:
     return (await asyncio.to_thread(verbs.open_run, request.settings, record, at_work))[1]
 
 
-async def _end(request: ApiRequest, record: RunRecord, running: Transition, state: State, **details: object) -> None:
+async def _end(request: Caller, record: RunRecord, running: Transition, state: State, **details: object) -> None:
     await asyncio.to_thread(lifecycle.end, RunFolder(request.store, record.nonce), running.generation, state, **details)
     if record.spec.search is not None:
         await asyncio.to_thread(trial_runs.settle_trials, request.store, record)
 
 
-async def _another_host_is_at_work(request: ApiRequest) -> bool:
+async def _another_host_is_at_work(request: Caller) -> bool:
     """True if some run has just been started or trained, and not by this task hub.
 
     It asks about all runs, since one that waits in the other host's queue shows no life of its own.
@@ -158,7 +171,7 @@ def _is_recent(at: str) -> bool:
     return at > timestamp(time.time() - _OTHER_HOST_SECONDS)
 
 
-async def terminate_trials(request: ApiRequest, record: RunRecord, reason: str) -> None:
+async def terminate_trials(request: Caller, record: RunRecord, reason: str) -> None:
     if record.spec.search is not None:
         trials = await asyncio.to_thread(trial_runs.open_trials, request.store, record)
         found = await asyncio.gather(*(look_up(request.durable, trial.id) for trial in trials))
@@ -166,12 +179,12 @@ async def terminate_trials(request: ApiRequest, record: RunRecord, reason: str) 
         await asyncio.gather(*(terminate(request, trial.id, reason) for trial in ours))
 
 
-async def terminate_run(request: ApiRequest, record: RunRecord, reason: str) -> None:
+async def terminate_run(request: Caller, record: RunRecord, reason: str) -> None:
     await terminate(request, record.id, reason)
     await terminate_trials(request, record, reason)
 
 
-async def wait_until_stopped(request: ApiRequest, record: RunRecord, *, spare_working: bool = False) -> None:
+async def wait_until_stopped(request: Caller, record: RunRecord, *, spare_working: bool = False) -> None:
     """Wait for the steps of a run or of its trials to commit, then stop their remote jobs."""
     if record.spec.search is not None:
         await asyncio.to_thread(trial_runs.settle_trials, request.store, record)
@@ -180,14 +193,14 @@ async def wait_until_stopped(request: ApiRequest, record: RunRecord, *, spare_wo
     await stop_jobs(request, record, spare_working=spare_working)
 
 
-async def stop_jobs(request: ApiRequest, record: RunRecord, *, spare_working: bool) -> None:
+async def stop_jobs(request: Caller, record: RunRecord, *, spare_working: bool) -> None:
     """Stop remote jobs, since a queued one does not watch the store. A running one may be spared, to commit."""
     stop = functools.partial(supervision.stop_jobs, request.settings, spare_working=spare_working)
     folders = await asyncio.to_thread(trial_runs.working_folders, request.store, record)
     await in_own_thread(in_parallel, stop, folders)
 
 
-async def reconciled_view(request: ApiRequest, record: RunRecord, *, starting: bool = False) -> RunView:
+async def reconciled_view(request: Caller, record: RunRecord, *, starting: bool = False) -> RunView:
     run = RunFolder(request.store, record.nonce)
     beat = await asyncio.to_thread(heartbeat.read, run)
     at_work = beat.generation_at_work if beat else None
@@ -201,7 +214,37 @@ async def reconciled_view(request: ApiRequest, record: RunRecord, *, starting: b
         return view.model_copy(update={"warnings": [*view.warnings, found.warning]})
     if found.state == "Suspended":
         return view.model_copy(update={"status": "paused"})
-    if isinstance(found.custom_status, dict) and (problem := found.custom_status.get("retrying")):
-        # From the orchestration, since a store that is full cannot record it.
-        return view.model_copy(update={"warnings": [*view.warnings, f"Trying again after a failure: {problem}"]})
+    if found.retrying:  # from the orchestration, since a store that is full cannot record it
+        view = view.model_copy(update={"warnings": [*view.warnings, f"Trying again after a failure: {found.retrying}"]})
+    if found.live:
+        await watchdog.confirm_scheduled(request)
+    if at_work == transition.generation and not found.retrying:  # it is in a step, or between two
+        return view
+    with contextlib.suppress(HubError):
+        return view.model_copy(update={"waiting": await _waiting(request, record, transition, found)})
     return view
+
+
+async def _waiting(request: Caller, record: RunRecord, transition: Transition, found: Orchestration) -> Waiting | None:
+    """Say what the run waits for. If that has taken too long, have a watchdog see whether its step is lost."""
+    if record.search is not None:
+        found = await look_up(request.durable, record.id)
+    wait = await waiting.find_wait(request, record, transition, found)
+    waits = [wait] if wait else []
+    if record.spec.search is not None and _is_time_to_ask_trials(request.settings, record):
+        waits += await waiting.waits_of_trials(request, record)
+    if any(each.is_overdue(request.settings) for each in waits) and (found.live or record.search is not None):
+        await watchdog.check_now(request)
+    return wait.shown() if wait else None
+
+
+def _is_time_to_ask_trials(settings: Settings, search: RunRecord) -> bool:
+    """Not at every poll, since it takes several calls for each trial."""
+    now = time.monotonic()
+    for nonce, until in list(_trials_asked.items()):
+        if until < now:
+            del _trials_asked[nonce]
+    if search.nonce in _trials_asked:
+        return False
+    _trials_asked[search.nonce] = now + watchdog.grace_seconds(settings)
+    return True

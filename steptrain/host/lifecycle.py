@@ -16,7 +16,10 @@ from steptrain.errors import ConflictError, SettingError
 from steptrain.host.app import Invoker, load_app
 from steptrain.host.engine.database import Database
 from steptrain.host.engine.dispatcher import Engine
+from steptrain.host.engine.harsh import HarshEngine
+from steptrain.host.harshness import read_harshness
 from steptrain.host.http.gateway import Gateway
+from steptrain.host.http.harsh import HarshManagement
 from steptrain.host.http.listener import is_loopback, listen, serving, url_of
 from steptrain.host.http.management import Management
 from steptrain.host.idleness import Idleness
@@ -100,7 +103,7 @@ class Host:
     async def _serve(self) -> None:
         if not self._key:
             raise SettingError("the host's key must not be empty", field="key")
-        config = read_host_config(self._app_root, os.environ)
+        config, harshness = read_host_config(self._app_root, os.environ), read_harshness(os.environ)
         async with AsyncExitStack() as stack:
             public = stack.enter_context(listen(self._bind, self._port))
             rpc = stack.enter_context(listen("127.0.0.1", 0))
@@ -111,16 +114,20 @@ class Host:
             app = load_app(self._app_root)
 
             url, loopback, rpc_token = url_of(public), is_loopback(public), secrets.token_hex(16)
-            management = Management(database, app, config.hub_name, None if loopback else self._key)
+            hub = (database, app, config.hub_name, None if loopback else self._key)
+            management = HarshManagement(*hub, harshness) if harshness else Management(*hub)
             binding = management.client_binding(url, f"{url_of(rpc)}/{rpc_token}/")
             invoker = Invoker(self._app_root, binding, config.function_timeout_seconds, (self._key, rpc_token))
             access = (self._key, loopback, self._keyed_routes)
-            gateway = Gateway(url, *access, rpc_token, app, invoker, management, self._idleness, self.stop_requested)
+            gateway = Gateway(
+                url, *access, rpc_token, app, invoker, management, self._idleness, self.stop_requested, bool(harshness)
+            )
             await stack.enter_async_context(serving(rpc, gateway.rpc))
             await stack.enter_async_context(serving(public, gateway.public))
 
             # Last to start and first to stop, so that no failure caused by stopping is ever recorded.
-            engine = Engine(database, app, invoker, self._idleness, config.activity_slots)
+            work = (database, app, invoker, self._idleness, config.activity_slots)
+            engine = HarshEngine(*work, harshness) if harshness else Engine(*work)
             engine.start()
             stack.push_async_callback(engine.stop)
             self._url.set_result(url)

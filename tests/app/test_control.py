@@ -113,11 +113,14 @@ def test_the_status_follows_durables_suspend_and_resume(server, through):
 
 
 def test_deleting_a_running_run_leaves_nothing_and_frees_its_id(server):
-    before = set(server.home.store.rglob("*.*"))
+    def files():  # a watchdog's check may write the overview at any time
+        return {path for path in server.home.store.rglob("*.*") if path.parent.name != "overview"}
+
+    before = files()
     server.await_training(server.submit(ENDLESS, "reused"))
     server.json("DELETE", "/api/runs/reused")
     until(lambda: not is_busy(server))
-    assert set(server.home.store.rglob("*.*")) == before
+    assert files() == before
     assert server.call("GET", f"{MANAGEMENT}/instances/reused").status_code == 404
     server.json("DELETE", "/api/runs/reused", status=404)
 

@@ -41,8 +41,8 @@ PAYLOAD_TYPES = {
     "RetryActivity": "RetryRequest",
 }
 PROSE = {"description", "summary", "title", "examples", "tags"}
-# steptrain sets these for its own jobs.
-INTERNAL_SETTINGS = re.compile(r"STEPTRAIN_(JOB|HOST_DATA_DIR|RAY_PLAN|AZUREML_ORDER|AZUREML_RESOURCES)")
+# steptrain sets these for its own jobs and tests.
+INTERNAL_SETTINGS = re.compile(r"STEPTRAIN_(HARSH|JOB|HOST_DATA_DIR|RAY_PLAN|AZUREML_ORDER|AZUREML_RESOURCES)")
 # Users are handed these objects and never build them. The attributes are the adapter's own.
 INTERNAL_MEMBERS = {
     "Run": {"__init__"},

@@ -64,7 +64,7 @@ class Report:
 
 def undisturbed(server, spec):
     """The outcome of the spec with no kill, and none of the cuts."""
-    return _outcome(server, server.await_end(server.submit(_uploaded(server, spec))))
+    return outcome(server, server.await_end(server.submit(_uploaded(server, spec))))
 
 
 def wreak(server, kills, seed, spec=BUILT_IN, expected=None, on_progress=lambda _report: None):
@@ -83,7 +83,7 @@ def wreak(server, kills, seed, spec=BUILT_IN, expected=None, on_progress=lambda 
                 report.kills[victim] += _kill(server, victim, chance)
                 on_progress(report)
             run = server.await_end(run_id)
-            found = _outcome(server, run)
+            found = outcome(server, run)
         except AssertionError as error:
             report.lost.append((run_id, str(error)))
         else:
@@ -99,7 +99,7 @@ def _uploaded(server, spec):
     return steptrain.Client(server.url, server.home.key()).upload(spec)
 
 
-def _outcome(server, run):
+def outcome(server, run):
     """All that must not depend on kills. Of a search, that is its winner, its leaderboard and every trial."""
     parts = {key: run.get(key) for key in ("result", "warnings", "trials")}
     parts["broken"] = run["exactness"]["status"] == "broken"

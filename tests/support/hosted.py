@@ -6,6 +6,7 @@ import threading
 import pytest
 import requests
 
+from orchestrators import watchdog
 from steptrain.executors import dispatch
 from steptrain.host import Host
 from steptrain.steps.payloads import StepResult
@@ -37,7 +38,7 @@ class Hosted:
 
     def orchestrations(self):
         found = self._session.get(f"{self.host.url}/runtime/webhooks/durabletask/instances", timeout=60).json()
-        return {each["instanceId"]: each["runtimeStatus"] for each in found}
+        return {each["instanceId"]: each["runtimeStatus"] for each in found if each["name"] != watchdog.NAME}
 
 
 @contextlib.contextmanager

@@ -102,7 +102,9 @@ class Server:
         return self.json("POST", f"/api/runs/{run_id}/{verb}", body, status)
 
     def orchestration(self, run_id, query=""):
-        return self.call("GET", f"{MANAGEMENT}/instances/{run_id}{query}").json()
+        """It asks again after a 500, which the harsh mode gives now and then."""
+        path = f"{MANAGEMENT}/instances/{run_id}{query}"
+        return until(lambda: (response := self.call("GET", path)).status_code != 500 and [response])[0].json()
 
     def await_run(self, run_id, condition, seconds=200):
         return until(lambda: condition(run := self.show(run_id)) and run, seconds)

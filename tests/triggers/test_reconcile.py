@@ -50,12 +50,12 @@ def test_a_poll_that_meets_a_failing_hub_shows_the_search_and_stops_no_trial(api
     until(lambda: api.orchestrations() == running)
     real = SDK.get_async_request
 
-    answers = [[500, body]]
+    answers = [[500, body]] * (4 if body else 2)  # as many as one look takes
 
-    async def fail_once(url, *arguments, **options):
+    async def fail_at_first(url, *arguments, **options):
         return answers.pop() if answers and "/instances/s?" in url else await real(url, *arguments, **options)
 
-    monkeypatch.setattr(SDK, "get_async_request", fail_once)
+    monkeypatch.setattr(SDK, "get_async_request", fail_at_first)
     shown = api.json("GET", "runs/s")
     assert (shown["status"], api.orchestrations()) == ("running", running) and not answers
     assert not body or ("task hub cannot be read" in shown["warnings"][-1] and "s3cr3t" not in str(shown))

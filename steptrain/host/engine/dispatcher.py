@@ -74,19 +74,23 @@ class Engine:
         # Take the slot first, so that an activity whose instance ends while it waits is never started.
         await self._slots.acquire()
         try:
-            while (activity := self._database.read(tables.next_activity, self._last_task_id)) is None:
-                await self._database.changed()
+            activity = await self._next_activity()
         except BaseException:
             self._slots.release()
             raise
-        self._last_task_id = activity["id"]
         self._spawn(self._run_activity(activity))
+
+    async def _next_activity(self) -> Row:
+        while (activity := self._database.read(tables.next_activity, self._last_task_id)) is None:
+            await self._database.changed()
+        self._last_task_id = activity["id"]
+        return activity
 
     async def _run_activity(self, activity: Row) -> None:
         try:
             with self._idleness.during("activity"):
                 outcome = await self._outcome(activity)
-                await _with_retries(partial(self._database.write, tables.end_task, activity["id"], outcome))
+                await with_retries(partial(self._database.write, tables.end_task, activity["id"], outcome))
         finally:
             self._slots.release()
 
@@ -112,10 +116,10 @@ def _log_retry(attempt: tenacity.RetryCallState) -> None:
     logger.error("%s; trying again in %g s", error, attempt.upcoming_sleep, exc_info=unexpected)
 
 
-async def _with_retries(work: Callable[[], Awaitable[None]]) -> None:
+async def with_retries(work: Callable[[], Awaitable[None]]) -> None:
     await tenacity.AsyncRetrying(wait=tenacity.wait_exponential(multiplier=0.05, max=5), before_sleep=_log_retry)(work)
 
 
 async def _forever(work: Callable[[], Awaitable[None]]) -> None:
     while True:
-        await _with_retries(work)
+        await with_retries(work)

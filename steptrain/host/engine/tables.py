@@ -82,8 +82,10 @@ def next_timer(db: Connection) -> Row | None:
 
 
 def has_work(db: Connection) -> bool:
+    """An instance whose id starts with `background.` counts only while it has an activity open."""
     (found,) = db.execute(
-        "SELECT EXISTS (SELECT 1 FROM instances WHERE status IN (?, ?)) OR EXISTS (SELECT 1 FROM tasks WHERE kind = ?)",
+        "SELECT EXISTS (SELECT 1 FROM instances WHERE status IN (?, ?) AND id NOT GLOB 'background.*') "
+        "OR EXISTS (SELECT 1 FROM tasks WHERE kind = ?)",
         (Status.PENDING, Status.RUNNING, TaskKind.ACTIVITY),
     ).fetchone()
     return bool(found)
@@ -129,22 +131,22 @@ def start(
 
 
 def raise_event(db: Connection, instance_id: str, name: str, payload: str | None) -> None:
-    _live(db, instance_id)
+    live_instance(db, instance_id)
     _post(db, instance_id, HistoryEvent(EventKind.RAISED, time.time(), name=name, payload=payload))
 
 
 def terminate(db: Connection, instance_id: str, reason: str | None) -> None:
-    _finish(db, _live(db, instance_id), Finish(Status.TERMINATED, json.dumps(reason)))
+    _finish(db, live_instance(db, instance_id), Finish(Status.TERMINATED, json.dumps(reason)))
 
 
 def suspend(db: Connection, instance_id: str) -> None:
-    if _live(db, instance_id).status is Status.SUSPENDED:
+    if live_instance(db, instance_id).status is Status.SUSPENDED:
         raise ConflictError(f"instance {instance_id!r} is suspended already")
     _set_status(db, instance_id, Status.SUSPENDED)
 
 
 def resume(db: Connection, instance_id: str) -> None:
-    if _live(db, instance_id).status is not Status.SUSPENDED:
+    if live_instance(db, instance_id).status is not Status.SUSPENDED:
         raise ConflictError(f"instance {instance_id!r} is not suspended")
     _set_status(db, instance_id, Status.RUNNING)
 
@@ -250,7 +252,7 @@ def _as_input(text: str) -> str:
     return json.dumps(text)
 
 
-def _live(db: Connection, instance_id: str) -> Instance:
+def live_instance(db: Connection, instance_id: str) -> Instance:
     instance = get_instance(db, instance_id)
     if not instance.status.is_live:
         raise FinishedError(f"instance {instance_id!r} is {instance.status}")

@@ -16,6 +16,7 @@ from aiohttp import web
 
 from steptrain.errors import ForbiddenError, NotFoundError, SteptrainError
 from steptrain.host.app import App, Function, Invoker
+from steptrain.host.http import harsh
 from steptrain.host.http.listener import read_body
 from steptrain.host.http.management import MANAGEMENT_PATH, Management, management_error
 from steptrain.host.idleness import Idleness
@@ -46,6 +47,7 @@ class Gateway:
     management: Management
     idleness: Idleness
     stop_requested: threading.Event
+    is_harsh: bool = False
 
     async def public(self, request: web.BaseRequest) -> web.Response:
         path = _segments(request)
@@ -91,7 +93,7 @@ class Gateway:
             request.method,
             origin + request.rel_url.raw_path_qs,
             headers={name: ",".join(request.headers.getall(name)) for name in request.headers},
-            params=dict(request.query.items()),
+            params=harsh.function_params(request) if self.is_harsh else dict(request.query.items()),
             route_params=route_params,
             body=await read_body(request, MAX_REQUEST_BYTES),
         )

@@ -148,7 +148,7 @@ class Management:
         match request.method, route:
             case "POST", ["orchestrators", _] | ["orchestrators", _, _]:
                 new_id = limits.check_instance_id(path[2]) if len(path) == 3 else uuid.uuid4().hex
-                name, payload = self._app.orchestrator(path[1]).name, await read_payload(request)
+                name, payload = self._orchestrator_name(path[1]), await read_payload(request)
                 version = limits.check_version(query.text("version") or "") or None
                 return await self._start(new_id, name, payload, version, query, origin)
             case "GET", ["instances"]:
@@ -171,11 +171,12 @@ class Management:
                     raise InputError("an event's body must have the content type application/json")
                 await database.write(tables.raise_event, instance_id, path[3], await read_payload(request))
             case "POST", ["instances", _, "terminate"]:
-                await database.write(tables.terminate, instance_id, query.text("reason"))
+                reason = query.text("reason")
+                await self._signal("terminate", instance_id, lambda db: tables.terminate(db, instance_id, reason))
             case "POST", ["instances", _, "suspend"]:
-                await database.write(tables.suspend, instance_id)
+                await self._signal("suspend", instance_id, lambda db: tables.suspend(db, instance_id))
             case "POST", ["instances", _, "resume"]:
-                await database.write(tables.resume, instance_id)
+                await self._signal("resume", instance_id, lambda db: tables.resume(db, instance_id))
             case "POST", ["instances", _, "rewind"]:
                 raise InputError("the embedded host does not support rewind")
             case _, ["entities", *_]:
@@ -184,12 +185,21 @@ class Management:
                 raise NotFoundError("the management API has no such route")
         return web.Response(status=202)
 
+    def _orchestrator_name(self, name: str) -> str:
+        return self._app.orchestrator(name).name
+
+    async def _create(self, instance_id: str, name: str, payload: str | None, version: str | None) -> None:
+        await self._database.write(tables.start, instance_id, name, payload, version)
+
+    async def _signal(self, verb: str, instance_id: str, signal: Callable[[Connection], None]) -> None:
+        await self._database.write(signal)
+
     async def _start(
         self, instance_id: str, name: str, payload: str | None, version: str | None, query: _Query, origin: str
     ) -> web.Response:
         wait_seconds = query.seconds("timeout")
         waits = query.seconds("pollingInterval") is not None
-        await self._database.write(tables.start, instance_id, name, payload, version)
+        await self._create(instance_id, name, payload, version)
         if waits and wait_seconds and (ended := await self._wait_for_end(instance_id, wait_seconds)):
             body = _status_body(ended, show_input=True)
             return web.json_response(body["output"] if ended.status is Status.COMPLETED else body)

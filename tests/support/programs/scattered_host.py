@@ -44,8 +44,9 @@ def load_scattered_app(root):
     elsewhere = {
         key: replace(activity, code=functools.partial(call_on_a_new_instance, activity.name))
         for key, activity in app.activities.items()
+        if not activity.client_parameters
     }
-    return replace(app, activities=elsewhere)
+    return replace(app, activities={**app.activities, **elsewhere})
 
 
 def be_the_host():

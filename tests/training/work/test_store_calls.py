@@ -107,6 +107,7 @@ def test_a_poll_of_a_running_run_makes_at_most_4_calls_and_shows_what_the_record
         return asyncio.run(get_run(request, catalog.get(store, rig.record.id)))
 
     monkeypatch.setattr(reconcile, "look_up", look_up)
+    monkeypatch.setattr("triggers.hub.look_up", look_up)
     logs.warn(rig.run, "A warning.")
     poll()
     step()
