@@ -2,7 +2,7 @@
 # make test      set up .venv, then run the fast tier of tests, in under 4 minutes; ARGS="-k store" goes to pytest
 # make test-all  add the slow tier, in under 30 minutes: real hosts, Azurite, Ray, MLflow, Chromium and Bicep
 # make bench     time it beside hand-written loops, for over an hour; ARGS=mnist picks a part
-# make lint      check style, types and the import rules
+# make lint      check style, types, the import rules and the dashboard's scripts
 
 PYTHON ?= python3
 # More requirements for pip, such as PINS="torch==2.14.1".
@@ -31,11 +31,12 @@ test-all: .venv/.installed-dev-all tests/node_modules/.installed $(INDEXER)/.ins
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-lint: .venv/.installed-dev-all
+lint: .venv/.installed-dev-all tests/node_modules/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+	tests/node_modules/.bin/biome ci --error-on-warnings
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
@@ -67,7 +68,7 @@ tests/node_modules/.installed: tests/package.json tests/package-lock.json
 	@if command -v npm >/dev/null; then \
 		npm ci --prefix tests --ignore-scripts --no-audit --no-fund --loglevel error && touch $@; \
 	else \
-		echo "npm is missing, so the Blob tests will be skipped. Install Node.js 20 or later to run them."; \
+		echo "npm is missing, so the Blob tests will be skipped and make lint will fail. Install Node.js 20 or later."; \
 	fi
 
 # Without torch, so that indexing also proves that the Functions worker does not need it.
