@@ -8,13 +8,14 @@ import contextlib
 from typing import Any, Literal
 
 import azure.durable_functions as df
+import azure.functions as func
 from pydantic import Field
 
 from steptrain.control import repair, verbs
 from steptrain.errors import ConflictError, DamagedError, NotFoundError
 from steptrain.runs import catalog
 from steptrain.runs.catalog import RunRecord, check_run_id
-from steptrain.runs.records import in_parallel
+from steptrain.runs.records import in_parallel, timestamp
 from steptrain.search import trial_runs
 from steptrain.search.trial_runs import TrialRun
 from steptrain.spec.fields import Count
@@ -22,7 +23,7 @@ from steptrain.spec.validation import Strict
 from triggers import hub, recovery, watchdog
 from triggers.hub import HubError
 from triggers.reconcile import check_id_is_free, reconcile, reconciled_view, terminate_run, wait_until_stopped
-from triggers.web import AnyRun, ApiRequest, Deleted, NewId, in_own_thread, route
+from triggers.web import AnyRun, ApiRequest, Deleted, NewId, in_own_thread, json_response, marked_existing, route
 
 blueprint = df.Blueprint()
 
@@ -80,13 +81,18 @@ async def extend_run(request: ApiRequest, record: RunRecord, body: ExtendBody) -
     return await reconciled_view(request, record, starting=True)
 
 
-@route(blueprint, "POST", "runs/{id}/fork", status=201)
-async def fork_run(request: ApiRequest, record: RunRecord, query: NewId, body: ForkBody) -> AnyRun:
-    """Start a new run from a checkpoint of this one"""
+@route(blueprint, "POST", "runs/{id}/fork", status=201, gives=AnyRun)
+async def fork_run(request: ApiRequest, record: RunRecord, query: NewId, body: ForkBody) -> func.HttpResponse:
+    """Start a new run from a checkpoint of this one
+
+    Repeating the request gives the same run, with `"existed": true`. Any other use of its id is answered with 409.
+    """
     source, settings = await asyncio.to_thread(trial_runs.winner_of, request.store, record), request.settings
     await check_id_is_free(request, query.id)
+    asked_at = timestamp()
     fork = await in_own_thread(verbs.fork, settings, source, body.checkpoint, body.spec, query.id, request.owner)
-    return await reconciled_view(request, fork, starting=True)
+    view = (await reconciled_view(request, fork, starting=True)).model_dump(mode="json")
+    return (marked_existing if fork.created_at < asked_at else json_response)(view, 201)
 
 
 @route(blueprint, "POST", "runs/{id}/cancel")

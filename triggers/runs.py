@@ -1,6 +1,7 @@
 """Starting runs, listing them, and reading their status, log and timeline."""
 
 import asyncio
+import json
 
 import azure.durable_functions as df
 import azure.functions as func
@@ -10,14 +11,14 @@ from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError
 from steptrain.runs import catalog, logs
 from steptrain.runs.catalog import IndexEntry, RunRecord
-from steptrain.runs.records import Record, RunFolder
+from steptrain.runs.records import Record, RunFolder, timestamp
 from steptrain.spec import Spec
 from steptrain.spec.validation import Strict
 from steptrain.views import summaries, timeline
 from steptrain.views.runs import Progress, RunView, SearchProgress, listed, unreadable_view
 from steptrain.views.summaries import Selection, Summary, SummaryPage
 from triggers.reconcile import check_id_is_free, reconcile, reconciled_view
-from triggers.web import AnyRun, ApiRequest, NewId, in_own_thread, route
+from triggers.web import AnyRun, ApiRequest, NewId, in_own_thread, marked_existing, route
 
 blueprint = df.Blueprint()
 
@@ -61,12 +62,19 @@ class LogsQuery(Strict):
 async def start_run(request: ApiRequest, query: NewId, body: Spec) -> func.HttpResponse:
     """Start a run
 
-    An id that exists with the same spec gives that run. With another spec the answer is 409.
+    An id that exists with the same spec gives that run, with `"existed": true`. With another spec the answer is 409.
     """
     await check_id_is_free(request, query.id)
+    asked_at = timestamp()
     record = await in_own_thread(verbs.create, request.settings, query.id, body, request.owner)
     await reconcile(request, record, starting=True)
-    return request.durable.create_check_status_response(request.http, query.id)
+    response: func.HttpResponse = request.durable.create_check_status_response(request.http, query.id)
+    if record.created_at >= asked_at:
+        return response
+    marked = marked_existing(json.loads(response.get_body()), response.status_code)
+    for name, value in response.headers.items():
+        marked.headers[name] = value
+    return marked
 
 
 @route(blueprint, "GET", "runs")
@@ -130,8 +138,7 @@ async def _summary(request: ApiRequest, run_id: str) -> Summary | None:
     try:
         record = await asyncio.to_thread(catalog.get, request.store, run_id)
         view = await reconciled_view(request, record)
-        _, transition = await asyncio.to_thread(verbs.open_run, request.settings, record)
-        return await asyncio.to_thread(summaries.summary_of, request.settings, record, view, transition)
+        return await asyncio.to_thread(summaries.summary_of, request.settings, record, view)
     except (DamagedError, NewerFormatError, NotFoundError):
         return None
 

@@ -14,12 +14,13 @@ import azure.durable_functions as df
 import azure.functions as func
 from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
 
+from steptrain.control.admission import parse_posted
 from steptrain.errors import ForbiddenError, InputError, MediaTypeError, SteptrainError, TooLargeError
 from steptrain.runs import catalog
 from steptrain.runs.catalog import RUN_ID, check_run_id, new_run_id
 from steptrain.runs.records import Record
 from steptrain.settings import current_settings
-from steptrain.spec import Spec, parse_spec
+from steptrain.spec import Spec
 from steptrain.spec.validation import MAX_BYTES, Strict, parse, parse_json
 from steptrain.views.runs import RunView, SearchView
 
@@ -124,7 +125,8 @@ class ApiRequest:
             self._require_media_type(operation.body)
         elif operation.body is not None:
             body = self._json()
-            arguments["body"] = parse_spec(body) if operation.body is Spec else parse(operation.body, body, "the body")
+            is_spec = operation.body is Spec
+            arguments["body"] = parse_posted(body) if is_spec else parse(operation.body, body, "the body")
         if operation.query is not None:
             arguments["query"] = parse_query(operation.query, self.http.params)
         if operation.takes_record:
@@ -197,6 +199,11 @@ def route(
 
 def json_response(body: Any, status: int = 200) -> func.HttpResponse:
     return func.HttpResponse(json.dumps(body, allow_nan=False), status_code=status, mimetype=JSON, headers=NO_CACHE)
+
+
+def marked_existing(answer: dict[str, Any], status: int) -> func.HttpResponse:
+    """Answer a start or a fork that found its run there already."""
+    return json_response(answer | {"existed": True}, status)
 
 
 def error_response(error: SteptrainError) -> func.HttpResponse:

@@ -15,7 +15,7 @@ from steptrain.errors import InputError, SteptrainError
 
 _COMMANDS: dict[str, list[Callable[..., object]]] = {
     "Train": [training.run, training.verify, training.wait, training.resume, training.extend, training.fork],
-    "Inspect": [runs.list_runs, runs.show, runs.logs, runs.checkpoints],
+    "Inspect": [runs.list_runs, runs.show, runs.compare, runs.logs, runs.checkpoints],
     "Use": [results.export, results.predict, results.eval_run, results.track],
     "Control": [runs.pause, runs.cancel, runs.delete, runs.gc],
     "Hosts": [hosts.serve, hosts.stop, hosts.login, hosts.doctor],

@@ -8,9 +8,10 @@ from rich.text import Text
 
 from steptrain.client import Run, display
 from steptrain.client.connection import Json
-from steptrain.client.display import Row, duration, facts, number, one_line, printable, status, table
+from steptrain.client.display import Row, duration, facts, metric_value, number, one_line, printable, status, table
 from steptrain.data.names import plural
-from steptrain.spec.materials import ModelSpec, is_reference
+from steptrain.spec.changes import in_effect, leaves, shown_value
+from steptrain.spec.materials import is_reference
 
 _LEVEL_STYLES = {"warning": "yellow", "error": "red"}
 _NAME_CELLS = 32
@@ -35,7 +36,9 @@ def outline(run: Run) -> str:
 
 def summary(run: Run) -> list[Text]:
     """Describe a run's result, its error, or how far it has got."""
-    line = Text.assemble(title(run), " ", status(run.status))
+    trial = run.to_json().get("trial")
+    stopped = trial and trial["stopped"] and run.status == "completed"
+    line = Text.assemble(title(run), " ", status("stopped" if stopped else run.status))
     if run.error:
         return [line + f": {printable(run.error['message'])}"]
     if not run.result:
@@ -50,7 +53,11 @@ def summary(run: Run) -> list[Text]:
 
 
 def trials(run: Run, most_rows: int = _SUMMARY_TRIALS) -> list[Text]:
-    return [*display.trial_table(run.to_json(), most_rows), Text()] if run.trials else []
+    if not run.trials:
+        return []
+    search = run.to_json()
+    parts = display.trial_table(search, most_rows), display.trial_failures(search)
+    return [line for part in (*parts, display.repeats_table(search, most_rows)) if part for line in (*part, Text())]
 
 
 def advice(run: Run, run_args: str) -> list[Text]:
@@ -72,16 +79,14 @@ def advice(run: Run, run_args: str) -> list[Text]:
 
 
 def details(run: Run) -> list[Text]:
-    rows: list[Row] = [("progress", display.describe(run.to_json()).strip())] if run.status == "running" else []
+    is_busy = run.status == "running" or run.to_json().get("waiting")
+    rows: list[Row] = [("progress", display.describe(run.to_json()).strip())] if is_busy else []
     rows.append(("created", _local_time(run.created_at) + (f" by {run.owner}" if run.owner else "")))
-    if run.search:
-        rows.append(("trial of", run.search))
+    rows += _place_in_search(run)
     if run.parent:
         rows.append(("forked from", f"{run.parent['id']} at {run.parent['checkpoint']}"))
     rows += (("warning", Text(one_line(warning), "yellow")) for warning in run.warnings)
-    spec = [
-        (key, _flow(value)) for key, value in _spec_in_effect(run.spec).items() if _flow(value) and key != "version"
-    ]
+    spec = [(key, _flow(value)) for key, value in in_effect(run.spec).items() if _flow(value) and key != "version"]
     lines = [summary(run)[0], *facts([*_results(run), *rows]), Text(), *trials(run, _DETAILS_TRIALS)]
     lines += [Text("Spec", "bold"), *facts(spec)]
     if run.error and run.error.get("traceback"):
@@ -121,18 +126,34 @@ def run_table(runs: list[Run]) -> list[Text]:
         epochs = str(run.progress["epoch"]) + ("" if run.spec.get("batches") else f"/{run.spec['epochs']}")
         if "trials_total" in run.progress:
             epochs = f"{run.progress['trials_done']}/{run.progress['trials_total']} trials"
-        accuracy = _percent(run.result["accuracy"] if run.result else None)
-        loss = number(run.progress["loss"])
-        return run.id, name, status(run.status), epochs, loss, accuracy, _local_time(run.created_at)[:-3]
+        accuracy = metric_value("accuracy", run.result["accuracy"] if run.result else None)
+        loss, best = number(run.progress["loss"]), run.to_json().get("monitored")
+        monitored = f"{metric_value(best['metric'], best['value'])} {best['metric']}" if best else "-"
+        return run.id, name, status(run.status), epochs, loss, accuracy, monitored, _local_time(run.created_at)[:-3]
 
-    return table(("ID", "NAME", "STATUS", "EPOCHS", "LOSS", "ACCURACY", "CREATED"), [*map(row, runs)])
+    return table(("ID", "NAME", "STATUS", "EPOCHS", "LOSS", "ACCURACY", "MONITORED", "CREATED"), [*map(row, runs)])
+
+
+def comparison(compared: Json) -> list[Text]:
+    settings = [(key, *map(shown_value, values)) for key, values in compared["settings"].items()]
+    results: list[Row] = [("status", *map(status, compared["status"]))]
+    results += ((name, *(metric_value(name, each) for each in values)) for name, values in compared["results"].items())
+    results += ((name, *(f"{each:,}" for each in compared[name])) for name in ("epochs", "batches"))
+    results.append(("compute", *map(duration, compared["compute_seconds"])))
+    results.append(("weights", *((each or "-")[:16] for each in compared["weights_sha256"])))
+    between = [Text(word, "bold") for word in ("RESULT", *compared["runs"])]
+    if not settings:
+        return [Text("The settings are the same."), Text(), *table(["RESULT", *compared["runs"]], results)]
+    return table(["SETTING", *compared["runs"]], [*settings, [""], between, *results])
 
 
 def checkpoint_table(checkpoints: list[Json]) -> list[Text]:
     def row(checkpoint: Json) -> Row:
-        kind = checkpoint["kind"] + (f" ({checkpoint['cause']})" if checkpoint["cause"] else "")
+        # The kind "best" says why it was saved, and a later one may be better.
+        kind = "improved" if checkpoint["kind"] == "best" else checkpoint["kind"]
+        kind += f" ({checkpoint['cause']})" if checkpoint["cause"] else ""
         note = ", ".join(filter(None, ["best" if checkpoint["best"] else None, checkpoint["note"]]))
-        position = str(checkpoint["epoch"]), str(checkpoint["batch"])
+        position = f"{checkpoint['epoch']:,}", f"{checkpoint['batch']:,}"
         size = decimal(checkpoint["size_bytes"])
         return checkpoint["id"], *position, kind, size, _local_time(checkpoint["created_at"]), note
 
@@ -145,7 +166,7 @@ def log_line(line: Json) -> Text:
         (_local_time(line["time"]), "dim"),
         (f" {level:7} ", _LEVEL_STYLES.get(level, "dim")),
         # Indented, so that a line of a message cannot pass for a line of the log.
-        printable(line["message"]).rstrip().replace("\n", "\n    "),
+        printable(display.without_colours(line["message"])).rstrip().replace("\n", "\n    "),
     )
 
 
@@ -165,19 +186,22 @@ def _results(run: Run) -> list[Row]:
         epochs += f", in {plural(len(run.steps), 'step')}"
     rows += [("final loss", number(result["final_loss"])), ("epochs", epochs)]
     if best := result["best"]:
-        rows.append(("best", f"{best['metric']} {number(best['value'])} at epoch {best['epoch']}"))
+        rows.append(
+            ("best", f"{best['metric']} {metric_value(best['metric'], best['value'])} at epoch {best['epoch']}")
+        )
     return [*rows, ("weights", f"sha256 {result['weights_sha256'][:16]}"), *_exactness(run)]
 
 
 def _metric(split: str, name: str, value: float | None) -> Row:
-    return one_line(f"{split} {name}"), Text(_percent(value), "bold") if name == "accuracy" else number(value)
+    return one_line(f"{split} {name}"), Text(metric_value(name, value), "bold" if name == "accuracy" else "")
 
 
-def _spec_in_effect(spec: Json) -> Json:
-    """A stored spec has the default model's name even where a recipe builds its own."""
-    if spec.get("recipe") and (spec["model"]["name"], spec["model"]["args"]) == (ModelSpec().name, {}):
-        return spec | {"model": spec["model"] | {"name": None}}
-    return spec
+def _place_in_search(run: Run) -> list[Row]:
+    if not (trial := run.to_json().get("trial")):
+        return [("trial of", run.search)] if run.search else []
+    outcome = {True: "which it won", False: "which it did not win", None: "which has no winner yet"}[trial["won"]]
+    values = ", ".join(f"{key} {shown_value(value)}" for key, value in leaves(trial["hyperparameters"]))
+    return [("trial of", f"{run.search}, {outcome}"), ("hyperparameters", values)]
 
 
 def _exactness(run: Run) -> list[Row]:

@@ -70,6 +70,8 @@ def serve(
             f"Start a run with: curl -X POST {url}/api/runs"
             + ("" if is_loopback(bind) else " -H 'x-functions-key: KEY'"),
         )
+        if key and is_loopback(bind):
+            output.warn("On loopback only uploads need the key. Any program here can read and control runs without it.")
         with contextlib.suppress(Terminated):  # this is how a service manager stops it, so exit with 0
             serving.run()
     finally:

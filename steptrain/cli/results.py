@@ -72,7 +72,7 @@ def predict(
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
-    """Label new inputs with a run's model, or with its recipe's predict."""
+    """Predict on new inputs with a run's model, or with its recipe's predict."""
     paths = paths or []
     if file is not None:
         _check_csv_target(file, paths)
@@ -82,9 +82,11 @@ def predict(
         with _prints_on_stderr(), TaskLine() as line, contextlib.closing(rows):
             for prediction in rows:
                 predictions.add(prediction)
-                line.show(f"Labelling: {predictions.count:,} so far", predictions.count, None)
+                line.show(f"Predicting: {predictions.count:,} so far", predictions.count, None)
         if not predictions.count:
-            raise InputError(f"there is nothing to label in {', '.join(map(str, paths)) or 'no files'}", field="input")
+            raise InputError(
+                f"there is nothing to predict on in {', '.join(map(str, paths)) or 'no files'}", field="input"
+            )
         if file is not None:
             predictions.write_csv(file)
             output.note(f"Wrote {plural(predictions.count, 'prediction')} to {file}.")

@@ -20,15 +20,28 @@ _GC_SECONDS = 240
 
 
 def list_runs(
-    limit: Annotated[int | None, typer.Option("--limit", "-n", metavar="N", help="Only the newest N.")] = None,
+    limit: Annotated[int | None, typer.Option("--limit", "-n", metavar="N", help="Only the first N.")] = None,
+    filter: Annotated[str | None, typer.Option(metavar="TEXT", help="Part of an id, name, owner or tag.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Only runs of this name.")] = None,
+    status: Annotated[
+        str | None, typer.Option(metavar="WORD", help="running, paused, completed, failed or cancelled.")
+    ] = None,
+    owner: Annotated[str | None, typer.Option(metavar="NAME", help="Only this owner's runs.")] = None,
+    tag: Annotated[str | None, typer.Option(metavar="KEY[=VALUE]", help="Only runs with this tag.")] = None,
+    sort: Annotated[str | None, typer.Option(metavar="KEY", help="created, name, status, progress or best.")] = None,
+    order: Annotated[
+        str | None, typer.Option(metavar="asc|desc", help="Default: asc by name or status, else desc.")
+    ] = None,
     host: Host = None,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
-    """List runs, newest first."""
-    runs = Client(host, key).list(limit)
+    """List runs, newest first, or filter and sort them."""
+    filters = {"filter": filter, "name": name, "status": status, "owner": owner, "tag": tag}
+    runs = Client(host, key).list(limit, sort=sort, order=order, **filters)
     if not runs and not as_json:
-        output.note("No runs yet. Start one with: steptrain run --set data=mnist-sample")
+        first = "No runs yet. Start one with: steptrain run --set data=mnist-sample"
+        output.note("No run matches." if any(filters.values()) else first)
     output.result([run.to_json() for run in runs], *formatting.run_table(runs))
 
 
@@ -36,6 +49,17 @@ def show(id: RunId, host: Host = None, key: Key = None, as_json: AsJson = False)
     """Show a run's status, result and spec."""
     run = Client(host, key).get(id)
     output.result(run.to_json(), *formatting.details(run))
+
+
+def compare(
+    ids: Annotated[list[str], typer.Argument(metavar="ID ID...", help="Two or more runs or trials.")],
+    host: Host = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the settings in which runs differ, and their results, side by side."""
+    compared = Client(host, key).compare(*ids)
+    output.result(compared, *formatting.comparison(compared))
 
 
 def logs(

@@ -155,6 +155,8 @@ def _train(
         run = None
         try:
             run = begin(connection)
+            if run.existed:
+                output.warn(f"{formatting.title(run)} exists already, so no new one was started.")
             if run.status in LIVE and (url := _lasting_url(connection.target)):
                 output.note(f"Dashboard: {url}/api/dashboard#/runs/{run.id}")
             return _report_detached(run, run_args) if detach else _follow(run, run_args, timeout)

@@ -3,19 +3,21 @@
 import builtins
 import contextlib
 import copy
+import itertools
 import os
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from steptrain.client import results
+from steptrain.client import comparison, results
 from steptrain.client.connection import ApiCall, Connection, Json, Poller, connect
 from steptrain.client.display import ProgressLine
 from steptrain.client.remote import Remote
 from steptrain.client.source import GivenSpec, SpecSource
 from steptrain.embedded.launcher import Need, NoHomeError
-from steptrain.errors import UnavailableError
+from steptrain.errors import NotFoundError, UnavailableError
 from steptrain.runs.catalog import check_run_id, new_run_id
 from steptrain.spec.validation import check_document, field_error
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 VERIFIED_BATCHES = 12
 
 _PAGE_SIZE = 200  # the most that the API gives
+_MOST_FETCHED_SINGLY = 50
 _STOPPED = ("completed", "failed", "cancelled", "paused")
 _RUN_KEYS = ("id", "status", "spec", "progress")
 # A control call may wait for a checkpoint, and on Azure for a termination too.
@@ -52,7 +55,7 @@ class Client:
     def start(self, spec: GivenSpec = None, id: str | None = None) -> "Run":
         """Upload what a spec or a spec file names, start a run, and return without waiting for it.
 
-        Repeating a start with the same id and spec returns the existing run.
+        Repeating a start with the same id and spec returns the existing run, with `existed` set.
         """
         return start_run(self._connection, SpecSource.of(spec), new_run_id() if id is None else check_run_id(id))
 
@@ -72,28 +75,74 @@ class Client:
     def get(self, id: str) -> "Run":
         return fetch_run(self._connection, id)
 
-    def list(self, limit: int | None = None) -> builtins.list["Run"]:
-        """List all runs, or the first `limit`, newest first."""
+    def list(
+        self,
+        limit: int | None = None,
+        *,
+        filter: str | None = None,
+        name: str | None = None,
+        status: str | None = None,
+        owner: str | None = None,
+        tag: str | None = None,
+        sort: str | None = None,
+        order: str | None = None,
+    ) -> builtins.list["Run"]:
+        """List all runs, or the first `limit`, newest first. The other arguments act as in the dashboard.
+
+        `filter` is part of an id, name, owner or tag, and `tag` is "key" or "key=value". `sort` is "created", "name",
+        "status", "progress" or "best". `order` is "asc" or "desc", by default "asc" only for names and statuses.
+        """
         if limit is not None and limit < 1:
             raise field_error("limit", f"must be 1 or more, not {limit}")
-        runs: builtins.list[Run] = []
-        query: Json = {}
+        order = order or ("asc" if sort in ("name", "status") else None)
+        query = {"q": filter, "name": name, "status": status, "owner": owner, "tag": tag, "sort": sort, "order": order}
         with contextlib.suppress(NoHomeError):
-            while True:
-                query["limit"] = _PAGE_SIZE if limit is None else min(_PAGE_SIZE, limit - len(runs))
-                page = self._connection.send(ApiCall("GET", "runs", ("runs", "next"), query))
-                runs += (Run(self._connection, run) for run in page["runs"])
-                if page["next"] is None or len(runs) == limit:
-                    break
-                query["cursor"] = page["next"]
+            if not any(query.values()):
+                return [*self._newest(limit)]
+            return self._with_ids([*itertools.islice(self._selected_ids(query), limit)])
+        return []
+
+    def compare(self, *ids: str) -> Json:
+        """Give the `settings` in which these runs differ and their `results`, each with one value for each run."""
+        return comparison.compare([self.get(id).to_json() for id in dict.fromkeys(ids)])
+
+    def _newest(self, limit: int | None = None) -> Iterator["Run"]:
+        left, cursor = limit or sys.maxsize, None
+        while left > 0:
+            query = {"limit": min(_PAGE_SIZE, left), "cursor": cursor}
+            page = self._connection.send(ApiCall("GET", "runs", ("runs", "next"), query))
+            yield from (Run(self._connection, run) for run in page["runs"])
+            left, cursor = left - len(page["runs"]), page["next"]
+            if cursor is None:
+                return
+
+    def _selected_ids(self, query: Json) -> Iterator[str]:
+        for offset in itertools.count(0, _PAGE_SIZE):
+            window = {"limit": _PAGE_SIZE, "offset": offset}
+            page = self._connection.send(ApiCall("GET", "summaries", ("runs", "total"), query | window))
+            yield from (run["id"] for run in page["runs"])
+            if offset + _PAGE_SIZE >= page["total"]:
+                return
+
+    def _with_ids(self, ids: builtins.list[str]) -> builtins.list["Run"]:
+        """Fetch these runs one by one, or from the whole list if they are many. Any deleted meanwhile is left out."""
+        if len(ids) > _MOST_FETCHED_SINGLY:
+            found = {run.id: run for run in self._newest()}
+            return [found[id] for id in ids if id in found]
+        runs = []
+        for id in ids:
+            with contextlib.suppress(NotFoundError):
+                runs.append(self.get(id))
         return runs
 
 
 def start_run(connection: Connection, source: SpecSource, run_id: str) -> "Run":
     call = ApiCall("POST", "runs", ("id",), {"id": run_id}, source.upload(connection), Need.NEW_RUN, patient=True)
     with _starting(run_id):
-        connection.send(call)
-        return fetch_run(connection, run_id, patient=True)
+        answer = connection.send(call)
+        run = fetch_run(connection, run_id, patient=True)
+    run.existed = answer.get("existed", False)
+    return run
 
 
 @contextlib.contextmanager
@@ -148,6 +197,8 @@ class Run:
     def __init__(self, connection: Connection, run_object: Json) -> None:
         self._connection = connection
         self._json = run_object
+        self.existed: bool = run_object.pop("existed", False)
+        """True if the `start` or `fork` that gave this object found the run there already."""
 
     def __repr__(self) -> str:
         return f"<steptrain.Run {self.id} {self.name!r} {self.status}>"

@@ -9,7 +9,9 @@ import math
 import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from datetime import date, datetime
 from typing import Any, Self
 
 from rich.console import Console, Group, RenderableType
@@ -24,12 +26,14 @@ from steptrain.spec.monitor import Ranking
 
 # Control characters but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*[mK]")
 Row = Sequence[str | Text]
 
 _ENDED = ("stopped", "completed", "failed", "cancelled")
 
 _MAX_COLUMNS = 8
 _MAX_CELL = 24
+_MAX_CAUSES = 10
 _UNLIMITED_WIDTH = 10**9
 _STATUS_STYLES = {"completed": "green", "failed": "bold red", "paused": "yellow", "running": "cyan"}
 LIVE = ("pending", "running")
@@ -42,6 +46,10 @@ _REDRAW_EVERY_SECONDS = 0.1
 def printable(text: object) -> str:
     """Escape terminal control characters, since names, logs and errors come from other people."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def without_colours(text: str) -> str:
+    return _COLOUR_CODE.sub("", text)
 
 
 def one_line(text: object) -> str:
@@ -62,6 +70,11 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e4 else f"{value:.3g}"
+
+
+def metric_value(name: str, value: float | None) -> str:
+    """An accuracy is a percentage wherever it is shown, as in the dashboard."""
+    return f"{value:.2%}" if value is not None and name.endswith("accuracy") and 0 <= value <= 1 else number(value)
 
 
 def status(word: str) -> Text:
@@ -98,8 +111,8 @@ def _as_lines(renderable: RenderableType, console: Console) -> list[Text]:
 
 def trial_table(search: Json, most_rows: int | None = None, *, live: bool = False) -> list[Text]:
     """Lay out a search's trials, best first. If `live`, running trials are the last to be left out."""
-    settings = search["spec"]["search"]
-    sign = Ranking(metric=settings["metric"], mode=settings["mode"]).sign
+    metric = search["spec"]["search"]["metric"]
+    sign = Ranking(metric=metric, mode=search["spec"]["search"]["mode"]).sign
 
     def rank(trial: Json) -> tuple[bool, float, int]:
         return trial["metric"] is None, sign * (trial["metric"] or 0), -trial["batches"]
@@ -111,12 +124,47 @@ def trial_table(search: Json, most_rows: int | None = None, *, live: bool = Fals
 
     def row(trial: Json) -> Row:
         values = dict(leaves(trial["hyperparameters"]))
-        own = [trial["id"], status(trial["status"]), f"{trial['batches']:,}", number(trial["metric"])]
-        return [*own, *(_cell(values.get(name)) for name in names), (trial["error"] or "")[:80]]
+        own = [trial["id"], status(trial["status"]), f"{trial['batches']:,}", metric_value(metric, trial["metric"])]
+        return [*own, *(_cell(values.get(name)) for name in names)]
 
-    lines = table(["TRIAL", "STATUS", "BATCHES", settings["metric"].upper(), *names, ""], [*map(row, shown)])
+    lines = table(["TRIAL", "STATUS", "BATCHES", metric.upper(), *names], [*map(row, shown)])
     if len(shown) < len(trials):
         lines.append(Text(f"({len(trials) - len(shown):,} more)", "dim"))
+    return lines
+
+
+def trial_failures(search: Json) -> list[Text]:
+    """Give each cause of a failure in full, once, with the trials that met it."""
+    causes = defaultdict[str, list[str]](list)
+    for trial in search["trials"]:
+        if trial["error"]:
+            causes[trial["error"]].append(trial["id"])
+    lines = []
+    for cause, (first, *others) in list(causes.items())[:_MAX_CAUSES]:
+        who = f"{first} and {len(others):,} more" if others else first
+        lines.append(Text.assemble((f"{who} failed: ", "red"), one_line(cause)))
+    if len(causes) > _MAX_CAUSES:
+        lines.append(Text(f"({len(causes) - _MAX_CAUSES:,} more causes: see --json)", "dim"))
+    return lines
+
+
+def repeats_table(search: Json, most_rows: int) -> list[Text]:
+    """Lay out each setting's mean and spread, if trials repeat settings with other seeds or folds."""
+    settings = search["repeats"]["settings"] if search.get("repeats") else []
+    if not any(each["trials"] > 1 for each in settings):
+        return []
+    metric, names = search["spec"]["search"]["metric"], list(settings[0]["hyperparameters"])
+
+    def row(setting: Json) -> Row:
+        trials = f"{setting['trials']:,}"
+        trials += f" of {setting['trials'] + setting['left_out']:,}" if setting["left_out"] else ""
+        figures = (metric_value(metric, setting[key]) for key in ("mean", "std", "min", "max"))
+        return [*(_cell(setting["hyperparameters"][name]) for name in names), trials, *figures]
+
+    heading = Text(one_line(f"Validation {metric} over {' and '.join(search['repeats']['over'])}:"))
+    lines = [heading, *table([*names, "TRIALS", "MEAN", "STD", "MIN", "MAX"], [*map(row, settings[:most_rows])])]
+    if len(settings) > most_rows:
+        lines.append(Text(f"({len(settings) - most_rows:,} more)", "dim"))
     return lines
 
 
@@ -127,7 +175,8 @@ def describe_trial(search: Json, trial: Json) -> str:
 
 
 def _ending_line(search: Json, trial: Json) -> str:
-    outcome = trial["error"] or f"{search['spec']['search']['metric']} {number(trial['metric'])}"
+    metric = search["spec"]["search"]["metric"]
+    outcome = trial["error"] or f"{metric} {metric_value(metric, trial['metric'])}"
     settings = describe_trial(search, trial)
     return one_line(f"{trial['id']} {trial['status']} at batch {trial['batches']:,}: {outcome}  {settings}").rstrip()
 
@@ -145,17 +194,32 @@ def _cell(value: Any) -> str:
 
 
 def describe(run: Json) -> str:
-    """Describe a run's progress, such as "42%  step 1  epoch 3/5  loss 0.0712  35s left"."""
+    """Describe a run's progress, such as "42%  step 1  epoch 3/5  loss 0.0712  35s left", and what it waits for."""
+    if not (waiting := run.get("waiting")):
+        return _describe_progress(run)
+    words = _describe_waiting(waiting)
+    return f"{_describe_progress(run)}  {words}" if run["progress"]["batches_done"] else words
+
+
+def _describe_waiting(waiting: Json) -> str:
+    since = datetime.fromisoformat(waiting["since"]).astimezone()
+    day = "" if since.date() == date.today() else f"{since:%Y-%m-%d} "
+    return one_line(f"{waiting['message']} Since {day}{since:%H:%M:%S}.")
+
+
+def _describe_progress(run: Json) -> str:
     progress, epochs = run["progress"], run["spec"]["epochs"]
     live = run["status"] in LIVE
     if "trials_total" in progress:
         trials = f"{progress['trials_done']:,}/{progress['trials_total']:,} trials done"
         return f"{trials}  {progress['batches_done']:,} batches  {duration(progress['compute_seconds'])} of compute"
+    if (share := progress.get("features_done")) is not None:
+        return f"computing the frozen layers' features: {math.floor(100 * share)}%"
     if not progress["batches_total"]:
         return {"pending": "waiting to start", "running": "starting"}.get(run["status"], str(run["status"]))
     parts = [
         f"{math.floor(100 * _fraction(run)):3}%",
-        f"step {progress['step']}",
+        *([f"step {progress['step']}"] if progress["step"] else []),
         f"batch {progress['batches_done']:,}/{progress['batches_total']:,}"
         if run["spec"].get("batches")
         else f"epoch {min(epochs, progress['epoch'] + live)}/{epochs}",
@@ -173,6 +237,8 @@ def _fraction(run: Json) -> float:
     progress = run["progress"]
     if "trials_total" in progress:
         return float(progress["trials_done"] / progress["trials_total"])
+    if (share := progress.get("features_done")) is not None:
+        return float(share)
     return min(1.0, float(progress["batches_done"] / (progress["batches_total"] or math.inf)))
 
 

@@ -6,14 +6,27 @@ from steptrain.errors import DamagedError, InputError, NewerFormatError
 from steptrain.executors.remote.backend import open_backend
 from steptrain.runs.records import in_parallel
 from steptrain.settings import Settings
-from steptrain.spec import Spec
-from steptrain.spec.materials import split_entry
-from steptrain.spec.validation import field_error
+from steptrain.spec import Spec, parse_spec
+from steptrain.spec.materials import BUILTIN_DATA, is_reference, split_entry
+from steptrain.spec.validation import SchemaError, field_error, suggestion
 from steptrain.steps import limits
 from steptrain.steps.limits import check_allowed
 from steptrain.store import Store
 from steptrain.uploads.bundles import CODE_LIMITS, FILE_LIMITS, WEIGHTS_FILE, Bundle
 from steptrain.uploads.chunks import Fetch, Manifest, chunk_key, hold, read_manifest, store_fetch
+
+
+def parse_posted(body: object) -> Spec:
+    """Parse a spec for a new run. If it is refused anyway, an unknown name of data is among its problems."""
+    try:
+        return parse_spec(body)
+    except SchemaError as error:
+        match body:
+            case {"data": str(name) | {"source": str(name)}} if not (name in BUILTIN_DATA or is_reference(name)):
+                if "data.source: " not in error.message:
+                    unknown = _not_uploaded("data.source", name)
+                    raise SchemaError(f"{error.message}\n{unknown.message}", field=error.field) from None
+        raise
 
 
 def admit(spec: Spec, settings: Settings) -> None:
@@ -30,9 +43,7 @@ def check_uploaded(store: Store, spec: Spec) -> None:
     What passes is safe from garbage collection for a day, which gives the caller time to record the run.
     """
     for field, text in spec.local_paths().items():
-        remedy = "Start the run with `steptrain run` or Client.start, or post what Client.upload returns"
-        problem = f"{text[:200]!r} is not built in and not an upload, and a host opens no paths"
-        raise field_error(field, f"{problem}. {remedy}")
+        raise _not_uploaded(field, text)
     uploads = spec.uploads()
     if uploads:
         hold(store, set(uploads.values()))
@@ -46,6 +57,14 @@ def check_uploaded(store: Store, spec: Spec) -> None:
         except InputError as error:
             at = error.field or field
             raise type(error)(f"{at}: {error.message}", field=at) from None
+
+
+def _not_uploaded(field: str, text: str) -> InputError:
+    remedy = "Start the run with `steptrain run` or Client.start, or post what Client.upload returns"
+    if field == "data.source":
+        built_in = suggestion(text, list(BUILTIN_DATA), f"Built in are {', '.join(BUILTIN_DATA)}.")
+        remedy = f"{built_in} For your own data: {remedy}"
+    return field_error(field, f"{text[:200]!r} is not built in and not an upload, and a host opens no paths. {remedy}")
 
 
 def _read(field: str, reference: str, spec: Spec, fetch: Fetch) -> Manifest:

@@ -3,13 +3,14 @@
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from steptrain.control import admission
+from steptrain.control import admission, history
 from steptrain.errors import ConflictError, DamagedError, InputError, NotFoundError
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle, logs
 from steptrain.runs.catalog import MAX_SEARCH_ID, IndexEntry, Parent, RunRecord
-from steptrain.runs.checkpoints import Checkpoint, Manifest
+from steptrain.runs.checkpoints import Checkpoint, Manifest, Position
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder, in_parallel, timestamp
@@ -26,26 +27,30 @@ REMOVAL_SECONDS = 300
 _REMOVAL_WAIT_SECONDS = 20
 
 
-def create(
-    settings: Settings,
-    run_id: str,
-    spec: Spec,
-    owner: str | None,
-    parent: Parent | None = None,
-    seed_checkpoints: Callable[[RunFolder], list[str]] = lambda _run: [],
-) -> RunRecord:
-    """Create the run, or return the one that was created under this id from this spec.
+@dataclass(frozen=True)
+class Origin:
+    """What a fork starts from."""
 
-    `seed_checkpoints` writes the checkpoints that it starts with, and returns their ids, newest first.
-    """
+    parent: Parent
+    named_as: str
+    spec: Spec
+    """The one that trained the checkpoint."""
+    seed_checkpoints: Callable[[RunFolder], list[str]]
+    """Writes the checkpoints that the fork starts with, and returns their ids, newest first."""
+
+
+def create(settings: Settings, run_id: str, spec: Spec, owner: str | None, origin: Origin | None = None) -> RunRecord:
+    """Create the run, or return the one that was created under this id from this spec."""
     admission.admit(spec, settings)
     if spec.search is not None and len(run_id) > MAX_SEARCH_ID:
         raise field_error("id", f"a search's may have {MAX_SEARCH_ID} characters, as its trials' add to it")
-    store = settings.store
+    store, parent = settings.store, origin.parent if origin else None
     while (existing := catalog.find(store, run_id)) is None:
-        record = catalog.draft(store, run_id, spec, owner, parent)
+        record = catalog.draft(store, run_id, spec, owner, parent, origin.named_as if origin else None)
         run = RunFolder(store, record.nonce)
-        lifecycle.append(run, lifecycle.first_transition(spec, seed_checkpoints(run)))
+        first = lifecycle.first_transition(spec, origin.seed_checkpoints(run) if origin else [])
+        earlier = origin.spec if origin and origin.spec != spec else None
+        lifecycle.append(run, first.model_copy(update={"earlier_spec": earlier}))
         if catalog.publish(store, record):
             return record
         catalog.remove(store, record)
@@ -152,9 +157,12 @@ def begin_generation(run: RunFolder, restarting: Transition) -> None:
         return
     anchor = inherited[0] if inherited and not trains_alike(old, new) else restarting.anchor
     begun = {"generation": restarting.generation + 1, "spec": new, "inherited": inherited, "anchor": anchor}
-    if lifecycle.append(run, restarting.then("running", **begun)):
+    start = checkpoints.parse_id(inherited[0])[0] if inherited else Position(0, 0)
+    earlier = history.spec_of_newest(restarting, start)
+    if lifecycle.append(run, restarting.then("running", earlier_spec=None if earlier == new else earlier, **begun)):
+        history.log_changes(run, old, new, start.batch)
         if inherited:
-            generations.warn_of_changes(run, old, new, checkpoints.parse_id(inherited[0])[0].batch)
+            generations.warn_of_changes(run, old, new, start.batch)
         elif old.code != new.code:
             logs.write(run, [logs.line("info", f"The run starts again with new code, {new.code}.")])
 
@@ -167,12 +175,13 @@ def fork(
     spec = generations.changed_spec(transition.spec, changes)
     existing = catalog.find(settings.store, run_id)
     origin = existing.parent if existing and existing.spec == spec else None
-    if existing and origin and origin.id == source.id and which in ("latest", "best", origin.checkpoint):
+    if existing and origin and origin.id == source.id and _is_repeated(existing, which):
         return existing  # a repeated request: the parent may have trained on since, and pruned the checkpoint
     base = choose_checkpoint(parent, transition, which)
     books, standing = base.manifest.books, base.manifest.standing
     generations.check_continuation(transition.spec, spec, standing)
     generations.check_patience(transition, spec, standing)
+    earlier = history.spec_of(parent, transition, base.manifest.id)
 
     def seed_checkpoints(run: RunFolder) -> list[str]:
         def copy(key: str) -> None:
@@ -188,15 +197,21 @@ def fork(
             with contextlib.suppress(DamagedError):
                 if best := checkpoints.load(parent, kept[position]):
                     copies.append(_copy(best, source, run))
-        generations.warn_of_changes(run, transition.spec, spec, standing.position.batch)
+        history.log_changes(run, earlier, spec, standing.position.batch)
+        generations.warn_of_changes(run, earlier, spec, standing.position.batch)
         return copies
 
     lineage = Parent(id=source.id, checkpoint=base.manifest.id)
-    record = create(settings, run_id, spec, owner, lineage, seed_checkpoints)
-    # A repeated fork of "latest" or "best" may find a newer checkpoint, and is still the same request.
-    if which == base.manifest.id and record.parent != lineage:
+    record = create(settings, run_id, spec, owner, Origin(lineage, which, earlier, seed_checkpoints))
+    if record.parent != lineage and not _is_repeated(record, which):
         raise ConflictError(f"run {run_id} exists, forked from another checkpoint. Choose another id", field="id")
     return record
+
+
+def _is_repeated(fork: RunRecord, which: str) -> bool:
+    """A repeated fork of "latest" or "best" may find a newer checkpoint, and is still the same request."""
+    names = [fork.forked_as] if fork.forked_as else ["latest", "best"]  # the first release did not record it
+    return fork.parent is not None and which in (*names, fork.parent.checkpoint)
 
 
 def _copy(checkpoint: Checkpoint, source: RunRecord, run: RunFolder) -> str:

@@ -58,6 +58,8 @@ class RunRecord(Record):
     created_at: str = Field(default_factory=timestamp)
     owner: str | None
     parent: Parent | None = None
+    forked_as: str | None = None
+    """How a fork named its checkpoint: "latest", "best" or the id."""
     spec: Spec
     """As it was posted. The spec in force is the newest transition's."""
     search: str | None = None
@@ -110,9 +112,13 @@ def trial_nonce(search: RunRecord, number: int) -> str:
     return sha256(f"{search.nonce}/{number}".encode())[:24]
 
 
-def draft(store: Store, run_id: str, spec: Spec, owner: str | None, parent: Parent | None) -> RunRecord:
+def draft(
+    store: Store, run_id: str, spec: Spec, owner: str | None, parent: Parent | None, forked_as: str | None = None
+) -> RunRecord:
     """Begin a run that nobody can see until it is published. If it never is, garbage collection removes it."""
-    record = RunRecord(id=run_id, nonce=secrets.token_hex(12), owner=owner, parent=parent, spec=spec)
+    record = RunRecord(
+        id=run_id, nonce=secrets.token_hex(12), owner=owner, parent=parent, forked_as=forked_as, spec=spec
+    )
     store.write(IndexEntry.of(record).key, seal(record))
     return record
 

@@ -105,6 +105,8 @@ class Standing(Record):
     best: list[Score] = []
     validates: bool | None = None
     """Whether the run has a validation split. The first release did not say."""
+    features_done: float | None = None
+    """While the frozen layers' outputs are computed, before training: the share of them that is done."""
 
     @property
     def lacks_validation(self) -> bool:

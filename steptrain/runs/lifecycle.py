@@ -73,6 +73,8 @@ class Transition(Record):
     """The checkpoints of older generations that this one builds on. Their later commits do not count."""
     anchor: str | None = None
     """The checkpoint that `spec` cannot reproduce, because other settings led to it. It is never pruned."""
+    earlier_spec: Spec | None = None
+    """The spec under which the newest inherited checkpoint was trained, if it is not `spec`."""
     leg: Leg | None = None
     next_spec: Spec | None = None
     cause: str | None = None

@@ -178,6 +178,8 @@ class Event(Record):
     breakpoint: str | None = None
     """The cause of the breakpoint checkpoint that it ended with."""
     message: str | None = None
+    exactness: Literal["verified", "broken"] | None = None
+    """How its first batch compared with the restored checkpoint's witness. None if they were not compared."""
 
     def lost(self, last_heard: float) -> "Event":
         return self.model_copy(update={"outcome": "lost", "until": timestamp(last_heard)})

@@ -17,7 +17,7 @@ from steptrain.search.searchers import Bracket, brackets_of, places, propose
 from steptrain.spec import Spec
 from steptrain.spec.space import Space
 
-_MAX_ERROR = 200
+_MAX_ERROR = 500
 
 
 class Trial(Record):

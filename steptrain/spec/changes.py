@@ -1,5 +1,6 @@
 """Deriving one spec from another: merging changes, what may change in a run, and the specs of a search's trials."""
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import islice
@@ -7,6 +8,7 @@ from operator import getitem
 from typing import Any, get_args
 
 from steptrain.errors import InputError
+from steptrain.spec.materials import ModelSpec, is_reference
 from steptrain.spec.schema import PLACEMENT, Spec
 from steptrain.spec.space import MAX_TRIALS, Space, uniform
 from steptrain.spec.validation import field_error, parse
@@ -30,6 +32,7 @@ _PACKED = ("data.image_size", "data.label_column", "data.encoding", "data.skip_b
 _SPACE = "search.space"
 _PROBED_VALUES = 20
 _MAX_PROBES = 400
+_MAX_SHOWN = 80
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +53,41 @@ def leaves(tree: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each value under its dotted key. An empty section counts as a value."""
     for key, value in tree.items():
         yield from leaves(value, f"{above}{key}.") if isinstance(value, dict) and value else [(above + key, value)]
+
+
+def in_effect(spec: dict[str, Any]) -> dict[str, Any]:
+    """Unset the defaults that a stored spec has and its run ignores: a recipe's model, and epochs beside batches."""
+    model = spec["model"]
+    if spec.get("recipe") and ModelSpec.model_construct(name=model["name"], args=model["args"]).is_default:
+        spec = spec | {"model": model | {"name": None}}
+    return spec | {"epochs": None} if spec.get("batches") else spec
+
+
+def differences(*trees: dict[str, Any]) -> dict[str, list[Any]]:
+    """For each dotted key in which the trees differ, its value in each. That is None where it is unset or empty."""
+    flat = [{key: value for key, value in leaves(tree) if value not in (None, [], {})} for tree in trees]
+    values = {key: [each.get(key) for each in flat] for key in dict.fromkeys(key for each in flat for key in each)}
+    return {key: found for key, found in values.items() if any(value != found[0] for value in found)}
+
+
+def changes_between(old: Spec, new: Spec) -> dict[str, list[Any]]:
+    return differences(in_effect(old.to_json()), in_effect(new.to_json()))
+
+
+def describe_changes(old: Spec, new: Spec) -> str:
+    """Such as "optimizer.lr from 0.001 to 0.0003, epochs from 2 to 4". Empty if nothing differs."""
+    changes = changes_between(old, new).items()
+    return ", ".join(f"{key} from {shown_value(before)} to {shown_value(after)}" for key, (before, after) in changes)
+
+
+def shown_value(value: object) -> str:
+    """A value of a spec, kept short."""
+    if value is None:
+        return "unset"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if is_reference(text):
+        return text[: len("sha256:") + 12]
+    return text if len(text) <= _MAX_SHOWN else f"{text[: _MAX_SHOWN - 3]}..."
 
 
 def _long_form(spec: dict[str, Any]) -> dict[str, Any]:

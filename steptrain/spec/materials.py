@@ -29,6 +29,11 @@ def is_reference(text: object) -> bool:
     return isinstance(text, str) and re.fullmatch(r"sha256:[0-9a-f]{64}", text) is not None
 
 
+def is_percentage(text: object) -> bool:
+    """True for "10%", which means a share and not a path."""
+    return isinstance(text, str) and re.fullmatch(r"[0-9]+(?:[.,][0-9]+)? ?%", text) is not None
+
+
 Widths = Annotated[list[Count], Field(min_length=1, max_length=32), BeforeValidator(wrap_in_list)]
 _Side = Annotated[Count, Field(le=MAX_IMAGE_SIDE)]
 
@@ -207,6 +212,8 @@ class DataSpec(Section):
     def _share_or_path(cls, value: object) -> object:
         if value is None or (isinstance(value, float) and 0 < value < 1):
             return value
+        if is_percentage(value):
+            raise ValueError("must be a share between 0 and 1, with no percent sign: 0.1 for 10%")
         try:
             return TypeAdapter(Location).validate_python(value, strict=True)
         except ValidationError:

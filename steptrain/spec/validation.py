@@ -18,7 +18,7 @@ MAX_VALUES = 100_000
 # The Durable SDK calls the named class when it decodes an object with these keys.
 _RESERVED_KEYS = frozenset({"__class__", "__module__", "__data__"})
 
-_MAX_PROBLEMS = 5
+_MAX_PROBLEMS = 10
 
 
 class MalformedJsonError(InputError):

@@ -129,6 +129,9 @@ class Trace:
     def trains_from(self, step: int, batch: int) -> None:
         self._event = self._event.model_copy(update={"step": step, "from_batch": batch})
 
+    def resumed(self, *, exactly: bool) -> None:
+        self._event = self._event.model_copy(update={"exactness": "verified" if exactly else "broken"})
+
     def runs_under(self, conditions: Mapping[str, str | int]) -> None:
         software = {"python": platform.python_version(), "steptrain": steptrain.__version__}
         self._environment = {**conditions, **software, "system": f"{platform.system()} {platform.machine()}"}

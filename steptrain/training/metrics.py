@@ -90,7 +90,7 @@ class MetricLog:
 
     def standing(self) -> Standing:
         cursor = self._cursor
-        loss = cursor.epoch_loss.value
+        loss, features = cursor.epoch_loss.value, self._learner.features
         return Standing(
             epoch=cursor.epoch,
             mid_epoch=cursor.offset > 0,
@@ -100,6 +100,7 @@ class MetricLog:
             final_loss=cursor.final_loss,
             best=cursor.watch.scores(),
             validates="validation" in self._learner.splits,
+            features_done=None if features is None else features.share_done,
         )
 
     def _choose_monitored_metric(self) -> None:

@@ -5,20 +5,23 @@ import functools
 import re
 from typing import Any, Literal, Self
 
-from steptrain.control import verbs
+from steptrain.control import history, verbs
 from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError, SteptrainError
 from steptrain.runs import catalog, checkpoints, exactness, heartbeat, logs
 from steptrain.runs.catalog import IndexEntry, Parent, RunRecord, trial_id
-from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Kind, Manifest, Row
+from steptrain.runs.checkpoints import CHECKPOINT_ID, Digest, Kind, Manifest, Row, Standing
 from steptrain.runs.exactness import Exactness
 from steptrain.runs.heartbeat import Committed, Heartbeat
 from steptrain.runs.lifecycle import Failure, Result, Transition
 from steptrain.runs.records import Record, RunFolder
 from steptrain.runs.scores import never_predicted
-from steptrain.search.board import Trial, newest_board
+from steptrain.search import repeats
+from steptrain.search.board import Trial, newest_board, ranked
+from steptrain.search.repeats import Repeats
 from steptrain.search.trial_runs import TrialRun
 from steptrain.settings import Settings
 from steptrain.spec import Spec
+from steptrain.spec.monitor import TRAIN_LOSS, Ranking
 from steptrain.steps import limits
 from steptrain.steps.payloads import StepProgress
 from steptrain.store import Store
@@ -38,6 +41,32 @@ class Progress(StepProgress):
     step: int = 0
     seconds_left: float | None = None
     compute_seconds: float = 0.0
+    features_done: float | None = None
+    """While a frozen backbone's features are computed, before training: the share that is done."""
+
+
+class Headline(Record):
+    metric: str
+    value: float
+    mode: Literal["min", "max"]
+
+    @classmethod
+    def ranked_by(cls, ranking: Ranking, metric: str, value: float) -> Self:
+        if metric == TRAIN_LOSS:
+            return cls(metric="training loss", value=value, mode=ranking.direction)
+        name = metric if metric.startswith("val") else f"validation {metric}"
+        return cls(metric=name, value=value, mode=ranking.direction)
+
+
+class TrialPlace(Record):
+    """What a trial's search says of it."""
+
+    number: int
+    hyperparameters: dict[str, Any]
+    stopped: bool
+    """The search ended it before its full length. Its own status is `completed` all the same."""
+    won: bool | None
+    """None until the search is decided."""
 
 
 class Waiting(Record):
@@ -64,6 +93,10 @@ class RunView(Record):
     result: Result | None = None
     exactness: Exactness = Exactness()
     waiting: Waiting | None = None
+    monitored: Headline | None = None
+    """The best value so far of the metric that ranks its checkpoints, or a search's trials."""
+    has_checkpoint: bool = False
+    trial: TrialPlace | None = None
 
     @property
     def is_damaged(self) -> bool:
@@ -123,6 +156,9 @@ def view_with_beat(settings: Settings, record: RunRecord, transition: Transition
         warnings.append("This is measured on the validation data. Only a search's winner sees the test data.")
     if transition.cause == "compute_limit" and record.search is None:
         warnings.append(limits.exhausted_message(spec, settings))
+    progress = _progress(transition, committed, beat, limits.spent_seconds(newest, beat))
+    if warning := _nothing_to_train(record, transition, progress):
+        warnings.append(warning)
     view = RunView(
         **record.model_dump(exclude={"nonce", "spec"}),
         name=spec.run_name,
@@ -130,10 +166,13 @@ def view_with_beat(settings: Settings, record: RunRecord, transition: Transition
         spec=spec,
         error=transition.error,
         warnings=warnings,
-        progress=_progress(transition, committed, beat, limits.spent_seconds(newest, beat)),
+        progress=progress,
         steps=steps,
         result=transition.result,
         exactness=committed.exactness,
+        monitored=_monitored(spec, committed.standing),
+        has_checkpoint=committed.standing.position.batch > 0 and not (newest and newest.emptied),
+        trial=_trial_place(settings.store, record),
     )
     return view if record.spec.search is None else _with_trials(settings.store, record, view)
 
@@ -159,12 +198,55 @@ def _status(transition: Transition, beat: Heartbeat | None) -> Status:
 
 
 def _progress(transition: Transition, committed: Committed, beat: Heartbeat | None, spent_seconds: float) -> Progress:
-    standing, step = committed.standing, len(committed.steps)
-    spent, seconds_left = round(spent_seconds, 3), None
+    standing, step, seconds_left, features_done = committed.standing, len(committed.steps), None, None
+    trained_under = history.spec_of_newest(transition, standing.position)
+    total = history.batches_total(trained_under, transition.next_spec or transition.spec, standing)
     live = beat and beat.alive and beat.generation == transition.generation and transition.state == "running"
     if live and beat and beat.standing.batches_total and beat.standing.position >= standing.position:
-        standing, step, seconds_left = beat.standing, beat.step, beat.seconds_left
-    return Progress(**dict(StepProgress.of(standing)), step=step, seconds_left=seconds_left, compute_seconds=spent)
+        if beat.standing != standing:  # until a step has built its data, it repeats its checkpoint's figures
+            standing, total = beat.standing, beat.standing.batches_total
+        step, seconds_left, features_done = beat.step, beat.seconds_left, standing.features_done
+    return Progress(
+        **dict(StepProgress.of(standing)) | {"batches_total": total},
+        step=step,
+        seconds_left=seconds_left,
+        compute_seconds=round(spent_seconds, 3),
+        features_done=features_done,
+    )
+
+
+def _monitored(spec: Spec, standing: Standing) -> Headline | None:
+    if not standing.best:
+        return None
+    return Headline.ranked_by(spec.monitored or Ranking(), standing.best[0].metric, standing.best[0].value)
+
+
+def _nothing_to_train(record: RunRecord, transition: Transition, progress: Progress) -> str | None:
+    """Warn of a fork that ends where it began. It is derived, so that it goes once the fork is extended."""
+    if record.parent is None or progress.batches_done != checkpoints.parse_id(record.parent.checkpoint)[0].batch:
+        return None
+    if transition.result is None and progress.batches_done != progress.batches_total:
+        return None
+    return (
+        f"Nothing is left to train: this fork starts at its own end, batch {progress.batches_done:,}. It keeps the "
+        f"weights of {record.parent.id}, whatever settings were changed. To train on, extend it to more epochs."
+    )
+
+
+def _trial_place(store: Store, record: RunRecord) -> TrialPlace | None:
+    with contextlib.suppress(DamagedError, NewerFormatError):
+        if record.search is None or (search := catalog.find(store, record.search)) is None:
+            return None
+        board = newest_board(RunFolder(store, search.nonce))
+        for trial in (each for each in board.trials if trial_id(search.id, each.number) == record.id):
+            won = trial.metric is not None and ranked(search.spec, board.trials)[0] == trial
+            return TrialPlace(
+                number=trial.number,
+                hyperparameters=trial.hyperparameters,
+                stopped=trial.state == "stopped",
+                won=won if board.is_decided else None,
+            )
+    return None
 
 
 def metric_rows(run: RunFolder, transition: Transition) -> tuple[list[Row], list[str]]:
@@ -202,6 +284,7 @@ class SearchProgress(Progress):
 class SearchView(RunView):
     progress: SearchProgress
     trials: list[TrialView]
+    repeats: Repeats | None = None
 
 
 def _with_trials(store: Store, record: RunRecord, run: RunView) -> SearchView:
@@ -236,7 +319,13 @@ def _with_trials(store: Store, record: RunRecord, run: RunView) -> SearchView:
     warnings = run.warnings
     if run.status == "completed" and not board.is_decided:
         warnings = [*warnings, f"{DAMAGE} Its trials are shown as they stood after an earlier wave. {REPAIR}"]
-    return SearchView(**dict(run) | {"progress": progress, "warnings": warnings}, trials=trials)
+    search = run.spec.searching
+    if (repeated := repeats.of(search, board.trials)) and run.status == "completed":
+        warnings = [*warnings, repeats.warning(repeated)]
+    leader = next(iter(ranked(run.spec, board.trials)), None)
+    best = Headline.ranked_by(search, search.metric, leader.metric) if leader and leader.metric is not None else None
+    own = {"progress": progress, "warnings": warnings, "monitored": best, "has_checkpoint": run.status == "completed"}
+    return SearchView(**dict(run) | own, trials=trials, repeats=repeated)
 
 
 class CheckpointDetails(CheckpointView):

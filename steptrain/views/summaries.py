@@ -8,28 +8,21 @@ from pydantic import Field
 
 from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError, UnavailableError
-from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle
+from steptrain.runs import catalog, heartbeat, lifecycle
 from steptrain.runs.catalog import IndexEntry, RunRecord
-from steptrain.runs.lifecycle import Transition
 from steptrain.runs.logs import brief
 from steptrain.runs.records import Record, RunFolder, in_parallel, read_record, seal
 from steptrain.settings import Settings
-from steptrain.spec.monitor import TRAIN_LOSS, Ranking
+from steptrain.spec.monitor import stem
 from steptrain.spec.validation import Strict
 from steptrain.views import runs
-from steptrain.views.runs import Progress, RunView, SearchView, Status, Waiting
+from steptrain.views.runs import Headline, Progress, RunView, Status, Waiting
 
 _MAX_CHOICES = 200
 
 _Text = Annotated[str, Field(max_length=1000)]
 
 _KEY = "overview/runs.json"
-
-
-class Headline(Record):
-    metric: str
-    value: float
-    mode: Literal["min", "max"]
 
 
 class SummaryProgress(Progress):
@@ -78,13 +71,13 @@ class Selection(Strict):
     offset: Annotated[int, Field(ge=0, le=10**9)] = 0
 
     def matches(self, run: Summary) -> bool:
-        tags = _tags(run)
+        tags, words = _tags(run), self.q.strip().casefold()
         return (
             self.name in ("", run.name)
             and self.owner in ("", run.owner)
             and self.status in ("", "running" if run.status == "pending" else run.status)
             and self.tag in ("", *tags, *run.tags)
-            and any(self.q.casefold() in text.casefold() for text in (run.id, run.name, run.owner or "", *tags))
+            and any(words in text.casefold() for text in (run.id, run.name, run.owner or "", *tags))
         )
 
     def ordered(self, runs: list[Summary]) -> list[Summary]:
@@ -109,9 +102,11 @@ class Selection(Strict):
         if self.sort == "name":
             return run.name.casefold(), run.name
         if self.sort == "best" and run.best is not None:
-            # Only values of one metric compare, so each metric's runs stay together. Descending is best first.
-            rising = run.best.mode == "max"
-            return rising, run.best.metric, run.best.value if rising else -run.best.value
+            # Only values of one metric compare, on whichever split, so its runs stay together. Descending is best
+            # first, and has accuracy first and the training loss last.
+            metric, rising = stem(run.best.metric), run.best.mode == "max"
+            place = metric == "accuracy", metric != "training loss", rising, metric
+            return place, run.best.value if rising else -run.best.value
         return {"created": run.created_at, "status": run.status, "progress": run.fraction}.get(self.sort)
 
 
@@ -174,16 +169,16 @@ def _entry(settings: Settings, indexed: IndexEntry) -> Entry | None:
         at_work = transition.state in {"running", "restarting"} or (beat is not None and beat.alive)
         # A lost record may be put back. A run that has trained has a heartbeat.
         live = at_work or shown.is_damaged or (beat is None and shown.progress.batches_done > 0)
-        summary = summary_of(settings, record, shown, transition)
+        summary = summary_of(settings, record, shown)
         return Entry(transition=transition.number, at=transition.at, live=live, summary=summary)
     except NotFoundError:  # deleted meanwhile
         return None
     except (DamagedError, NewerFormatError) as error:
         shown = runs.unreadable_view(record, error)
-        return Entry(transition=0, live=True, summary=summary_of(settings, record, shown, None))
+        return Entry(transition=0, live=True, summary=summary_of(settings, record, shown))
 
 
-def summary_of(settings: Settings, record: RunRecord, run: RunView, transition: Transition | None) -> Summary:
+def summary_of(settings: Settings, record: RunRecord, run: RunView) -> Summary:
     folder = RunFolder(settings.store, record.nonce)
     progress = SummaryProgress(**dict(run.progress))
     if run.status == "running" and progress.seconds_left is None and (beat := heartbeat.read(folder)):
@@ -197,26 +192,15 @@ def summary_of(settings: Settings, record: RunRecord, run: RunView, transition: 
         is_search=run.spec.search is not None,
         fraction=1 if run.status == "completed" else min(1, done / total) if total else None,
         progress=progress,
-        best=_headline(folder, run, transition),
+        best=_headline(run),
         error=brief(run.error.message) if run.error else None,
     )
 
 
-def _headline(folder: RunFolder, run: RunView, transition: Transition | None) -> Headline | None:
+def _headline(run: RunView) -> Headline | None:
     """Choose the final accuracy, else the best value of the monitored metric, else the training loss."""
     if run.result is not None and run.result.accuracy is not None:
         return Headline(metric="accuracy", value=run.result.accuracy, mode="max")
-    if isinstance(run, SearchView) and (search := run.spec.search) is not None:
-        values = [trial.metric for trial in run.trials if trial.metric is not None]
-        value = min(values, key=lambda value: search.sign * value, default=None)
-        return None if value is None else _validated(search.metric, value, search)
-    newest = checkpoints.newest_manifest(folder, transition) if transition else None
-    if newest is not None and newest.standing.best and (best := newest.standing.best[0]).metric != TRAIN_LOSS:
-        return _validated(best.metric, best.value, run.spec.monitored or Ranking())
-    loss = run.progress.loss
-    return None if loss is None else Headline(metric="training loss", value=loss, mode="min")
-
-
-def _validated(metric: str, value: float, ranking: Ranking) -> Headline:
-    name = metric if metric.startswith("val") else f"validation {metric}"
-    return Headline(metric=name, value=value, mode=ranking.direction)
+    if run.monitored is not None or run.progress.loss is None:
+        return run.monitored
+    return Headline(metric="training loss", value=run.progress.loss, mode="min")

@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
+from steptrain.control import history
 from steptrain.errors import InputError
-from steptrain.runs import heartbeat, logs
+from steptrain.runs import heartbeat, lifecycle, logs
 from steptrain.runs.journal import END, NAME
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.logs import Event, brief
 from steptrain.runs.records import Record, RunFolder, in_parallel
+from steptrain.spec import Spec
+from steptrain.spec.changes import changes_between
 
 EVENTS_PER_PAGE = 200
 
@@ -22,8 +25,19 @@ _CAUSES = {
 }
 
 
+class Change(Record):
+    """Of one key of the spec, by a resume, an extension or the fork that made the run."""
+
+    key: str
+    old: Any
+    new: Any
+    after_batch: int
+
+
 class Timeline(Record):
     events: list[Event]
+    changes: list[Change] = []
+    """Those of this answer's events, oldest first."""
     cursor: str
     earlier: str | None
     repeated_batches: int
@@ -56,10 +70,12 @@ def read(run: RunFolder, cursor: str | None = None, before: str | None = None) -
     for event in in_parallel(lambda name: run.read_intact(Event, events.path(name)), page):
         if event and not (event.outcome == "lost" and event.id in found):  # a duplicate's guess
             found[event.id] = event
-    changes = [] if before else [_change(run, name) for name in transitions if name > seen_transition]
+    unseen = [] if before else [name for name in transitions if name > seen_transition]
+    moments, changes = _moments(run, unseen)
     last_event = events.cursor_after(page[-1] if page else seen_event)
     return Timeline(
-        events=sorted([*found.values(), *filter(None, changes)], key=lambda event: event.at),
+        events=sorted([*found.values(), *moments], key=lambda event: event.at),
+        changes=changes,
         cursor=f"{last_event}.{transitions[-1] if transitions else '0' * 8}.{old_retries}",
         earlier=earlier,
         repeated_batches=beat.repeated_batches if beat else 0,
@@ -68,10 +84,26 @@ def read(run: RunFolder, cursor: str | None = None, before: str | None = None) -
     )
 
 
-def _change(run: RunFolder, name: str) -> Event | None:
-    transition = run.read_intact(Transition, f"transitions/{name}")
-    if transition is None or transition.state == "restarting":
-        return None
-    kind = _KINDS.get(transition.state, "start" if transition.number == 1 else "resume")
-    message = brief(transition.error.message) if transition.error else _CAUSES.get(transition.cause or "")
-    return Event(id=f"transition-{transition.number}", kind=kind, at=transition.at, message=message)
+def _moments(run: RunFolder, names: list[str]) -> tuple[list[Event], list[Change]]:
+    """The events of these transitions, and what they changed in the spec."""
+    events, changes = [], list[Change]()
+    for name in names:
+        transition = run.read_intact(Transition, f"transitions/{name}")
+        if transition is None or transition.state == "restarting":
+            continue
+        kind = _KINDS.get(transition.state, "start" if transition.number == 1 else "resume")
+        message = brief(transition.error.message) if transition.error else _CAUSES.get(transition.cause or "")
+        if transition.state == "running" and (old := _spec_before(run, transition)):
+            batch = history.start_of(transition).batch
+            message = history.describe(old, transition.spec, batch)
+            found = changes_between(old, transition.spec).items()
+            changes += (Change(key=key, old=was, new=now, after_batch=batch) for key, (was, now) in found)
+        events.append(Event(id=f"transition-{transition.number}", kind=kind, at=transition.at, message=message))
+    return events, changes
+
+
+def _spec_before(run: RunFolder, transition: Transition) -> Spec | None:
+    if transition.number == 1:
+        return transition.earlier_spec
+    before = run.read_intact(Transition, lifecycle.name_of(transition.number - 1))
+    return before.spec if before else None

@@ -55,6 +55,19 @@ def test_a_fork_can_be_extended_and_deleted(desk):
     assert desk.json("show", "second", code=2)["error"]["code"] == "not_found"
 
 
+def test_runs_are_compared_filtered_and_sorted(desk):
+    fork = ("fork", "first", "--id", "further", "--set", "epochs=2", "--set", "tags.try=2")
+    assert "exists already" not in desk.type(*fork)[1]
+    assert "exists already" in desk.type(*fork)[1]
+    compared = desk.json("compare", "first", "further")
+    assert compared["settings"] == {"epochs": [1, 2], "tags.try": [None, "2"]}
+    accuracies = compared["results"]["test accuracy"]
+    assert accuracies == [desk.json("show", run_id)["result"]["accuracy"] for run_id in compared["runs"]]
+    assert [run["id"] for run in desk.json("list", "--tag", "try=2")] == ["further"]
+    ranked = desk.json("list", "--filter", "猫", "--sort", "best", "--order", "asc")
+    assert [run["result"]["accuracy"] for run in ranked] == sorted(accuracies)
+
+
 def test_a_failed_run_gives_its_cause_and_exit_code_1(desk):
     stdout, stderr = desk.type("run", desk.spec(DOOMED), "--id", "doomed", code=1)
     assert stdout == ""

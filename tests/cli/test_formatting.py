@@ -1,12 +1,17 @@
-"""What `show` and the summary of `run` say about exactness."""
+"""What the commands print about runs."""
+
+import statistics
+from datetime import datetime
 
 import pytest
 
 from steptrain.cli import formatting
-from steptrain.client import Run
+from steptrain.client import Run, comparison, display
 from steptrain.runs import exactness
 from steptrain.spec import parse_spec
-from tests.support.rig import Rig
+from tests.support.rig import Rig, raising, troubled
+from tests.support.search_rig import SearchRig
+from tests.views.test_curves import Validated
 
 
 @pytest.mark.parametrize(
@@ -38,3 +43,59 @@ def test_a_recipes_run_is_not_shown_with_the_default_model(folder):
     assert model_rows({"recipe": "a.py:A"}) == []
     assert model_rows({"recipe": "a.py:A", "model": {"weights": "w"}}) == ["model {weights: w}"]
     assert model_rows({"recipe": "a.py:A", "model": "mlp"}) == ["model {name: mlp}"]
+
+
+def shown(rig):
+    return Run(None, rig.view().model_dump(mode="json"))
+
+
+def plain(lines):
+    return [" ".join(line.plain.split()) for line in lines]
+
+
+def test_runs_are_listed_and_compared_with_their_own_metrics(folder):
+    rigs = [Rig(folder, {"monitor": metric}, Validated, run_id=metric) for metric in ("f1", "accuracy")]
+    f1, accuracy = (rig.finish()[0].best.value for rig in rigs)
+    _, first, second = plain(formatting.run_table([*map(shown, rigs)]))
+    assert f"{f1:.4f} validation f1" in first and f"{accuracy:.2%} validation accuracy" in second
+    lines = plain(formatting.comparison(comparison.compare([shown(rig).to_json() for rig in rigs])))
+    assert lines[:4] == ["SETTING f1 accuracy", "monitor.metric f1 accuracy", "", "RESULT f1 accuracy"]
+    assert f"best validation f1 {f1:.4f} -" in lines
+
+
+def test_one_checkpoint_is_the_best(folder):
+    rig = Rig(folder, {"monitor": "loss"}, Validated)
+    rig.finish()
+    kept = [each.model_dump() for each in rig.checkpoints()]
+    assert [each["kind"] for each in kept].count("best") > 1
+    assert " ".join(plain(formatting.checkpoint_table(kept))).count("best") == 1
+
+
+def test_a_search_over_seeds_gives_each_settings_mean_and_spread_and_a_failures_whole_cause(folder):
+    cause = "the " + "very " * 30 + "end"
+    space = {"optimizer.lr": [0.001, 0.05], "seed": [1, 2, 3]}
+    search = {"searcher": "grid", "space": {key: {"type": "categorical", "vals": vals} for key, vals in space.items()}}
+    recipe = troubled(dict.fromkeys((1, 2), raising(ValueError(cause))), Validated)
+    rig = SearchRig(folder, {"epochs": 1, "search": search}, recipe)
+    rig.drive()
+    run = shown(rig)
+    values = [trial["metric"] for trial in run.trials[3:]]
+    figures = " ".join(f"{figure(values):.4f}" for figure in (statistics.mean, statistics.stdev, min, max))
+    lines = plain(formatting.trials(run))
+    assert lines[-3] == f"0.05 3 {figures}" and lines[-2].startswith("0.001 2 of 3 ")
+    assert any(line.endswith(cause) for line in lines)
+    assert any("luckiest" in warning for warning in run.warnings)
+
+
+def test_progress_names_no_step_before_the_first_and_says_when_features_are_computed(folder):
+    run = shown(Rig(folder)).to_json()
+    run["progress"] |= {"batches_total": 15}
+    assert display.describe(run).split() == ["0%", "epoch", "1/3"]
+    run["progress"] |= {"features_done": 0.25}
+    assert display.describe(run) == "computing the frozen layers' features: 25%"
+
+
+def test_a_run_with_no_step_at_work_says_what_it_waits_for(folder):
+    waiting = {"reason": "slot", "since": datetime(2030, 1, 2, 3, 4, 5).astimezone().isoformat(), "message": "No slot."}
+    run = Run(None, shown(Rig(folder)).to_json() | {"waiting": waiting})
+    assert "progress No slot. Since 2030-01-02 03:04:05." in plain(formatting.details(run))

@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 import steptrain
 from steptrain.store import FolderStore
 from tests.support import project_rig
-from tests.support.browser import Tab
+from tests.support.browser import Tab, press, refusals, region
 from tests.support.desk import until
 from tests.support.server import SMALL, Server
 from tests.views import logging_recipe
@@ -48,14 +48,6 @@ def finished(server):
         server.await_end(server.submit(spec | {"optimizer": {"lr": lr}, "tags": {"pace": run_id}}, run_id))
 
 
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
 def last_batch_drawn(page):
     return int(
         re.search(r"training is \S+ at batch ([\d,]+)", loss_plot(page).get_attribute("aria-label"))[1].replace(",", "")
@@ -64,15 +56,6 @@ def last_batch_drawn(page):
 
 def loss_plot(page):
     return region(page, "Loss").get_by_role("img", name="training is")
-
-
-def refusals(tab):
-    """Chromium logs every answer that is not a success. Takes those lines out, and gives their statuses."""
-    found = [
-        match for line in tab.errors if (match := re.match(r"Failed to load resource: .* status of (\d+).*", line))
-    ]
-    tab.errors[:] = [line for line in tab.errors if line not in {match[0] for match in found}]
-    return [int(match[1]) for match in found]
 
 
 def downloaded(page, scope, button):
@@ -363,8 +346,12 @@ def test_the_key_is_asked_for_once_and_sent_only_as_a_header(browser, server, fi
         assert tab.errors == []
         assert not any(key in url for url in [page.url, *(request.url for request in tab.requests)])
 
+        with page.expect_popup() as popup:  # it gets a copy of the session's storage
+            page.evaluate("void open(location.href)")
+        expect(region(popup.value, "Checkpoints")).to_be_visible()
         press(page, "Forget key")
         expect(field).to_be_visible()
+        expect(popup.value.get_by_label("Key", exact=True)).to_be_visible()
 
 
 def test_the_command_line_links_to_a_run_on_a_host_that_stays(tab, server):

@@ -1,6 +1,7 @@
 """The Chromium on PATH, kept to loopback, and a tab of the dashboard in it."""
 
 import contextlib
+import re
 import shutil
 from urllib.parse import urlsplit
 
@@ -56,3 +57,20 @@ class Tab:
 
     def close(self):
         self.page.close()
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def refusals(tab):
+    """Chromium logs every answer that is not a success. Takes those lines out, and gives their statuses."""
+    found = [
+        match for line in tab.errors if (match := re.match(r"Failed to load resource: .* status of (\d+).*", line))
+    ]
+    tab.errors[:] = [line for line in tab.errors if line not in {match[0] for match in found}]
+    return [int(match[1]) for match in found]

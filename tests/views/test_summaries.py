@@ -83,7 +83,7 @@ def summary(number, name, status="completed", owner=None, best=None, **tags):
         is_search=False,
         fraction=None,
         progress=SummaryProgress(),
-        best=best and Headline(metric=best[0], value=best[1], mode="max" if best[0] == "accuracy" else "min"),
+        best=best and Headline(metric=best[0], value=best[1], mode="max" if "accuracy" in best[0] else "min"),
         error=None,
     )
 
@@ -102,7 +102,7 @@ RUNS = [
     [
         ({}, "54321"),
         ({"order": "asc", "offset": 1, "limit": 2}, "23"),
-        ({"q": "STRASSE"}, "1"),
+        ({"q": " STRASSE "}, "1"),
         ({"status": "running"}, "32"),
         ({"owner": "ops"}, "41"),
         ({"tag": "team"}, "31"),
@@ -114,6 +114,12 @@ RUNS = [
 )
 def test_runs_are_chosen_and_ordered(query, numbers):
     assert "".join(run.id[1] for run in Selection(**query).page_of(RUNS).runs) == numbers
+
+
+def test_a_metrics_values_are_ranked_together_whatever_their_split():
+    bests = [("accuracy", 0.5), ("validation accuracy", 0.1), ("training loss", 0.01), ("validation accuracy", 0.9)]
+    runs = [summary(number, "a", best=best) for number, best in enumerate([*bests, ("validation loss", 2)], 1)]
+    assert "".join(run.id[1] for run in Selection(sort="best").ordered(runs)) == "41253"
 
 
 def test_a_page_counts_what_lies_beyond_it():

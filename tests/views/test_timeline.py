@@ -75,6 +75,13 @@ def test_a_pause_shows_its_breakpoint_and_the_resume_repeats_nothing(folder):
     assert (page.events[1].breakpoint, page.events[4].breakpoint, page.repeated_batches) == ("pause", None, 0)
 
 
+def test_each_resume_that_was_compared_says_so(folder):
+    rig = Rig(folder, {"step": {"batches": 6}})
+    rig.finish()
+    steps = [event for event in timeline.read(rig.run).events if event.kind == "step"]
+    assert [step.exactness for step in steps] == [None, "verified", "verified"]
+
+
 def test_an_exception_shows_in_each_attempt_and_in_the_failure(folder):
     rig = Rig(folder, recipe=troubled(dict.fromkeys((3, 4), raising(ValueError("no such colour")))))
     rig.drive()

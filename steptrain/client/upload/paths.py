@@ -10,7 +10,7 @@ from typing import Any
 
 from steptrain.client.connection import Json
 from steptrain.spec import merge
-from steptrain.spec.materials import BUILTIN_DATA, PRETRAINED, is_reference, split_entry
+from steptrain.spec.materials import BUILTIN_DATA, PRETRAINED, is_percentage, is_reference, split_entry
 from steptrain.spec.validation import field_error
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
@@ -47,8 +47,8 @@ def anchor(document: Json, folder: Path) -> Json:
             document = merge(document, {"recipe": {"datamodule": {"name": entry(name)}}})
     rewrite("model", "weights", lambda text: _anchor_weights(text, folder))
     rewrite("data", "source", lambda text: text if text in BUILTIN_DATA else path(text))
-    rewrite("data", "validation", path)
-    rewrite("data", "test", path)
+    for split in ("validation", "test"):
+        rewrite("data", split, lambda text: text if is_percentage(text) else path(text))
     match document.get("files"):
         case dict(named):
             document["files"] = {name: path(value) for name, value in named.items()}

@@ -90,6 +90,13 @@ class Features:
         self._is_ready = not any(self.context.team.exchange(bool(self._pending)))
         return True
 
+    @property
+    def share_done(self) -> float | None:
+        """None unless `prepare` has some left to read or compute."""
+        if self._is_ready or not self._pending:
+            return None
+        return float(torch.cat([table.is_done for table in self.tables.values()]).float().mean())
+
     def save(self) -> None:
         """Store what is done of the unfinished blocks."""
         for block in self._pending:

@@ -58,6 +58,7 @@ class Witnessing:
 
     def _record(self, batch: int, cause: str | None) -> None:
         attempt = self._attempt
+        attempt.trace.resumed(exactly=cause is None)
         if cause is None:
             with contextlib.suppress(UnavailableError):  # only a mismatch is worth a retry
                 self._write(batch, None)

@@ -3,6 +3,10 @@
 import { ask, FieldError } from "./forms.js";
 
 const KEY_ITEM = "steptrain.key";
+// A read may be repeated at no harm. A write is given as long as Azure lets a request take.
+const PATIENCE_MS = { read: 30_000, long: 240_000 };
+const otherTabs = new BroadcastChannel(KEY_ITEM);
+const readsUnderWay = new Set();
 let keyQuestion = null;
 
 export class ApiError extends Error {
@@ -15,13 +19,34 @@ export class ApiError extends Error {
 
 export const savedKey = () => sessionStorage.getItem(KEY_ITEM) ?? localStorage.getItem(KEY_ITEM);
 
-export function forgetKey() {
+function clearKey() {
   sessionStorage.removeItem(KEY_ITEM);
   localStorage.removeItem(KEY_ITEM);
 }
 
+/** Forget the key in every tab, each of which has a session storage of its own, and take their data off the screen. */
+export function forgetKey() {
+  otherTabs.postMessage("forget");
+  startWithoutKey();
+}
+
+function startWithoutKey() {
+  clearKey();
+  location.reload();
+}
+
+otherTabs.onmessage = startWithoutKey;
+
 export async function get(path, query) {
-  return (await request("GET", path, { query })).json();
+  return (await request("GET", path, { query, brief: true })).json();
+}
+
+/** True if a call of `get` is waiting for the host. */
+export const isReading = () => readsUnderWay.size > 0;
+
+/** Fail the calls of `get` that are waiting for the host. */
+export function giveUpReading() {
+  for (const call of readsUnderWay) call.abort();
 }
 
 /** Resolves to null if it does not exist. */
@@ -38,6 +63,7 @@ export async function post(path, body = {}, options = {}) {
   return (await request("POST", path, { ...options, body })).json();
 }
 
+export const isRunId = (text) => /^[A-Za-z0-9][\w-]{0,99}$/.test(text);
 export const runPath = (id, part) => `runs/${encodeURIComponent(id)}${part ? `/${part}` : ""}`;
 
 export async function request(method, path, options = {}) {
@@ -53,10 +79,13 @@ export async function request(method, path, options = {}) {
   }
 }
 
-async function sendWith(key, method, path, { query = {}, body, headers = {} }) {
+async function sendWith(key, method, path, { query = {}, body, headers = {}, brief }) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
+  const call = new AbortController();
+  const timer = setTimeout(() => call.abort(), brief ? PATIENCE_MS.read : PATIENCE_MS.long);
+  if (brief) readsUnderWay.add(call);
   try {
-    return await fetch(`/api/${path}${search.size ? "?" : ""}${search}`, {
+    const response = await fetch(`/api/${path}${search.size ? "?" : ""}${search}`, {
       method,
       headers: {
         ...headers,
@@ -65,9 +94,16 @@ async function sendWith(key, method, path, { query = {}, body, headers = {} }) {
       },
       body: body && JSON.stringify(body),
       redirect: "error", // a redirect would take the key with it
+      signal: call.signal,
     });
+    if (brief) await response.clone().arrayBuffer(); // an answer may also hang after its headers
+    return response;
   } catch {
-    throw new ApiError(0, "The host does not answer. If it is the embedded host, start it with: steptrain serve");
+    const remedy = call.signal.aborted ? " in time." : ". If it is the embedded host, start it with: steptrain serve";
+    throw new ApiError(0, `The host does not answer${remedy}`);
+  } finally {
+    clearTimeout(timer);
+    readsUnderWay.delete(call);
   }
 }
 
@@ -89,7 +125,7 @@ function askForKey(refused) {
       if (!/^[ -~]+$/.test(key)) throw new FieldError("key", "must be one or more ASCII characters");
       const response = await sendWith(key, "GET", "runs", { query: { limit: 1 } });
       if (response.status === 401) throw new FieldError("key", "The host refused this key.");
-      forgetKey();
+      clearKey();
       (remember ? localStorage : sessionStorage).setItem(KEY_ITEM, key);
       document.getElementById("forget-key").hidden = false;
     },

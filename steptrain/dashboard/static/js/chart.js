@@ -1,7 +1,7 @@
 // Curves over batches, drawn by uPlot. It is loaded only once a page has a chart.
 
 import { h, patch } from "./dom.js";
-import { compact, count, decimal, metricValue } from "./format.js";
+import { compact, count, decimal, isAccuracy, metricValue } from "./format.js";
 
 const CHART_HEIGHT = 230;
 const AXIS_FONT = "12px system-ui, sans-serif";
@@ -38,7 +38,9 @@ export function resolvedColour(variable) {
   return color;
 }
 
-addEventListener("themechange", () => document.querySelectorAll(".chart").forEach((each) => each.chart.redraw()));
+addEventListener("themechange", () => {
+  for (const each of document.querySelectorAll(".chart")) each.chart.redraw();
+});
 
 export class LineChart {
   #plot = null;
@@ -146,6 +148,7 @@ export class LineChart {
     const labels = (format) => (_, ticks) => ticks.map((tick) => (tick == null ? "" : format(tick)));
     const wholeSteps = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map((step) => step * 10 ** power)).flat();
     const crowded = this.#series.length > MOST_IN_TOOLTIP;
+    const isShare = isAccuracy(this.metric) && this.#series.every(({ points }) => points.every(([, y]) => y <= 1));
     return {
       width: this.#area.clientWidth,
       height: this.#options.height ?? CHART_HEIGHT,
@@ -170,7 +173,7 @@ export class LineChart {
         {
           ...axis,
           size: 62,
-          values: labels(decimal),
+          values: labels(isShare ? (tick) => `${decimal(100 * tick)}%` : decimal),
           ...(this.#options.log && { splits: logTicks, filter: (_, ticks) => ticks }),
         },
       ],
@@ -182,7 +185,8 @@ export class LineChart {
           dash: dash?.length ? dash : undefined,
           spanGaps: true,
           points: {
-            show: () => !crowded && this.#series[index].points.length <= MOST_MARKED_POINTS,
+            // A single point makes no line, so it is always marked.
+            show: () => this.#series[index].points.length <= (crowded ? 1 : MOST_MARKED_POINTS),
             size: 5,
             fill: colours[colour],
           },

@@ -13,23 +13,30 @@ export class Curves {
   #live = new Map();
   #cursor = 0;
   #standing = null;
+  #createdAt = null;
   /** Says so if some points are lost. */
   warnings = [];
 
   /** Fetch new points, only if the run has made progress. */
   async update(run) {
-    const standing = JSON.stringify([run.status, run.progress.batches_done, run.progress.step, run.steps.length]);
+    const { batches_done: batch, step, loss } = run.progress;
+    const standing = JSON.stringify([run.created_at, run.status, batch, step, run.steps.length]);
     if (standing === this.#standing) return;
     // A curve that has grown while it was watched is downsampled again.
     const overgrown = [...this.#committed.values()].some((points) => points.length > 4 * POINTS_A_CURVE);
-    const cursor = overgrown ? 0 : this.#cursor;
+    const isAnotherRun = run.created_at !== this.#createdAt; // which has taken the id
+    const cursor = overgrown || isAnotherRun ? 0 : this.#cursor;
     const answer = await get(runPath(run.id, "curves"), { cursor, points: POINTS_A_CURVE });
     if (answer.reset || !cursor) this.#committed.clear();
     for (const [name, points] of Object.entries(answer.curves)) {
       this.#committed.set(name, [...(this.#committed.get(name) ?? []), ...points]);
     }
     this.#live = new Map(Object.entries(answer.live));
+    // Before batch 50 and the first epoch's end, the run's progress has the only loss there is.
+    if (loss != null && !this.points("loss").length && !this.points("epoch_loss").length)
+      this.#live.set("epoch_loss", [[batch, loss]]);
     this.#cursor = answer.cursor;
+    this.#createdAt = run.created_at;
     if (answer.reset || !cursor || answer.warnings.length) this.warnings = answer.warnings;
     this.#standing = standing;
   }

@@ -15,7 +15,7 @@ export function h(selector, attributes, ...children) {
     if (value == null || value === false) continue;
     if (name === "key") element.key = value;
     else if (name === "class") element.classList.add(value);
-    else if (name === "style") Object.entries(value).forEach((pair) => element.style.setProperty(...pair));
+    else if (name === "style") for (const pair of Object.entries(value)) element.style.setProperty(...pair);
     else if (name.startsWith("on")) element[name] = element.listeners[name] = value;
     else element.setAttribute(name, value === true ? "" : value);
   }
@@ -43,7 +43,7 @@ function patchChildren(parent, wanted) {
     const old = spare.get(identityOf(next))?.pop();
     return old ? patchNode(old, next) : next;
   });
-  for (const unused of spare.values()) unused.forEach((node) => node.remove());
+  for (const unused of [...spare.values()].flat()) unused.remove();
   let place = parent.firstChild;
   for (const node of nodes) {
     if (node === place) place = place.nextSibling;

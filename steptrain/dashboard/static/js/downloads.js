@@ -1,6 +1,6 @@
 // Downloads go through fetch, because a link cannot carry the key in a header.
 
-import { get, request, runPath } from "./api.js";
+import { request, runPath } from "./api.js";
 import { h } from "./dom.js";
 
 const LARGEST_CHECKED_BYTES = 2 ** 30; // the browser hashes only what is in one buffer
@@ -21,7 +21,7 @@ export async function loggedBlob(id, file) {
 
 export async function downloadCheckpoint(id, checkpoint, onProgress) {
   const path = runPath(id, `checkpoints/${encodeURIComponent(checkpoint)}`);
-  const { model } = await get(path);
+  const { model } = await (await request("GET", path)).json(); // with frozen weights, the host hashes for long
   const pieces = [];
   for (let offset = 0; offset < model.size; offset += pieces.at(-1).size) {
     onProgress(offset / model.size);

@@ -24,9 +24,17 @@ export function decimal(value) {
   return size !== 0 && (size < 1e-4 || size >= 1e6) ? rounded.toExponential() : String(rounded);
 }
 
+export const isAccuracy = (name) => name.endsWith("accuracy");
+
 export function metricValue(name, value) {
-  return /accuracy$/.test(name) && value >= 0 && value <= 1 ? percent(value) : decimal(value);
+  return isAccuracy(name) && value >= 0 && value <= 1 ? percent(value) : decimal(value);
 }
+
+// biome-ignore lint/suspicious/noControlCharactersInRegex: these are what it is to find
+const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f]/g;
+
+/** What a program printed, without the codes for a terminal's colours and cursor. */
+export const plainText = (printed) => printed.replace(TERMINAL_CODES, "");
 
 /** A value of a spec or a hyperparameter. */
 export function setting(value) {
@@ -51,21 +59,30 @@ export function ago(iso) {
 }
 
 export function byteSize(bytes) {
-  const power = Math.min(3, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
-  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB"][power]}`;
+  const power = Math.min(3, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
+  return `${(bytes / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB"][power]}`;
 }
 
 export const isMapping = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
 
-/** A spec without the default model's name, if it has a recipe, which builds its own. */
+/** A spec without the defaults that its run ignores: a recipe's model, and epochs beside a length in batches. */
 export function shownSpec(spec) {
   const { name, ...rest } = spec.model;
-  return spec.recipe && name === "cnn" && !Object.keys(rest.args).length ? { ...spec, model: rest } : spec;
+  const model = spec.recipe && name === "cnn" && !Object.keys(rest.args).length ? rest : spec.model;
+  return { ...spec, model, epochs: spec.batches ? undefined : spec.epochs };
 }
 
-/** A result's main split, and its [name, number] pairs with the best known first. */
-export function mainScores(result) {
-  const [split] = Object.keys(result?.metrics ?? {}).sort();
+/** The status to show. A trial that its search has stopped is `completed` in the API. */
+export const shownStatus = ({ status, trial }) => (trial?.stopped && status === "completed" ? "stopped" : status);
+
+/** A result's splits, with the main one first. */
+export function splitsOf(result) {
+  const splits = Object.keys(result?.metrics ?? {}).sort();
+  return [...new Set([...["test", "validation"].filter((split) => splits.includes(split)), ...splits])];
+}
+
+/** A split of a result, by default the main one, and its [name, number] pairs with the best known first. */
+export function mainScores(result, split = splitsOf(result)[0]) {
   const scores = result?.metrics[split] ?? {};
   const names = [...new Set(["accuracy", "loss", "f1", ...Object.keys(scores)])];
   return [split, names.map((name) => [name, scores[name]]).filter(([, value]) => typeof value === "number")];
@@ -75,7 +92,7 @@ export function mainScores(result) {
 export function flattened(value, prefix = "", leaves = new Map()) {
   for (const [key, inner] of Object.entries(value)) {
     if (isMapping(inner)) flattened(inner, `${prefix}${key}.`, leaves);
-    else if (inner !== null && !(Array.isArray(inner) && !inner.length)) leaves.set(prefix + key, inner);
+    else if (inner != null && !(Array.isArray(inner) && !inner.length)) leaves.set(prefix + key, inner);
   }
   return leaves;
 }

@@ -1,6 +1,7 @@
 // Modal dialogs with a form, whose errors are shown at their fields.
 
 import { h, patch } from "./dom.js";
+import { toastError } from "./widgets.js";
 
 let fieldsMade = 0;
 
@@ -13,12 +14,15 @@ export class FieldError extends Error {
 /**
  * Show a form, and call `submit` with the fields' values until it succeeds. Resolves to whether it did.
  *
+ * Once it is sent it cannot be cancelled, since the host may act on it.
+ *
  * A field is {name, label} with any of value, placeholder, hint, type, choices, suggestions, rows and wide. `fieldFor`
  * maps the key in a server error to the field that shows it.
  */
 export function ask({ title, text, fields = [], action, danger, dismiss = "Cancel", submit, fieldFor = (key) => key }) {
   const rows = new Map(fields.map((field) => [field.name, fieldRow(field)]));
   const general = h("p.field-error", { role: "alert" });
+  const waiting = h("p.hint", { hidden: true }, "Sent. It can no longer be called off. Waiting for the host…");
   const confirm = h("button", { type: "submit", class: danger ? "danger" : "primary" }, action);
   const close = h("button", { type: "button", autofocus: !fields.length, onclick: () => dialog.close() }, dismiss);
   const form = h(
@@ -31,24 +35,31 @@ export function ask({ title, text, fields = [], action, danger, dismiss = "Cance
       [...rows.values()].map((row) => row.element),
     ),
     general,
+    waiting,
     h("div.buttons", close, confirm),
   );
-  const dialog = h("dialog", { "aria-label": title }, form);
+  const dialog = h("dialog", { "aria-label": title, oncancel: (event) => busy && event.preventDefault() }, form);
   let busy = false;
+
+  function setBusy(value) {
+    busy = confirm.ariaDisabled = close.disabled = value;
+    waiting.hidden = !value;
+  }
 
   async function send(event) {
     event.preventDefault();
     if (busy) return;
     const values = Object.fromEntries([...rows].map(([name, row]) => [name, row.value()]));
-    confirm.ariaDisabled = busy = true;
+    setBusy(true);
     showProblems("", values);
     try {
       await submit(values);
       dialog.close("done");
     } catch (error) {
-      showProblems(error.message, values, error.field);
+      if (dialog.open) showProblems(error.message, values, error.field);
+      else toastError(error); // a second Escape closes any dialog
     }
-    confirm.ariaDisabled = busy = false;
+    setBusy(false);
   }
 
   function showProblems(message, values, field) {

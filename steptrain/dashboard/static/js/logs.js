@@ -2,7 +2,7 @@
 
 import { get, runPath } from "./api.js";
 import { followingEnd, h, patch } from "./dom.js";
-import { clockTime, fullTime } from "./format.js";
+import { clockTime, fullTime, plainText } from "./format.js";
 import { param } from "./place.js";
 import { nothing, paramSelect, working } from "./widgets.js";
 
@@ -73,6 +73,6 @@ function logLine({ time, level, message }) {
     "div",
     { class: level },
     h("time", { datetime: time, title: fullTime(time) }, clockTime(time)),
-    h("span", label, message),
+    h("span", label, plainText(message)),
   );
 }

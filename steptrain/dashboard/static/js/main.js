@@ -3,16 +3,19 @@
 // A page is {element, refresh}. `refresh(asked)` draws it for the present URL and resolves to {live, changed}.
 // `asked` is false when only the URL's parameters have changed, so that a page with all that it needs makes no call.
 
-import { forgetKey, savedKey } from "./api.js";
+import { forgetKey, giveUpReading, isReading, savedKey } from "./api.js";
 import { comparePage } from "./compare.js";
 import { h, patch } from "./dom.js";
 import { capitalized } from "./format.js";
-import { here } from "./place.js";
+import { here, rememberPlace } from "./place.js";
 import { Poller } from "./poller.js";
 import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
+import { endOutageToast } from "./widgets.js";
 
 const THEME_ITEM = "steptrain.theme";
+const SLOW_MS = 4000;
+const SLOW = { message: "The host is slow to answer, so this page may be out of date." };
 const mainElement = document.querySelector("main");
 let shown = null;
 
@@ -32,6 +35,7 @@ function openPage(path) {
     const fragment = location.hash || "#/";
     let outcome;
     let trouble = null;
+    const slow = setInterval(() => shown.poller === poller && isReading() && showTrouble(SLOW, poller), SLOW_MS);
     try {
       outcome = await page.refresh(drawnFor === null || drawnFor === fragment);
     } catch (error) {
@@ -39,7 +43,9 @@ function openPage(path) {
       trouble = error;
       outcome = { live: error.status === 0 || error.status === 429 || error.status >= 500, changed: false };
     }
+    clearInterval(slow);
     if (shown.poller !== poller) return outcome;
+    if (!trouble) endOutageToast();
     showTrouble(trouble, poller);
     if (fragment === (location.hash || "#/")) {
       if (mainElement.ariaBusy === "true") performance.mark("drawn");
@@ -54,18 +60,24 @@ function openPage(path) {
 }
 
 function showTrouble(error, poller) {
-  const again = h("button", { onclick: () => poller.now() }, error?.status === 401 ? "Enter key" : "Try again");
+  const onclick = () => {
+    giveUpReading();
+    poller.now();
+  };
+  const again = h("button", { onclick }, error?.status === 401 ? "Enter key" : "Try again");
   patch(document.getElementById("trouble"), error && [h("span", capitalized(error.message)), again]);
 }
 
 function navigate() {
   const { path } = here();
+  rememberPlace();
   mainElement.ariaBusy = true;
   delete mainElement.dataset.drawn;
   if (shown?.path !== path) {
     shown?.poller.stop();
     if (shown) {
-      document.querySelectorAll("dialog, .toast").forEach((left) => (left.close ? left.close() : left.remove()));
+      for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+      document.querySelector(".toast")?.remove();
       mainElement.focus({ preventScroll: true });
       scrollTo(0, 0);
     }
@@ -91,14 +103,12 @@ function setUpHeader() {
 
   const forget = document.getElementById("forget-key");
   forget.hidden = savedKey() === null;
-  forget.onclick = () => {
-    forgetKey();
-    location.reload();
-  };
+  forget.onclick = forgetKey;
 }
 
 setUpHeader();
 addEventListener("hashchange", navigate);
+addEventListener("outage", () => shown.poller.now()); // it then polls until the host is back
 addEventListener("focus", () => shown.poller.wake());
 document.addEventListener("visibilitychange", () => (document.hidden ? shown.poller.sleep() : shown.poller.wake()));
 navigate();

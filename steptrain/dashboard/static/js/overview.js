@@ -1,7 +1,7 @@
 // A run's first tab: its curves, and the timeline of its steps.
 
 import { loadCharts, seriesStyle } from "./chart.js";
-import { ChartGrid, curveParts, Curves, curveTitle } from "./curves.js";
+import { ChartGrid, Curves, curveParts, curveTitle } from "./curves.js";
 import { h, patch } from "./dom.js";
 import { downloadMetrics } from "./downloads.js";
 import { linkTo } from "./place.js";
@@ -22,12 +22,10 @@ export function overviewTab() {
     element: h("div.stack", lost, tools, grid.element, timeline.element),
     load: (run) => Promise.all([loadCharts(), curves.update(run), timeline.update(run)]),
     unsettled: () => timeline.atWork,
-    draw(run) {
+    draw(run, { hasParent }) {
       const any = curves.names.length > 0;
-      const waiting = isLive(run.status)
-        ? "The curves begin at batch 50, or with the first epoch."
-        : "This run recorded no metrics.";
-      patch(tools, any ? curveTools(run) : h("div.card", nothing(waiting)));
+      const waiting = isLive(run.status) ? "The curves begin once the run trains." : "This run recorded no metrics.";
+      patch(tools, any ? curveTools(run, hasParent) : h("div.card", nothing(waiting)));
       lost.textContent = curves.warnings.join(" ");
       lost.hidden = !curves.warnings.length;
       grid.show(any ? runCharts(curves) : []);
@@ -36,12 +34,12 @@ export function overviewTab() {
   };
 }
 
-function curveTools(run) {
+function curveTools(run, hasParent) {
   return h(
     "div.tools",
     paramTick("scale", "Log scale for loss", "log"),
     h("span.muted.optional", "Drag to zoom, double-click to go back"),
-    run.parent &&
+    hasParent &&
       h("a.button", { href: linkTo("compare", { runs: `${run.parent.id},${run.id}` }) }, "Compare with parent"),
     h("button", { onclick: working(() => downloadMetrics(run.id)) }, "Download CSV"),
   );

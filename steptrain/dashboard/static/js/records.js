@@ -8,6 +8,9 @@ import { changeDetector, isLive } from "./poller.js";
 import { askToFork } from "./verbs.js";
 import { card, facts, nothing, pagedTable, timeAgo, working } from "./widgets.js";
 
+// The kind "best" says why a checkpoint was saved, and a later one may be better.
+const KINDS = { best: "improved" };
+
 export function checkpointsTab() {
   const element = h("div");
   const downloading = new Map();
@@ -35,8 +38,7 @@ export function checkpointsTab() {
       h("button", { onclick: working(() => askToFork(run, each.id)) }, "Fork"),
     ];
     const kind = (each) => [
-      !(each.best && each.kind === "best") &&
-        h("span", { title: each.note }, each.cause ? `${each.kind}: ${each.cause}` : each.kind),
+      h("span", { title: each.note }, each.cause ? `${each.kind}: ${each.cause}` : (KINDS[each.kind] ?? each.kind)),
       each.best && h("span.tag.kind", "best"),
     ];
     const columns = [
@@ -75,13 +77,15 @@ export function checkpointsTab() {
 
 export function specTab() {
   const element = h("div.columns");
-  let environment = {};
+  let [environment, changes] = [{}, []];
   const runMoved = changeDetector();
 
   async function load(run) {
-    const moved = runMoved([run.status, run.progress.step, run.progress.batches_done > 0]);
+    const moved = runMoved([run.status, run.progress.step, run.progress.batches_done > 0, run.spec]);
     if (!moved && Object.keys(environment).length) return;
-    ({ environment } = await get(runPath(run.result?.best_trial ?? run.id, "timeline")));
+    const timelines = [run.id, run.result?.best_trial].filter(Boolean).map((id) => get(runPath(id, "timeline")));
+    const [own, winners = own] = await Promise.all(timelines);
+    [environment, changes] = [winners.environment, own.changes];
   }
 
   function draw(run) {
@@ -96,11 +100,22 @@ export function specTab() {
         "section.card",
         { "aria-label": "Spec" },
         h("header", h("h2", "Spec"), h("button", { onclick: save }, "Download JSON")),
-        facts(pairs(spec)),
+        facts(withChanges(pairs(spec), changes)),
       ),
       card("Environment", known.length ? facts(known) : nothing("It is recorded once training has begun.")),
     );
   }
 
   return { element, load, draw };
+}
+
+/** Put each changed key's earlier values below its present one, newest first. */
+function withChanges(pairs, changes) {
+  const [values, changed] = [new Map(pairs), Map.groupBy(changes, ({ key }) => key)];
+  const earlier = ({ old, after_batch: batch }) =>
+    h("mark", `was ${setting(old ?? "unset")} up to batch ${count(batch)}`);
+  return [...new Set([...values.keys(), ...changed.keys()])].map((key) => [
+    key,
+    [values.get(key) ?? "unset", changed.get(key)?.toReversed().map(earlier)],
+  ]);
 }

@@ -3,8 +3,8 @@
 import { get, runPath } from "./api.js";
 import { confusionMatrix } from "./confusion.js";
 import { h, patch } from "./dom.js";
-import { capitalized, count, metricValue, percent, setting } from "./format.js";
-import { card, facts, nothing, pagedTable } from "./widgets.js";
+import { ABSENT, capitalized, count, metricValue, percent, setting, splitsOf } from "./format.js";
+import { card, nothing, pagedTable } from "./widgets.js";
 
 const MOST_CONFUSED_PAIRS = 10;
 
@@ -24,20 +24,29 @@ export function resultsTab() {
 
   function draw({ result }) {
     if (!result) return patch(rest, h("div.card", nothing("Results come when the run has completed.")));
-    const scores = Object.entries(result.metrics).flatMap(([split, metrics]) =>
-      Object.entries(metrics).map(([name, value]) => [
-        `${split} ${name}`,
-        typeof value === "number" ? metricValue(name, value) : setting(value),
-      ]),
-    );
+    const isScored = splitsOf(result).length > 0;
     patch(
       rest,
       evaluation && card("Classes", classTable(evaluation)),
-      card("Metrics", scores.length ? facts(scores) : nothing("The run had neither test nor validation data.")),
+      card("Metrics", isScored ? metricTable(result) : nothing("The run had neither test nor validation data.")),
     );
   }
 
   return { element: h("div.stack", matrix, pictures, rest), load, draw };
+}
+
+/** A row for each metric, and a column for each split. */
+function metricTable(result) {
+  const splits = splitsOf(result);
+  const names = [...new Set(splits.flatMap((split) => Object.keys(result.metrics[split])))];
+  const text = (name, value) => (typeof value === "number" ? metricValue(name, value) : setting(value ?? ABSENT));
+  const column = (split) => ({
+    label: split,
+    style: "number",
+    cell: (name) => text(name, result.metrics[split][name]),
+  });
+  const columns = [{ label: "Metric", style: "text", cell: (name) => name }, ...splits.map(column)];
+  return pagedTable({ columns, rows: names, keyOf: (name) => name, size: names.length, stacks: splits.length > 2 });
 }
 
 function classTable({ per_class: classes }) {

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
-import { ABSENT, capitalized, count, duration, metricValue, plural, shareDone } from "./format.js";
+import { ABSENT, capitalized, count, duration, metricValue, plainText, plural, shareDone } from "./format.js";
 import { adjust, linkWith, listParam, pageParam, param, runLink } from "./place.js";
 import { changeDetector, isLive } from "./poller.js";
 import { askToStart } from "./start.js";
@@ -33,7 +33,7 @@ export function runsPage() {
     "aria-label": "Filter runs",
     oninput() {
       clearTimeout(typing);
-      typing = setTimeout(() => search.isConnected && adjust({ q: search.value, page: "" }), TYPING_PAUSE_MS);
+      typing = setTimeout(() => search.isConnected && adjust({ q: search.value.trim(), page: "" }), TYPING_PAUSE_MS);
     },
   });
   const toolbar = h("div.toolbar", { hidden: true }, search, filters);
@@ -74,9 +74,12 @@ function filterControls({ owners, tags }) {
     select("owner", owners.map(twice)),
     select("tag", tags.map(twice)),
     param("name") && select("name", []),
-    paramTick("group", "Group by name", "", "no"),
+    canGroup() && paramTick("group", "Group by name", "", "no"),
   ];
 }
+
+/** Groups would break up a ranking. */
+const canGroup = () => ["", "created", "name"].includes(param("sort"));
 
 function runList(answer, page) {
   if (!answer.all) return firstSteps();
@@ -89,7 +92,7 @@ function runList(answer, page) {
       h("a.button", { href: cleared }, "Clear the filters"),
     );
   }
-  const grouped = param("group") === "";
+  const grouped = canGroup() && param("group") === "";
   const picked = listParam("pick");
   const groups = [...Map.groupBy(answer.runs, (run) => (grouped ? run.name : ""))].map(([name, runs]) =>
     h(
@@ -132,7 +135,9 @@ function groupRow(name, total) {
 
 function runRow(run, picked, grouped) {
   const { trials_done: done, trials_total: total, seconds_left: left } = run.progress;
-  const amount = total != null ? `${count(done)}/${count(total)}` : run.fraction == null ? "" : shareDone(run.fraction);
+  const waiting = run.waiting && h("span.waiting", { title: run.waiting.message }, "waiting");
+  const share = run.progress.features_done != null ? "features" : run.fraction == null ? "" : shareDone(run.fraction);
+  const amount = total != null ? `${count(done)}/${count(total)}` : share;
   return h(
     "tr.run",
     { key: run.id },
@@ -143,11 +148,11 @@ function runRow(run, picked, grouped) {
       !grouped && h("span.muted", run.name),
       run.is_search && h("span.tag.kind", "search"),
       tagLinks(run.tags),
-      run.error && h("div.cause", { title: run.error }, run.error),
+      run.error && h("div.cause", { title: plainText(run.error) }, plainText(run.error)),
     ),
     h("td.state", badge(run.status)),
     h("td.amount", h("div", progressBar(run.fraction, run.status), h("span.muted", amount))),
-    h("td.left", left == null ? h("span.optional.muted", ABSENT) : duration(left)),
+    h("td.left", waiting || (left == null ? h("span.optional.muted", ABSENT) : duration(left))),
     h(
       "td.best",
       run.best ? [metricValue(run.best.metric, run.best.value), " ", h("span.muted", run.best.metric)] : ABSENT,

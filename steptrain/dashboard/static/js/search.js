@@ -4,7 +4,7 @@ import { get, runPath } from "./api.js";
 import { LineChart, loadCharts, resolvedColour } from "./chart.js";
 import { h, patch } from "./dom.js";
 import { downloadMetrics } from "./downloads.js";
-import { ABSENT, capitalized, count, metricValue, plural } from "./format.js";
+import { ABSENT, capitalized, count, metricValue, plainText, plural } from "./format.js";
 import { hyperparameterText, parallelCoordinates } from "./parallel.js";
 import { listParam, param, runLink } from "./place.js";
 import { changeDetector } from "./poller.js";
@@ -22,6 +22,7 @@ import {
 } from "./widgets.js";
 
 const TRIALS_A_CALL = 200;
+const MOST_SETTINGS = 25;
 const TRIAL_STYLES = {
   best: { label: "best", colour: "--series-2", width: 2.5, end: "dot" },
   going: { label: "not stopped", colour: "--series-1", width: 1.5, end: "dot" },
@@ -35,7 +36,7 @@ const TOPS = [
 ];
 
 export function trialsTab() {
-  const [tools, curveBox, parallel, board] = [h("div.tools"), h("div"), h("div.scroll"), h("div")];
+  const [tools, curveBox, parallel, board] = [h("div.tools"), h("div"), h("div.scroll"), h("div.stack")];
   const curves = new Map();
   const plotsChanged = changeDetector();
   let metric, mode, chart, drawn;
@@ -74,15 +75,19 @@ export function trialsTab() {
     );
     patch(
       board,
+      repeatsCard(run),
       card(
         "Leaderboard",
-        ranked.length ? leaderboard(ranked, names, metric, highlight) : nothing("No trial has begun."),
+        ranked.length ? leaderboard(ranked, names, run.spec.search.metric, highlight) : nothing("No trial has begun."),
       ),
       pickBar(listParam("pick")),
     );
     if (!plotsChanged([shown, param("scale"), parallel.clientWidth, metric, resolvedColour("--grid")])) return;
 
-    if (metric && !chart) curveBox.append((chart = new LineChart(`Validation ${metric}`, metric)).element);
+    if (metric && !chart) {
+      chart = new LineChart(`Validation ${metric}`, metric);
+      curveBox.append(chart.element);
+    }
     const styleOf = (trial, rank) =>
       rank === 0 && trial.metric !== null
         ? "best"
@@ -148,13 +153,41 @@ function searchWords({ spec, trials }, metric, mode) {
     .join(" · ");
 }
 
-function leaderboard(rows, names, metric = "metric", highlight) {
+/** Each setting's mean and spread, if trials repeat settings with other seeds or folds. */
+function repeatsCard({ repeats, spec }) {
+  if (!repeats?.settings.some(({ trials }) => trials > 1)) return null;
+  const { metric } = spec.search;
+  const numeric = (label, cell) => ({ label, style: "number", cell });
+  const figure = (label, key) => numeric(label, (row) => metricValue(metric, row[key]));
+  const names = Object.keys(repeats.settings[0].hyperparameters);
+  const columns = [
+    ...names.map((name) => ({ label: name, cell: (row) => hyperparameterText(row.hyperparameters[name]) })),
+    numeric("Trials", ({ trials, left_out: more }) => count(trials) + (more ? ` of ${count(trials + more)}` : "")),
+    figure(`Mean ${metric}`, "mean"),
+    figure("Standard deviation", "std"),
+    figure("Lowest", "min"),
+    figure("Highest", "max"),
+  ];
+  const rows = repeats.settings.slice(0, MOST_SETTINGS);
+  const some =
+    rows.length < repeats.settings.length ? `The best ${rows.length} of ${count(repeats.settings.length)}. ` : "";
+  return card(
+    `Settings, over ${repeats.over.join(" and ")}`,
+    pagedTable({ columns, rows, keyOf: (row) => JSON.stringify(row.hyperparameters), size: rows.length, stacks: true }),
+    h("p.hint", `${some}Only trials that were trained to the end count.`),
+  );
+}
+
+function leaderboard(rows, names, metric, highlight) {
   const picked = listParam("pick");
   const sortable = (name, label, by, cell, style) => ({ name, label, by, cell, style });
   const trialCell = (trial) => [
-    h("a", { href: runLink(trial.id) }, `Trial ${trial.number}`),
+    // One that has not begun may have no page yet.
+    trial.batches > 0 || trial.error
+      ? h("a", { href: runLink(trial.id) }, `Trial ${trial.number}`)
+      : `Trial ${trial.number}`,
     trial.won && h("span.tag.kind", "winner"),
-    trial.error && h("div.cause", { title: trial.error }, trial.error),
+    trial.error && h("div.cause.whole", plainText(trial.error)),
   ];
   const columns = [
     { label: "", style: "pick", cell: (trial) => pickTick(trial.id, picked) },
@@ -164,7 +197,7 @@ function leaderboard(rows, names, metric = "metric", highlight) {
       (trial) => trial.rank,
       (trial) => (trial.metric === null ? ABSENT : count(trial.rank)),
     ),
-    sortable("trial", "Trial", (trial) => trial.number, trialCell),
+    sortable("trial", "Trial", (trial) => trial.number, trialCell, "lead"),
     sortable(
       "metric",
       capitalized(metric),
@@ -199,5 +232,5 @@ function leaderboard(rows, names, metric = "metric", highlight) {
     onpointerenter: () => highlight(number),
     onpointerleave: () => highlight(null),
   });
-  return pagedTable({ columns, rows, keyOf: (trial) => trial.id, rowAttributes });
+  return pagedTable({ columns, rows, keyOf: (trial) => trial.id, stacks: true, rowAttributes });
 }

@@ -16,6 +16,7 @@ const MOMENTS = {
   fail: "Failed",
 };
 const OUTCOMES = { running: "at work", stopped: "stopped", failed: "failed", lost: "its process died" };
+const CHECKS = { verified: "resume verified", broken: "did not resume exactly" };
 
 export class Timeline {
   #summary = h("p.muted");
@@ -100,6 +101,7 @@ function attemptRow(event, span) {
     repeated > 0 && h("mark", `${count(repeated)} repeated`),
     OUTCOMES[outcome] && !(outcome === "stopped" && event.breakpoint) && h("em", OUTCOMES[outcome]),
     event.breakpoint && h("mark", `breakpoint: ${event.breakpoint}`),
+    event.exactness && h(`span.check.${event.exactness}`, CHECKS[event.exactness]),
     event.message,
   ].filter(Boolean);
   return h(

@@ -4,16 +4,17 @@ import { get, post, request, runPath } from "./api.js";
 import { h } from "./dom.js";
 import { count, plural } from "./format.js";
 import { ask } from "./forms.js";
-import { runLink } from "./place.js";
+import { lastParams, linkBack } from "./place.js";
 import { isLive } from "./poller.js";
-import { numberOrText, ownerHeader, parsedJson } from "./start.js";
+import { newSpareId, numberOrText, parsedChanges, postNewRun } from "./start.js";
 import { toast, working } from "./widgets.js";
 
 const CHANGES_FIELD = {
   name: "json",
-  label: "Changes to the spec, as JSON",
+  label: "Changes to the spec",
   rows: 3,
-  placeholder: '{"optimizer": {"lr": 0.0003}}',
+  placeholder: "optimizer.lr=0.0003",
+  hint: "JSON, or KEY=VALUE on each line.",
 };
 
 /** The buttons that apply to the run's status. `changed` is called after each. */
@@ -21,17 +22,17 @@ export function verbButtons(run, changed) {
   const [isSearch, isTrial] = [Boolean(run.spec.search), run.search !== null];
   const button = (key, words, work, style) =>
     h("button", { key, class: style, onclick: working(() => work(run).finally(changed)) }, words);
-  const canFork = isSearch ? run.status === "completed" : run.progress.batches_done > 0;
-  const fork = canFork && button("fork", "Fork", askToFork);
+  const fork = run.has_checkpoint && button("fork", "Fork", askToFork);
   if (isTrial) return fork;
   // A run that failed or reached its limit usually needs a change before it can continue.
   const hours = run.spec.limits.compute_hours;
   const needsChange = run.status === "failed" || (hours != null && run.progress.compute_seconds >= 3600 * hours);
   const resume = needsChange ? askToResume : () => post(runPath(run.id, "resume"));
+  const canResume = ["paused", "failed"].includes(run.status) && run.error?.code !== "no_result";
   return [
     // One key for both, so that the focus stays on the button as it turns from one into the other.
     isLive(run.status) && button("hold", "Pause", () => post(runPath(run.id, "pause"))),
-    ["paused", "failed"].includes(run.status) && button("hold", "Resume", resume, "primary"),
+    canResume && button("hold", "Resume", resume, "primary"),
     !isSearch && run.status !== "cancelled" && button("extend", "Extend", askToExtend),
     fork,
     !["completed", "cancelled"].includes(run.status) && button("cancel", "Cancel", askToCancel),
@@ -44,14 +45,28 @@ const orChanges =
   (key) =>
     key === undefined || own.includes(key) ? key : "json";
 
+/** For a run of the user's own code: that it does not see edits, and how to give it them. */
+export function snapshotAdvice({ id, spec, search }) {
+  if (!spec.code || search) return null;
+  const kept = "keeps a snapshot of your code from when it was uploaded, so Resume does not see your edits.";
+  if (spec.search) return `The search ${kept} To use fixed code, start a new search.`;
+  return [
+    `The run ${kept} To use fixed code, run this in your project: `,
+    h("code", `steptrain resume ${id} --code .`),
+  ];
+}
+
 function askToResume(run) {
   return ask({
     title: `Resume ${run.id}`,
-    text: "It goes on from its newest checkpoint, with any changes that you give.",
+    text: [
+      `It ${run.has_checkpoint || run.spec.search ? "goes on from its newest checkpoint" : "starts again"}, with any changes that you give. `,
+      snapshotAdvice(run),
+    ],
     fields: [CHANGES_FIELD],
     action: "Resume",
     fieldFor: orChanges(),
-    submit: ({ json }) => post(runPath(run.id, "resume"), { spec: parsedJson(json) }),
+    submit: ({ json }) => post(runPath(run.id, "resume"), { spec: parsedChanges(json) }),
   });
 }
 
@@ -64,7 +79,7 @@ function askToExtend(run) {
     action: "Extend",
     fieldFor: orChanges("epochs"),
     submit: (values) =>
-      post(runPath(run.id, "extend"), { epochs: numberOrText(values.epochs), spec: parsedJson(values.json) }),
+      post(runPath(run.id, "extend"), { epochs: numberOrText(values.epochs), spec: parsedChanges(values.json) }),
   });
 }
 
@@ -72,21 +87,27 @@ export async function askToFork(run, from = "latest") {
   const { checkpoints } = await get(runPath(run.id, "checkpoints"));
   if (!checkpoints.length) return toast("There is no checkpoint to fork from.");
   const choices = checkpoints.map(({ id, batch, best }) => [id, `Batch ${count(batch)}${best ? " (best)" : ""}`]);
+  const { spec, progress, result } = run;
+  const length = spec.batches ? plural(spec.batches, "batch", "batches") : plural(spec.epochs, "epoch");
+  const isAtEnd = result && !result.stopped_early;
+  const hint = isAtEnd
+    ? `This run has trained all of its ${length}. From its last checkpoint, a fork trains only if you give more.`
+    : `Counted from this run's start. It has finished ${plural(progress.epoch, "epoch")}.`;
+  const spareId = newSpareId();
   return ask({
     title: `Fork ${run.id}`,
-    text: "A new run goes on from a copy of the checkpoint. Its epochs count from this run's start.",
+    text: "A new run goes on from a copy of the checkpoint, with this run's present settings and your changes.",
     fields: [
       { name: "checkpoint", label: "Checkpoint", value: from, choices: [["latest", "The latest"], ...choices] },
-      { name: "id", label: "New id", placeholder: "random" },
+      { name: "id", label: "New id", placeholder: spareId },
+      { name: "epochs", label: "Epochs in all", placeholder: `as now: ${length}`, hint, wide: true },
       CHANGES_FIELD,
     ],
     action: "Fork",
-    fieldFor: orChanges("checkpoint", "id"),
-    async submit({ checkpoint, id, json }) {
-      const options = { query: { id }, headers: ownerHeader() };
-      location.hash = runLink(
-        (await post(runPath(run.id, "fork"), { checkpoint, spec: parsedJson(json) }, options)).id,
-      );
+    fieldFor: orChanges("checkpoint", "id", "epochs"),
+    submit({ checkpoint, id, epochs, json }) {
+      const changes = { ...(epochs && { epochs: numberOrText(epochs) }), ...parsedChanges(json) };
+      return postNewRun(runPath(run.id, "fork"), { checkpoint, spec: changes }, { typedId: id, spareId });
     },
   });
 }
@@ -111,7 +132,8 @@ function askToDelete(run) {
     danger: true,
     async submit() {
       await request("DELETE", runPath(run.id));
-      location.replace("#/");
+      const others = (lastParams("").pick ?? "").split(",").filter((id) => id !== run.id);
+      location.replace(linkBack("", { pick: others.join(",") }));
     },
   });
 }

@@ -1,8 +1,8 @@
 // Small parts that several pages share.
 
 import { h, patch } from "./dom.js";
-import { ago, capitalized, count, fullTime } from "./format.js";
-import { adjust, linkTo, pageParam, param } from "./place.js";
+import { ago, capitalized, clockTime, count, fullTime } from "./format.js";
+import { adjust, linkBack, linkTo, listParam, pageParam, param } from "./place.js";
 
 export const badge = (status) => h("span.badge", { class: status }, capitalized(status));
 export const timeAgo = (iso) => h("time", { datetime: iso, title: fullTime(iso) }, ago(iso));
@@ -11,14 +11,26 @@ export const card = (title, ...children) => h("section.card", { "aria-label": ti
 
 export function tagLinks(tags) {
   return Object.entries(tags).map(([key, value]) =>
-    h("a.tag", { href: linkTo("", { tag: `${key}=${value}` }) }, value === "" ? key : `${key}=${value}`),
+    h("a.tag", { href: linkBack("", { tag: `${key}=${value}`, page: "" }) }, value === "" ? key : `${key}=${value}`),
   );
+}
+
+/** `above` are the [path, words] of the pages between the list of runs and this one. */
+export function breadcrumb(above, own) {
+  const crumb = ([path, words]) => [h("a", { href: linkBack(path) }, words), h("span", { "aria-hidden": "true" }, "/")];
+  return h("nav.crumbs", { key: "crumbs", "aria-label": "Breadcrumb" }, [["", "Runs"], ...above].map(crumb), own);
 }
 
 export function progressBar(fraction, status) {
   const share = Math.floor(100 * Math.min(1, fraction ?? 0));
   const attributes = { class: status, role: "progressbar", "aria-label": "Progress", "aria-valuenow": share };
   return h("span.bar", attributes, h("span", { style: { width: `${share}%` } }));
+}
+
+/** What a run with no step at work waits for. */
+export function waitingNote({ message, since }) {
+  const time = h("time", { datetime: since, title: fullTime(since) }, `${clockTime(since)} (${ago(since)})`);
+  return h("span.waiting", message, " Since ", time, ".");
 }
 
 export function facts(pairs) {
@@ -47,10 +59,7 @@ export function paramTick(name, label, on, off = "") {
 
 /** A checkbox that adds a run to those to compare. */
 export function pickTick(id, picked) {
-  const others = () =>
-    param("pick")
-      .split(",")
-      .filter((other) => other && other !== id);
+  const others = () => listParam("pick").filter((other) => other !== id);
   const onchange = (event) => adjust({ pick: [...others(), ...(event.target.checked ? [id] : [])].join(",") });
   return h("input", { type: "checkbox", "aria-label": `Select ${id}`, checked: picked.includes(id), onchange });
 }
@@ -93,8 +102,9 @@ export function sortHeader(label, { active, descending, onclick, style }) {
 /**
  * A table that sorts and pages `rows` in the browser, keeping its state in the parameters sort, order and page.
  * A column is {label, cell} with any of style, and by (what to sort by) with name (what the URL calls that).
+ * If `stacks`, each row is a block of labelled values on a narrow screen.
  */
-export function pagedTable({ columns, rows, keyOf, size = 25, rowAttributes = () => ({}) }) {
+export function pagedTable({ columns, rows, keyOf, size = 25, stacks, rowAttributes = () => ({}) }) {
   const sorted = columns.find((column) => column.by && column.name === param("sort"));
   const descending = param("order") === "desc";
   const ordered = sorted ? rows.toSorted((a, b) => inOrder(sorted.by(a), sorted.by(b), descending)) : rows;
@@ -109,11 +119,14 @@ export function pagedTable({ columns, rows, keyOf, size = 25, rowAttributes = ()
     h(
       "tr",
       { key: keyOf(row), ...rowAttributes(row) },
-      columns.map(({ style, cell }) => h("td", { class: style }, cell(row))),
+      columns.map(({ label, style, cell }) => h("td", { class: style, "data-label": label }, cell(row))),
     );
   const lines = ordered.slice((page - 1) * size, page * size).map(line);
   return [
-    h("div.scroll", h("table", h("thead", h("tr", columns.map(header))), h("tbody", lines))),
+    h(
+      "div.scroll",
+      h("table", { class: stacks && "stacks" }, h("thead", h("tr", columns.map(header))), h("tbody", lines)),
+    ),
     pager(page, size, rows.length),
   ];
 }
@@ -135,7 +148,7 @@ export function working(work) {
     try {
       await work(button);
     } catch (error) {
-      toast(error.message);
+      toastError(error);
     }
     button.ariaDisabled = button.busy = false;
   };
@@ -145,3 +158,11 @@ export function toast(message) {
   const box = document.querySelector(".toast") ?? document.body.appendChild(h("div.toast", { role: "alert" }));
   patch(box, h("span", message), h("button", { onclick: () => box.remove() }, "Dismiss"));
 }
+
+export function toastError({ message, status }) {
+  toast(message);
+  document.querySelector(".toast").classList.toggle("outage", status === 0);
+  if (status === 0) dispatchEvent(new Event("outage"));
+}
+
+export const endOutageToast = () => document.querySelector(".toast.outage")?.remove();
