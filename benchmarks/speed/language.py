@@ -46,7 +46,8 @@ def gap_seconds(track: Track) -> list[float]:
     with (project / "train.py").open("a") as source:
         source.write(CLOCKED.format(log=str(log)))
     (project / "train.jsonl").write_text((project / "train.jsonl").read_text() * 20)  # so that no epoch ends
-    settings = "recipe.name=train.py:Clocked", "micro_batch_size=null", "batches=122", f"step.batches={STEP_BATCHES}"
+    settings = ["recipe.name=lora/train.py:Clocked", "micro_batch_size=null"]
+    settings += ["batches=122", f"step.batches={STEP_BATCHES}"]
     with Azurite(desk / "azurite") as azurite:
         blob = {"STEPTRAIN_STORE": "blob:bench", "AzureWebJobsStorage": azurite.connection_string}
         track.finish(track.launch(ours(project / "lora.yaml", *settings, environ=OFFLINE | blob), desk))

@@ -66,7 +66,7 @@ def survivor(folder, monkeypatch):
         assert f"starts from checkpoint g1-b{checkpoint_at}-" in rig.log()
         assert rig.view().exactness.status == "verified"
         assert rig.view().warnings == []
-        return rig, Trained(rig.newest().model, shelf.fetch)
+        return rig, Trained(rig.model_state(), shelf.fetch)
 
     return train
 

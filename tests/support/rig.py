@@ -35,6 +35,7 @@ from steptrain.training.samples.base import TensorSamples
 from steptrain.training.work.entry import execute
 from steptrain.training.work.warm import Warm
 from steptrain.training.work.witnessing import Witnessing
+from steptrain.uploads import frozen
 from steptrain.views import runs
 
 # Three epochs of five batches.
@@ -297,8 +298,13 @@ class Rig:
     def newest(self):
         return checkpoints.load(self.run, self.checkpoints()[0].id)
 
+    def model_state(self):
+        """The newest, as a download gives it: frozen weights included."""
+        newest = self.newest()
+        return b"".join([newest.model, *frozen.stream(self.run.store, newest.manifest.frozen)])
+
     def weights(self):
-        return codec.decode(self.newest().model)["weights"]
+        return codec.decode(self.model_state())["weights"]
 
     def outcome(self):
         """All that must be equal between two runs: result, weights, optimizer state and metrics."""

@@ -67,7 +67,7 @@ def test_a_timm_model_trains_from_its_own_weights_with_their_preprocessing(tmp_p
     source = SpecSource.of({"model": {"name": "timm/resnet18", "freeze": "backbone"}, "data": data, "epochs": 1})
     rig = Rig(store, source.upload_through(_IntoFolder(store)), Recipe)
     rig.finish()
-    trained = Trained(rig.newest().model, store_fetch(store))
+    trained = Trained(rig.model_state(), store_fetch(store))
     model, given = trained.load_model(), safetensors.torch.load_file(try_to_load_from_cache(TIMM, "model.safetensors"))
     assert (type(model).__module__, model.fc.out_features) == ("timm.models.resnet", 2)
     assert torch.equal(model.conv1.weight, given["conv1.weight"])
