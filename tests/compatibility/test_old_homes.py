@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shutil
+import sqlite3
 
 import pytest
 
@@ -89,6 +90,16 @@ def test_an_old_run_finishes(opened, name, run_id):
         whole_epochs = run["progress"]["epoch"] if run["spec"]["batches"] else run["spec"]["epochs"]
         assert epochs == list(range(1, whole_epochs + 1))
         assert run["progress"]["batches_done"] == run["progress"]["batches_total"]
+
+
+def test_an_old_run_whose_pending_activity_is_lost_finishes(opened, tmp_path):
+    home = shutil.copytree(HOMES / "format-1", tmp_path / ".steptrain")
+    with contextlib.closing(sqlite3.connect(home / "host.db")) as database, database:
+        assert database.execute("DELETE FROM tasks WHERE kind = 'activity'").rowcount == 1
+    with Version(ROOT, tmp_path, {"AzureFunctionsJobHost__functionTimeout": "00:01:00"}) as host:
+        assert host.show("in-flight")["waiting"]["reason"] == "unknown"
+        assert host.numbers("in-flight") == opened("format-1").host.numbers("in-flight")
+        assert "Durable lost a step" in str(host.json("GET", "/api/runs/in-flight/timeline")["events"])
 
 
 def test_old_jobs_are_found_by_name_and_only_the_failed_one_is_repeated(opened):

@@ -36,9 +36,17 @@ class Hosted:
         assert response.ok, response.text
         return response.json()
 
+    def manage(self, method, path):
+        return self._session.request(method, f"{self.host.url}/runtime/webhooks/durabletask/{path}", timeout=60)
+
     def orchestrations(self):
-        found = self._session.get(f"{self.host.url}/runtime/webhooks/durabletask/instances", timeout=60).json()
+        found = self.manage("GET", "instances").json()
         return {each["instanceId"]: each["runtimeStatus"] for each in found if each["name"] != watchdog.NAME}
+
+    def watchdogs(self):
+        """By the end of their ids."""
+        found = [each for each in self.manage("GET", "instances").json() if each["name"] == watchdog.NAME]
+        return {each["instanceId"].rpartition(".")[2]: each["runtimeStatus"] for each in found}
 
 
 @contextlib.contextmanager
