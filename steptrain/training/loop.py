@@ -204,7 +204,7 @@ class Loop:
         if has_hook:
             learner.hooks.call("before_update", learner.model)
         if self.spec.clip_norm is not None:
-            nn.utils.clip_grad_norm_(learner.trained_parameters, self.spec.clip_norm)
+            nn.utils.clip_grad_norm_(learner.clipped_parameters, self.spec.clip_norm)
 
     def _step_with_closure(self, micro_batches: MicroBatches, samples: int) -> tuple[Loss, float]:
         """All passes draw the same random numbers, so a line search sees one function. Returns the first's loss."""

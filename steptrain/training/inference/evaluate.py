@@ -109,11 +109,12 @@ def _score(scorer: Scorer, groups: list[list[str]], saved: SavedModel, on_progre
     def count(batch: Classified) -> None:
         confusion.update(zip(batch.labels.tolist(), batch.predictions.tolist(), strict=True))
 
-    metrics: dict[str, Any] = {}
-    for splits in groups:
+    metrics: dict[str, Any] = {split: None for splits in groups for split in splits}
+    for splits in reversed(groups):  # the test comes last, as in a run
         scoring = Scoring()
         while len(scoring.finished) < len(splits):
             split = splits[len(scoring.finished)]
+            scorer.splits[split].open()
             on_progress(split, scoring.samples, len(scorer.splits[split]))
             scoring = scorer.score_round(splits, scoring, count if split == main else None)
         metrics |= {split: finite_or_none(means) for split, means in scoring.finished.items()}
@@ -121,7 +122,7 @@ def _score(scorer: Scorer, groups: list[list[str]], saved: SavedModel, on_progre
     report = Report.of(main, pairs, saved.preprocessing.form.classes if saved.preprocessing else None)
     return {
         "split": main,
-        "samples": len(scorer.splits[main]),
+        "samples": scorer.splits[main].sample_count,
         "accuracy": saved.spec.accuracy(metrics[main]),
         "loss": metrics[main].get("loss"),
         "metrics": metrics,

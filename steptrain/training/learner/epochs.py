@@ -28,6 +28,7 @@ class Epochs:
         self._scorer, self._spec, self._cursor = scorer, scorer.spec, scorer.context.cursor
         self._train, spec = scorer.splits["train"], scorer.spec
         no_singles = any(isinstance(module, _BatchNorm) for module in scorer.model.modules())
+        no_singles &= scorer.recipe._may_join_batches()
         self.batching = Batching(spec.batch_size, spec.data.drop_last, no_singles)
         self._micro_batching = Batching(spec.micro_batch_size or _UNLIMITED, False, no_singles)
         self.sampler: Any = None

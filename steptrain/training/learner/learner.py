@@ -87,6 +87,14 @@ class Learner(Scorer):
     def trained_parameters(self) -> list[torch.Tensor]:
         return [*self.model.parameters(), *self.optimizers.outside]
 
+    @property
+    def clipped_parameters(self) -> list[torch.Tensor]:
+        """Not those of no optimizer: their gradients are never zeroed, and no checkpoint holds them."""
+        if self.context.began_in_first_release:
+            return self.trained_parameters
+        stepped = {id(parameter) for group in self.optimizers.groups for parameter in group["params"]}
+        return [parameter for parameter in self.trained_parameters if id(parameter) in stepped]
+
     def enter_train_mode(self) -> None:
         shortcuts.train(self.network)
         for norm in self._frozen_norms:

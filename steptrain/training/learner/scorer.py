@@ -84,6 +84,7 @@ class Scorer:
         team, name = self.team, splits[len(so_far.finished)]
         number, start = so_far.batches + team.rank, so_far.samples + team.rank * self.scoring_size
         samples = (self.fed_splits if in_training else self.splits)[name]
+        samples.open()
         own = self._score_batch(samples, number, start, on_classified) if start < len(samples) else Scoring()
         total = sum((Scoring(**part) for part in team.exchange_states(vars(own))), so_far)
         if total.samples < len(samples):

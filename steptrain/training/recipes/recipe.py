@@ -43,8 +43,9 @@ class Progress(NamedTuple):
 class Recipe:
     """Builds a run's model, optimizer and data, and computes its loss. What is not overridden follows the spec.
 
-    A recipe is built again for every step, and then given back what training had changed: in the model, the optimizers
-    and the schedulers, and in the attributes that they and the recipe reach. `state_dict` is for anything else.
+    A step goes on with the last one's objects if their process is still there. Otherwise, and at every resume, the
+    recipe is built again and given back what training had changed: in the model, the optimizers and the schedulers,
+    and in the attributes that they and the recipe reach. `state_dict` is for anything else.
     """
 
     args: dict[str, Any]
@@ -236,6 +237,10 @@ class Recipe:
     def _allows_channels_last(self) -> bool:
         """A recipe's own state may hold activations or copies of the model, which a step would rebuild differently."""
         return not overrides(self, "state_dict")
+
+    def _may_join_batches(self) -> bool:
+        """False if a last batch of one sample must stay as it is, even in a model with BatchNorm."""
+        return True
 
     def _may_mistake_means(self) -> bool:
         """False if a metric such as F1 that comes from `metrics` is no reason for a warning."""

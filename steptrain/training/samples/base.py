@@ -28,6 +28,14 @@ class Samples(Dataset[Any]):
     def fetch(self, indices: torch.Tensor, device: torch.device) -> Any:
         """One batch of these samples, on the device."""
 
+    def open(self) -> None:
+        """Called before any are scored. Samples that are made only now have a provisional length until then."""
+
+    @property
+    def sample_count(self) -> int:
+        """The length, unless the items are whole batches."""
+        return len(self)
+
     def order(self, seed: int, epoch: int) -> torch.Tensor:
         return seeds.permutation(len(self), seed, "order", epoch)
 

@@ -144,6 +144,7 @@ def _train(context: StepContext, loop: Loop) -> list[float]:
 def _score(context: StepContext, learner: Learner, split: str) -> float:
     """The seconds that all of a split would take."""
     samples, scoring, rates = learner.fed_splits[split], Scoring(), list[float]()
+    samples.open()
 
     def advance() -> None:
         nonlocal scoring

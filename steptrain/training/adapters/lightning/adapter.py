@@ -55,6 +55,8 @@ class LightningRecipe(Recipe):
             context.warn(warning)
         self._scoring = scoring.Scoring(trainer, context)
         self._schedules: list[optimization.Schedule] = []
+        self._parts: list[object] = []
+        """The optimizers, schedulers and callbacks that training began with, and that a checkpoint holds."""
         self._in_eval: list[str] = []
         """The parts that the module has put in evaluation mode. Lightning trains them so."""
         self._gradients: gradients.Carried = {}
@@ -81,18 +83,23 @@ class LightningRecipe(Recipe):
             raise InputError("recipe.datamodule: the module has no train_dataloader. Name a data module, or set data")
         self._train = TrainingData(trainer.train_dataloader)
         self._spec = self._train.applied_to(self._spec)
-        if context.spec.batch_size not in (self._spec.batch_size, Spec.model_fields["batch_size"].default):
-            context.warn("The spec's batch_size has no effect without micro_batch_size: the loader's own holds.")
+        for warning in self._train.ignored(context.spec):
+            context.warn(warning)
         trainer.val_dataloaders = self._loaders("validation")
-        validation = ScoredData.of("validation", trainer.val_dataloaders, context.team.size)
-        if validation is None and context.spec.validation_fraction is not None:
+        validation = ScoredData("validation", lambda: trainer.val_dataloaders, context.team.size)
+        validation.open()
+        trainer.num_val_batches = validation.counts
+        if not validation.batches and context.spec.validation_fraction is not None:
             raise InputError("a search or a monitored metric needs the module's validation_step, and a val_dataloader")
-        if defines(trainer.lightning_module, "test_step") and self._has_own_loader("test"):
-            trainer.set_up("test")
-        trainer.test_dataloaders = self._loaders("test")
-        test = ScoredData.of("test", trainer.test_dataloaders, context.team.size)
-        trainer.num_val_batches, trainer.num_test_batches = (each.counts if each else [] for each in (validation, test))
-        return {"train": self._train.samples, "validation": validation, "test": test}
+        is_own = defines(trainer.lightning_module, "test_step") and self._has_own_loader("test")
+        test = ScoredData("test", self._test_loaders, context.team.size) if is_own or self._loaders("test") else None
+        return {"train": self._train.samples, "validation": validation if validation.batches else None, "test": test}
+
+    def _test_loaders(self) -> Any:
+        """Only once training is over, since setup("test") may change what training uses."""
+        self._trainer.set_up_trained("test")
+        self._trainer.test_dataloaders = self._loaders("test")
+        return self._trainer.test_dataloaders
 
     def _has_own_loader(self, split: str) -> bool:
         return defines(self._trainer.source_of(_LOADERS[split]), _LOADERS[split])
@@ -123,13 +130,21 @@ class LightningRecipe(Recipe):
             trainer.optimizers, trainer.lr_scheduler_configs = optimization.read_configuration(
                 module.configure_optimizers(), is_automatic=module.automatic_optimization
             )
-            self._schedules = [optimization.Schedule(trainer, config) for config in trainer.lr_scheduler_configs]
             trainer.call("on_fit_start")
             trainer.call("on_train_start")
         finally:
             trainer.is_built = True
+        self._schedules = [optimization.Schedule(trainer, config) for config in trainer.lr_scheduler_configs]
+        by_steps = (each.reduce_on_plateau and each.interval == "step" for each in trainer.lr_scheduler_configs)
+        if self._spec.resources.processes > 1 and any(by_steps):
+            raise unsupported('With several workers, ReduceLROnPlateau with the interval "step"')
+        self._parts = self._present_parts()
         self._note_modes()
-        return trainer.optimizers
+        return list(trainer.optimizers)
+
+    def _present_parts(self) -> list[object]:
+        trainer = self._trainer
+        return [*trainer.optimizers, *(each.scheduler for each in trainer.lr_scheduler_configs), *trainer.callbacks]
 
     def build_scheduler(self, optimizer: Any) -> Any:
         return self._schedules
@@ -148,18 +163,21 @@ class LightningRecipe(Recipe):
     def _allows_channels_last(self) -> bool:
         return True
 
+    def _may_join_batches(self) -> bool:
+        return self._spec.resources.processes > 1
+
     def _may_mistake_means(self) -> bool:
         return False
 
     # Training
 
     def on_epoch_start(self, model: nn.Module) -> None:
-        with self._in_training_mode(model.train()):
+        with self._as_left(model.train()):
             self._trainer.call("on_train_epoch_start")
 
     def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
         """Called for each micro-batch, or for each time that an optimizer calls its closure."""
-        with self._in_training_mode(model):
+        with self._as_left(model):
             if self._micro_batches == 0 or self._spec.micro_batch_size:
                 self._end_batch()
                 self._begin_batch(batch)
@@ -177,7 +195,7 @@ class LightningRecipe(Recipe):
     def after_update(self, model: nn.Module) -> None:
         trainer = self._trainer
         trainer.global_step += trainer.lightning_module.automatic_optimization
-        with self._in_training_mode(model), torch.enable_grad():
+        with self._as_left(model), torch.enable_grad():
             for schedule in self._schedules:
                 schedule.after_batch(self.progress.batch_in_epoch + 1)
             self._end_batch()
@@ -196,12 +214,18 @@ class LightningRecipe(Recipe):
         trainer = self._trainer
         if self.progress.batch_in_epoch:
             self._end_epoch(model)
-        trainer.call("on_train_end")
-        trainer.call("on_fit_end")
+        with self._as_left(model.train()):
+            trainer.call("on_train_end")
+            trainer.call("on_fit_end")
+        for name in trainer.reporting.training.entries:
+            self._recipe_context.warn(f"The logged {name} is left out, since the curves end with the last epoch.")
+        trainer.reporting.training.entries = {}
 
     def _begin_batch(self, batch: Any) -> None:
         trainer = self._trainer
         self._index = self.progress.batch_in_epoch * trainer.accumulate_grad_batches + self._micro_batches
+        if self._micro_batches == 0:
+            self._move_plateaus()
         self._micro_batches += 1
         trainer.reporting.batch = trainer.transferred(batch, 0)
         if trainer.call("on_train_batch_start", trainer.reporting.batch, self._index) == -1:
@@ -223,25 +247,37 @@ class LightningRecipe(Recipe):
             self._trainer.call("on_train_batch_end", self._output, reporting.batch, self._index)
         reporting.batch = self._output = None
 
+    def _move_plateaus(self) -> None:
+        for schedule in self._schedules:
+            schedule.after_any_validation(self.progress.batch_in_epoch)
+
     def _end_epoch(self, model: nn.Module) -> None:
         trainer, reporting = self._trainer, self._trainer.reporting
-        reporting.training.join(self._recipe_context.team.exchange(reporting.training.entries))
-        reporting.is_epoch_over = True
+        if trainer.num_val_batches:  # Lightning's validation drops them
+            self._gradients = {}
+        self._move_plateaus()
+        reporting.join_training()
         stoppers = [each for each in trainer.callbacks if isinstance(each, trainer.package.callbacks.EarlyStopping)]
-        with self._in_training_mode(model.train()):
+        with self._as_left(model.train()):
             trainer.call_callbacks([each for each in trainer.callbacks if each not in stoppers], "on_train_epoch_end")
             trainer.lightning_module.on_train_epoch_end()
             trainer.call_callbacks(stoppers, "on_train_epoch_end")
         reporting.end_training_epoch()
 
     @contextlib.contextmanager
-    def _in_training_mode(self, model: nn.Module) -> Iterator[None]:
-        """Lightning leaves each part's mode as the module has set it. The loop puts all in training mode."""
+    def _as_left(self, model: nn.Module) -> Iterator[None]:
+        """Lightning leaves modes, and manual optimization's gradients, as the module has. The loop resets them."""
+        optimizers, is_manual = self._trainer.optimizers, not self._trainer.lightning_module.automatic_optimization
         if self._in_eval:
             parts = dict(model.named_modules())
             for name in parts.keys() & self._in_eval:
                 parts[name].training = False
+        gradients.put_back(self._gradients, optimizers)
         yield
+        if self._present_parts() != self._parts:
+            raise unsupported("Replacing the trainer's optimizers, schedulers or callbacks during training")
+        if is_manual:
+            self._gradients = gradients.take(optimizers)
         self._note_modes()
 
     def _note_modes(self) -> None:
@@ -251,6 +287,8 @@ class LightningRecipe(Recipe):
 
     def metrics(self, model: nn.Module, batch: Place) -> Mapping[str, float]:
         """The loop takes the mean over the batches, of which only the last gives anything."""
+        if batch.split.stage == "test" and not self._trainer.num_test_batches:
+            self._trainer.num_test_batches = batch.split.counts
         metrics = self._scoring.score(batch)
         if self._trainer.should_stop and self._recipe_context.cursor.validating and batch.split.workers == 1:
             self._recipe_context.cursor.stopped = True
@@ -258,36 +296,48 @@ class LightningRecipe(Recipe):
 
     def predict(self, model: nn.Module, paths: list[Path]) -> Iterable[Mapping[str, Any]]:
         trainer, source = self._trainer, self._trainer.source_of("predict_dataloader")
-        trainer.enter("predict")
         if paths:
-            return scoring.predictions(trainer, [batches_in(paths, self._spec.batch_size)])
+            trainer.enter("predict")
+            return scoring.predictions(trainer, [batches_in(paths, self._spec.batch_size)], is_from_files=True)
         if not defines(source, "predict_dataloader"):
             raise InputError("name .npy files to predict on, since there is no predict_dataloader", field="input")
-        trainer.set_up("predict")
+        trainer.set_up_trained("predict")
         return scoring.predictions(trainer, listed_loaders(source.predict_dataloader(), "predict"))
 
     # State
 
     def state_dict(self) -> Any:
         trainer = self._trainer
-        checkpoint = (standard := self._standard_checkpoint()).copy()
+        checkpoint = self._standard_checkpoint()
+        standard, weights = checkpoint.copy(), dict(checkpoint["state_dict"])
         trainer.call("on_save_checkpoint", checkpoint)
+        others = {
+            name: each for name, each in checkpoint.get("state_dict", {}).items() if each is not weights.get(name)
+        }
+        if others:
+            self._recipe_context.warn(
+                "on_save_checkpoint puts other weights into the state_dict. They go back to on_load_checkpoint, "
+                "but a checkpoint is exported and scored with the weights that the module itself had."
+            )
         return {
             "added": {key: value for key, value in checkpoint.items() if key not in standard},
+            "other_weights": others,
             "callbacks": [[each.state_key, each.state_dict()] for each in trainer.callbacks],
             "datamodule": trainer.datamodule and trainer.datamodule.state_dict(),
             "reporting": trainer.reporting.state_dict(),
             "counts": [trainer.global_step, trainer.should_stop, self._scoring.done],
-            "in_eval": self._in_eval,
+            "modes": [self._in_eval, self._scoring.in_training_mode],
             "gradients": self._gradients,
         }
 
     def load_state_dict(self, state: Any) -> None:
         trainer = self._trainer
         trainer.global_step, trainer.should_stop, self._scoring.done = state["counts"]
-        self._in_eval, self._gradients = state["in_eval"], state["gradients"]
+        (self._in_eval, self._scoring.in_training_mode), self._gradients = state["modes"], state["gradients"]
         trainer.reporting.load_state_dict(state["reporting"])
-        trainer.call("on_load_checkpoint", self._standard_checkpoint() | state["added"])
+        checkpoint = self._standard_checkpoint() | state["added"]
+        checkpoint["state_dict"].update(state["other_weights"])
+        trainer.call("on_load_checkpoint", checkpoint)
         if state["datamodule"] and trainer.datamodule is not None:
             trainer.datamodule.load_state_dict(state["datamodule"])
         unclaimed = list(trainer.callbacks)
@@ -298,7 +348,7 @@ class LightningRecipe(Recipe):
                     callback.load_state_dict(saved)
 
     def _standard_checkpoint(self) -> dict[str, Any]:
-        """The keys of Lightning's that hooks read. A run saves these in its own way, so changes are not kept."""
+        """The keys of Lightning's that hooks read. A run saves these in its own way."""
         trainer, module = self._trainer, self._trainer.lightning_module
         place = {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
         return place | {"state_dict": module.state_dict(), "hyper_parameters": dict(module.hparams)}
@@ -309,16 +359,13 @@ class _SelfUpdatingRecipe(LightningRecipe):
 
     def train_batch(self, model: nn.Module, batch: Any, optimizer: Any) -> torch.Tensor | float:
         trainer, module = self._trainer, self._trainer.lightning_module
-        gradients.put_back(self._gradients, trainer.optimizers)
         trainer.strategy.last_loss = None
-        with self._in_training_mode(model):
+        with self._as_left(model):
             self._begin_batch(batch)
             if module.automatic_optimization:
                 module.optimizer_step(trainer.current_epoch, self._index, module.optimizers(), self._closure)
             else:
                 self._training_step()
-        if not module.automatic_optimization:
-            self._gradients = gradients.take(trainer.optimizers)
         loss = (self._output or {}).get("loss", trainer.strategy.last_loss)
         return 0.0 if loss is None else loss.mean()
 

@@ -19,7 +19,7 @@ class Entry(TypedDict):
     """Of its value over the epoch: the one for the curves, then any other that a monitor may use. Or none."""
     is_shown: bool
     reduction: str
-    """mean, sum, min, max; or metric, for the torchmetrics object at `path` in the module."""
+    """mean, sum, min, max; metric, for the torchmetrics object at `path` in the module; or final, once computed."""
     path: str
     total: float
     weight: float
@@ -34,7 +34,7 @@ class Ledger:
 
     def add(self, key: str, value: Any, names: list[str], *, is_shown: bool, reduce_fx: Any, weight: float) -> None:
         if is_torchmetric(value):
-            path = self.entries[key]["path"] if key in self.entries else self._path_of(value, key)
+            path = (key in self.entries and self.entries[key]["path"]) or self._path_of(value, key)
             entry = Entry(names=names, is_shown=is_shown, reduction="metric", path=path, total=0.0, weight=0.0)
         else:
             reduction = _REDUCTIONS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
@@ -52,23 +52,33 @@ class Ledger:
                 self._merge(key, entry)
 
     def values(self) -> Iterator[tuple[Entry, float]]:
+        return ((entry, self._value(key)) for key, entry in self.entries.items() if entry["names"])
+
+    def finalize(self, suffix: str = "") -> None:
+        """Compute those whose keys end so. Later updates of a metric, or its reset, no longer change them."""
         for key, entry in self.entries.items():
-            if not entry["names"]:
-                continue
-            if entry["reduction"] == "metric":
-                yield entry, number_of(self._metric(entry).compute(), key)
-            else:
-                yield entry, entry["total"] / (entry["weight"] if entry["reduction"] == "mean" else 1)
+            if entry["names"] and key.endswith(suffix):
+                entry["total"], entry["reduction"] = self._value(key), "final"
 
     def reset(self) -> None:
         for entry in self.entries.values():
-            if entry["reduction"] == "metric":
+            if entry["path"]:
                 self._metric(entry).reset()
         self.entries = {}
 
+    def _value(self, key: str) -> float:
+        entry = self.entries[key]
+        if entry["reduction"] == "metric":
+            return number_of(self._metric(entry).compute(), key)
+        return entry["total"] / (entry["weight"] if entry["reduction"] == "mean" else 1)
+
     def _merge(self, key: str, new: Entry) -> None:
         old = self.entries.setdefault(key, new)
-        if old is not new:
+        if old is new:
+            return
+        if old["reduction"] == "final":  # what an epoch's last hook logs replaces what its batches did
+            new["path"], self.entries[key] = new["path"] or old["path"], new
+        else:
             combine = {"min": min, "max": max}.get(old["reduction"], sum)
             old["total"], old["weight"] = combine([old["total"], new["total"]]), old["weight"] + new["weight"]
 

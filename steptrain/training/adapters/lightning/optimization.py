@@ -69,9 +69,15 @@ class Schedule:
 
     def after_batch(self, batch_in_epoch: int) -> None:
         self._batches += 1
-        self._move("step", batch_in_epoch)
-        if batch_in_epoch == self._trainer.updates_per_epoch and not self._config.reduce_on_plateau:
-            self.after_epoch(self._trainer.current_epoch + 1)
+        if not self._config.reduce_on_plateau:
+            self._move("step", batch_in_epoch)
+            if batch_in_epoch == self._trainer.updates_per_epoch:
+                self.after_epoch(self._trainer.current_epoch + 1)
+
+    def after_any_validation(self, batch_in_epoch: int) -> None:
+        """Once for each batch. A plateau that moves by steps waits for the validation that may follow the batch."""
+        if self._config.reduce_on_plateau and batch_in_epoch:
+            self._move("step", batch_in_epoch)
 
     def after_epoch(self, epochs: int) -> None:
         if self._epochs < epochs:

@@ -74,6 +74,15 @@ class Reporting:
             names = list(dict.fromkeys([epoch_name + suffix, name + suffix])) if on_epoch else []
             self._ledger.add(name + suffix, value, names, is_shown=is_shown, reduce_fx=reduce_fx, weight=weight)
 
+    def join_training(self) -> None:
+        """Call after an epoch's last batch. All workers then see the same values, and so decide alike."""
+        latest = {name: float(value) for name, value in self._latest.items()}
+        shared = self._recipe._recipe_context.team.exchange([self.training.entries, latest])
+        self.training.join(entries for entries, _ in shared)
+        self.training.finalize()
+        self._latest = {name: torch.tensor(value) for name, value in shared[0][1].items()}
+        self.is_epoch_over = True
+
     def end_training_epoch(self) -> None:
         for entry, value in self.training.values():
             if entry["is_shown"]:
@@ -106,11 +115,11 @@ class Logger:
 
     name, version = "steptrain", 0
 
-    def __init__(self, reporting: Reporting, recipe: Recipe) -> None:
+    def __init__(self, reporting: Reporting, log_image: Callable[[str, Any], None]) -> None:
         def log(name: str, value: Any) -> None:
             reporting.log(name, value.item() if hasattr(value, "item") else value)
 
-        self.experiment = SummaryWriter("Lightning", log, recipe.log_image)
+        self.experiment = SummaryWriter("Lightning", log, log_image)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in metrics.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from steptrain.errors import InputError
 from steptrain.training import seeds
 from steptrain.training.adapters.lightning.data import Place, ScoredData
 from steptrain.training.adapters.lightning.package import call_step
@@ -21,6 +22,8 @@ class Scoring:
         self._trainer, self._context = trainer, context
         self.done = 0
         """The batches of this pass that the module has seen."""
+        self.in_training_mode: list[str] = []
+        """The parts that it has put in training mode during this pass, as for Monte Carlo dropout."""
 
     def score(self, place: Place) -> dict[str, float]:
         """Returns nothing before the last batch, and then the pass's metrics."""
@@ -42,31 +45,41 @@ class Scoring:
     def _score_batch(self, split: ScoredData, number: int) -> None:
         trainer, reporting, stage = self._trainer, self._trainer.reporting, split.stage
         seeds.reseed(self._context.spec.seed, "evaluate", number)  # the loop's seed differs between workers
-        getattr(trainer.lightning_module, f"on_{stage}_model_eval")()
-        if number == 0:
+        parts, has_several = dict(trainer.lightning_module.named_modules()), len(split.loaders or ()) > 1
+        if number > 0:
+            for name in parts.keys() & self.in_training_mode:
+                parts[name].training = True
+        else:
+            getattr(trainer.lightning_module, f"on_{stage}_model_eval")()
             reporting.scoring.reset()
             trainer.call(f"on_{stage}_start")
             trainer.call(f"on_{stage}_epoch_start")
         batch, index, loader = split.load(number, self._context.device)
         reporting.batch = batch = trainer.transferred(batch, loader)
-        arguments = (batch, index, loader) if len(split.loaders) > 1 else (batch, index)
-        reporting.suffix = f"/dataloader_idx_{loader}" if len(split.loaders) > 1 else ""
+        arguments = (batch, index, loader) if has_several else (batch, index)
+        reporting.suffix = f"/dataloader_idx_{loader}" if has_several else ""
         trainer.call(f"on_{stage}_batch_start", *arguments)
         output = call_step(getattr(trainer.lightning_module, f"{stage}_step"), *arguments)
         trainer.call(f"on_{stage}_batch_end", output, *arguments)
+        if has_several and split.ends_loader(number):
+            reporting.scoring.finalize(reporting.suffix)
         reporting.batch, reporting.suffix, self.done = None, "", number + 1
+        self.in_training_mode = [name for name, part in parts.items() if part.training]
         self._context.sources.on_progress()
 
     def _end(self, split: ScoredData) -> dict[str, float]:
         trainer, self.done = self._trainer, 0
+        trainer.reporting.scoring.finalize()
         trainer.reporting.is_epoch_over = True
         trainer.call(f"on_{split.stage}_epoch_end")
         metrics = trainer.reporting.end_scoring()
         trainer.call(f"on_{split.stage}_end")
-        return metrics
+        return metrics | trainer.reporting.end_scoring()
 
 
-def predictions(trainer: Trainer, loaders: list[Iterable[Any]]) -> Iterator[dict[str, Any]]:
+def predictions(
+    trainer: Trainer, loaders: list[Iterable[Any]], *, is_from_files: bool = False
+) -> Iterator[dict[str, Any]]:
     module = trainer.lightning_module
     module.on_predict_model_eval()
     trainer.call("on_predict_start")
@@ -78,7 +91,14 @@ def predictions(trainer: Trainer, loaders: list[Iterable[Any]]) -> Iterator[dict
             trainer.call("on_predict_batch_start", *arguments)
             output = call_step(module.predict_step, *arguments)
             trainer.call("on_predict_batch_end", output, *arguments)
-            yield from _rows(output)
+            rows = list(_rows(output))
+            if is_from_files and len(rows) != len(fetched):
+                raise InputError(
+                    f"predict_step gives {len(rows)} predictions for {len(fetched)} inputs of shape "
+                    f"{list(fetched.shape[1:])}. It gets the array's rows alone, without labels",
+                    field="input",
+                )
+            yield from rows
     trainer.call("on_predict_epoch_end")
     trainer.call("on_predict_end")
 

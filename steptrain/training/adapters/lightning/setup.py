@@ -1,6 +1,8 @@
 """Building a module, its data module and its callbacks, and finding what in them the spec has to follow."""
 
 import inspect
+import re
+from pathlib import Path
 from typing import Any
 
 from steptrain.errors import InputError
@@ -25,10 +27,15 @@ def build_trainer(recipe: Recipe) -> Trainer:
     assert settings is not None
     kind = project.resolve(context, "recipe.name")
     package = package_of(kind)
-    module, datamodule = _construct(kind, recipe.args, "recipe.args"), None
+    data_kind = settings.datamodule and project.resolve(context, "recipe.datamodule.name")
+    named = {name for each in filter(None, (kind, data_kind)) for name in inspect.signature(each).parameters}
+    for name in sorted(recipe.files.keys() - named):
+        problem = f"no constructor of the module or its data module has an argument named {name}"
+        raise InputError(f"files.{name}: {problem}", field=f"files.{name}")
+    module, datamodule = _construct(kind, recipe.args, recipe.files, "recipe.args"), None
     if settings.datamodule is not None:
-        data_kind = project.resolve(context, "recipe.datamodule.name")
-        datamodule = _construct(data_kind, settings.datamodule.model_dump()["args"], "recipe.datamodule.args")
+        arguments = settings.datamodule.model_dump()["args"]
+        datamodule = _construct(data_kind, arguments, recipe.files, "recipe.datamodule.args")
         if not isinstance(datamodule, package.LightningDataModule):
             wanted = f"a LightningDataModule of {package.__name__}, as the module is"
             raise InputError(f"recipe.datamodule: {settings.datamodule.name} must be {wanted}")
@@ -37,13 +44,23 @@ def build_trainer(recipe: Recipe) -> Trainer:
             raise unsupported(f"LightningModule.{name}")
     if not defines(module, "training_step") or not defines(module, "configure_optimizers"):
         raise InputError(f"recipe.name: {kind.__name__} needs training_step and configure_optimizers")
+    if context.spec.clip_norm is not None and defines(module, "configure_gradient_clipping"):
+        raise InputError("clip_norm: the module has its own configure_gradient_clipping. Clip there", field="clip_norm")
     module.trainer = trainer = Trainer(recipe, package, module, datamodule)
     if datamodule is not None:
         datamodule.trainer = trainer
     return trainer
 
 
-def _construct(kind: Any, arguments: dict[str, Any], field: str) -> Any:
+def _construct(kind: Any, arguments: dict[str, Any], files: dict[str, Path], field: str) -> Any:
+    """An upload goes to the argument of its name: as text, unless only a Path is asked for."""
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if name in files:
+            if name in arguments:
+                raise InputError(f"{field}: {name} is given by files too. Keep one of the two", field=field)
+            wanted = set(re.findall(r"\w+", f"{parameter.annotation} {type(parameter.default).__name__}"))
+            is_path = "str" not in wanted and any(word.endswith("Path") for word in wanted)
+            arguments = arguments | {name: files[name] if is_path else str(files[name])}
     try:
         inspect.signature(kind).bind(**arguments)
     except TypeError as error:
@@ -67,19 +84,27 @@ def take_callbacks(trainer: Trainer, spec: Spec) -> tuple[Spec, list[str]]:
     for callback in trainer.callbacks:
         callback.log, callback.log_dict = trainer.lightning_module.log, trainer.lightning_module.log_dict
     warnings = [
-        f"{type(each).__name__}.on_exception is never called."
-        for each in trainer.callbacks
-        if defines(each, "on_exception")
+        f"{type(each).__name__}.{hook} is never called."
+        for each in (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
+        for hook in ("on_exception", "teardown")
+        if defines(each, hook)
     ]
     # EarlyStopping runs as it is, and may watch what is logged in training. A run's monitor cannot.
     watching = [each for each in savers if each.monitor] + [each for each in stoppers if each.monitor.startswith("val")]
     if watching and spec.monitor is None:
         spec = spec.model_copy(update={"monitor": MonitorSpec(metric=watching[0].monitor, mode=watching[0].mode)})
+    for saver in [each for each in savers if each.monitor][:1]:
+        if spec.monitor and spec.reported_name(spec.monitor.metric, [saver.monitor]) is None:
+            warnings.append(
+                f"ModelCheckpoint's {saver.monitor} is not followed: the spec monitors {spec.monitor.metric}."
+            )
     if len(savers) > 1:
         warnings.append("Only the first ModelCheckpoint counts, since a run has one monitored metric.")
     for saver in savers[:1]:
         kept = {"keep_best": saver.save_top_k} if saver.monitor and saver.save_top_k > spec.checkpoint.keep_best else {}
         period = {"every_batches": saver._every_n_train_steps} if saver._every_n_train_steps else {}
+        if saver._train_time_interval or saver.every_n_epochs > 1:
+            warnings.append("ModelCheckpoint's period is not followed. Set checkpoint.every_seconds or step.epochs.")
         if saver.save_top_k == -1:
             warnings.append("ModelCheckpoint's save_top_k=-1 is not followed. Set checkpoint.keep_last.")
         spec = spec.model_copy(update={"checkpoint": spec.checkpoint.model_copy(update=kept | period)})

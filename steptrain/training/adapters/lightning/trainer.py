@@ -1,5 +1,6 @@
 """What a module finds as `self.trainer`, and the calling of its hooks and callbacks."""
 
+import copy
 import importlib
 import math
 from typing import Any, NoReturn, Self
@@ -7,12 +8,19 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.optim import Optimizer
 
+from steptrain.training import seeds
 from steptrain.training.adapters.lightning.optimization import CountedOptimizer, SchedulerConfig
 from steptrain.training.adapters.lightning.package import defines, unsupported
 from steptrain.training.adapters.lightning.reporting import Logger, Reporting
 from steptrain.training.recipes.recipe import Recipe
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+# The other attributes only describe the spec, so a new value would change nothing.
+_CHANGING = {
+    *("callbacks", "optimizers", "lr_scheduler_configs", "global_step", "should_stop", "is_built"),
+    *("train_dataloader", "val_dataloaders", "test_dataloaders", "num_val_batches", "num_test_batches"),
+    *("training", "sanity_checking", "validating", "testing", "predicting", "evaluating"),
+}
 
 
 class Trainer:
@@ -33,7 +41,7 @@ class Trainer:
         self.enter("train")
         batch_size_of = importlib.import_module(f"{package.__name__}.utilities.data").extract_batch_size
         self.reporting = Reporting(recipe, module, batch_size_of)
-        self.logger = Logger(self.reporting, recipe)
+        self.logger = Logger(self.reporting, self._log_image)
         self.loggers = [self.logger]
         self.strategy = Strategy(self, recipe.device, self._context.team.size)
         self.precision, self.precision_plugin = _PRECISIONS[spec.precision], package.plugins.Precision()
@@ -106,9 +114,21 @@ class Trainer:
             getattr(callback, hook)(self, self.lightning_module, *arguments)
 
     def set_up(self, stage: str) -> None:
+        """Every stage draws the same numbers, so a random split that is made again stays the same."""
+        seeds.reseed(self._context.spec.seed, "build", 0)
         if self.datamodule is not None:
             self.datamodule.setup(stage=self._states.TrainerFn(stage))
         self.call("setup", self._states.TrainerFn(stage))
+
+    def set_up_trained(self, stage: str) -> None:
+        """A module's `setup` may make its layers again, so its weights are loaded once more."""
+        module = self.lightning_module
+        weights = copy.deepcopy(module.state_dict()) if defines(module, "setup") else None
+        self.enter(stage)
+        with self._context.setting_up(f"setup({stage!r})"):
+            self.set_up(stage)
+        if weights is not None:
+            module.to(self._recipe.device).load_state_dict(weights)
 
     def transferred(self, batch: Any, loader: int) -> Any:
         """The batch is on the device already."""
@@ -125,6 +145,16 @@ class Trainer:
 
     def print(self, *arguments: Any, **options: Any) -> None:
         self.lightning_module.print(*arguments, **options)
+
+    def _log_image(self, name: str, image: Any) -> None:
+        if self.testing or not self.is_built:
+            self._context.warn(f"The image {name} is left out: images are kept only during training and validation.")
+        self._recipe.log_image(name, image)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _CHANGING and "is_built" in vars(self):
+            raise unsupported(f"Setting trainer.{name}")
+        super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

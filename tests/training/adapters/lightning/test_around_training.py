@@ -11,6 +11,7 @@ import torch
 import steptrain
 from steptrain.errors import InputError
 from steptrain.spec import merge
+from steptrain.training.inference.evaluate import evaluate
 from steptrain.training.inference.predict import predict
 from steptrain.training.inference.trained import Trained
 from tests.support.lightning_rig import WITH_DATA, assert_like_lightning, imported, lightning_rig, source_of
@@ -26,6 +27,7 @@ pytestmark = [
 ]
 
 EXAMPLE = Path(__file__).parents[4] / "examples" / "lightning"
+NET = {"recipe": {"name": "train.py:Net"}}
 LOADERS = {
     "sampler": "DataLoader(self.train, 8, sampler=list(range(36, 4, -1)), drop_last=True)",
     "batch sampler": "DataLoader(self.train, batch_sampler=[[3, 1], [7, 8, 9, 30], [2]])",
@@ -97,6 +99,19 @@ def test_the_loggers_scalars_and_images_go_to_the_run(folder):
         ("def on_train_batch_start(self, *_): return -1", {}, "returning -1"),
         ("def on_train_batch_end(self, *_): self.log('x', torch.ones(2))", {}, "takes one number"),
         ("def configure_optimizers(self): return None", {}, "configure_optimizers must return"),
+        ("def on_train_epoch_start(self): self.trainer.accumulate_grad_batches = 2", {}, "Setting trainer.accumulate"),
+        ("def on_train_epoch_end(self): self.trainer.optimizers[0] = self.configure_optimizers()", {}, "Replacing"),
+        ("def configure_gradient_clipping(self, *_): pass", {"clip_norm": 1}, "clip_norm: the module"),
+        (
+            "def train_dataloader(self): return type('Own', (DataLoader,), {'__iter__': iter})(points(8, 1))",
+            {"recipe": {"datamodule": None}},
+            "Own, a DataLoader with its own __iter__",
+        ),
+        (
+            "pass\ntrainer = L.Trainer()\nclass Net(L.LightningModule): pass\ntrainer.fit(Net())",
+            NET,
+            "Trainer.fit would",
+        ),
         ("pass", {"recipe": {"args": {"rate": 1}}}, "unexpected keyword argument 'rate'"),
         ("pass", {"recipe": {"datamodule": None}}, "has no train_dataloader"),
         ("pass", {"recipe": {"datamodule": "train.py:Plain"}}, "must be a LightningDataModule"),
@@ -128,17 +143,25 @@ def test_a_search_varies_the_arguments_of_both_constructors(folder):
 
 
 def test_predict_step_gets_the_predict_loader_or_arrays(folder, tmp_path):
-    module = "class Mine(Plain):\n    def predict_step(self, batch, batch_idx): return self(batch).argmax(1)"
+    module = """
+    class Mine(Plain):
+        def predict_step(self, batch, batch_idx):
+            return self(batch.view(-1).view(-1, 4)).argmax(1)
+    """
     rig, classes = lightning_rig(folder, module, UNCUT), imported(module)
     rig.finish()
     (model := classes["Mine"]()).load_state_dict(rig.weights())
     inputs = classes["points"](19, 3).tensors[0]
-    np.save(tmp_path / "inputs.npy", inputs.double().numpy())
+    np.save(tmp_path / "inputs.npy", np.asfortranarray(inputs.numpy().astype(">f8")))
     trained = Trained(rig.newest().model, Shelf(folder).fetch)
     expected = [{"prediction": label} for label in model(inputs).argmax(1).tolist()]
     assert list(predict(trained, [])) == list(predict(trained, [tmp_path / "inputs.npy"])) == expected
     with pytest.raises(InputError, match="npy array of numbers"):
         list(predict(trained, [Path(__file__)]))
+    for array, said in [(np.zeros((0, 4)), "holds no inputs"), (np.zeros((3, 8)), "6 predictions for 3 inputs")]:
+        np.save(tmp_path / "wrong.npy", array)
+        with pytest.raises(InputError, match=said):
+            list(predict(trained, [tmp_path / "wrong.npy"]))
 
 
 def test_the_example_trains_on_a_host_and_its_weights_load_strictly(tmp_path):
@@ -148,3 +171,75 @@ def test_the_example_trains_on_a_host_and_its_weights_load_strictly(tmp_path):
         assert run.result["metrics"]["test"]["test_acc"] > 0.9
         weights = safetensors.torch.load_file(run.export(tmp_path / "spirals.safetensors"))
     runpy.run_path(str(EXAMPLE / "lit.py"))["Net"]().load_state_dict(weights, strict=True)
+
+
+def test_files_go_to_the_constructor_that_has_an_argument_of_their_name(folder):
+    module = """
+    import pathlib
+    class Data(Data):
+        def __init__(self, folder: pathlib.Path):
+            super().__init__(int((folder / "size.txt").read_text()))
+    class Mine(Plain):
+        def __init__(self, folder="./data"):
+            super().__init__(float(pathlib.Path(folder + "/rate.txt").read_text()))
+    """
+    files = {"folder": Shelf(folder).bundle({"size.txt": b"19", "rate.txt": b"0"})}
+    rig = lightning_rig(folder, module, CUT | {"files": files})
+    rig.finish()
+    assert rig.view().progress.batches_done == 6
+    torch.testing.assert_close(dict(rig.weights()), dict(imported(module)["Plain"]().state_dict()))
+    for changes, said in [
+        ({"files": {"other": files["folder"]} | files}, "files.other: no constructor"),
+        ({"files": files, "recipe": {"args": {"folder": "data"}}}, "folder is given by files too"),
+    ]:
+        (rig := lightning_rig(folder, module, changes)).drive()
+        assert said in rig.now.error.message
+
+
+def test_eval_and_predict_use_the_trained_layers_that_setup_makes(folder):
+    module = """
+    class Mine(Plain):
+        def setup(self, stage):
+            self.net = network(4, 8, 2)
+    """
+    rig = lightning_rig(folder, module, UNCUT)
+    rig.finish()
+    (model := imported(module)["Mine"]()).load_state_dict(rig.weights())
+    trained = Trained(rig.newest().model, Shelf(folder).fetch)
+    found = torch.tensor([row["prediction"] for row in predict(trained, [])])
+    torch.testing.assert_close(found, model(imported(module)["points"](19, 3).tensors[0]))
+    scores = evaluate(trained, None, {})
+    assert (scores["samples"], scores["metrics"]) == (21, rig.now.result.metrics)
+
+
+def test_a_split_that_setup_draws_again_for_the_test_holds_no_training_sample(folder):
+    module = """
+    class Data(Data):
+        def setup(self, stage):
+            self.train, self.validation, self.test = random_split(points(40, 1), [24, 8, 8])
+    class Mine(Plain):
+        def on_train_start(self):
+            self.trained_on = set(self.trainer.datamodule.train.indices)
+        def test_step(self, batch, batch_idx):
+            self.log("leaked", len(self.trained_on & set(self.trainer.datamodule.test.indices)))
+    """
+    assert lightning_rig(folder, module, UNCUT).finish()[0].metrics["test"] == {"leaked": 0}
+
+
+def test_what_has_no_effect_gets_a_warning(folder):
+    module = """
+    class Data(Data):
+        def teardown(self, stage): pass
+    class Mine(Plain):
+        def configure_callbacks(self):
+            return callbacks.ModelCheckpoint(monitor="val_acc", every_n_epochs=2)
+        def on_train_start(self):
+            self.logger.experiment.add_image("first", torch.rand(3, 5, 5))
+        def on_train_end(self):
+            self.logger.log_metrics({"last": 1})
+    """
+    rig = lightning_rig(folder, module, UNCUT | {"monitor": {"every_batches": 2}, "micro_batch_size": 4})
+    rig.finish()
+    warnings = " ".join(rig.view().warnings)
+    for said in ("Data.teardown", "val_acc is not", "period is not", "image first", "logged last", "batch size of 8"):
+        assert said in warnings

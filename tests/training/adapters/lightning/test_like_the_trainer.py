@@ -135,6 +135,64 @@ class Mine(Plain):
     def training_step(self, batch, batch_idx):
         return None if batch_idx == 1 else super().training_step(batch, batch_idx)
 """
+FINE_TUNING = """
+class Thaw(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+class Mine(Plain):
+    def configure_callbacks(self):
+        return Thaw()
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam([each for each in self.parameters() if each.requires_grad], 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [2])]
+    def on_train_epoch_end(self):
+        self.log("slope", torch.autograd.grad(self.net[-1].bias.square().sum(), self.net[-1].bias)[0][0])
+"""
+AVERAGED = """
+class Mine(Plain):
+    def configure_callbacks(self):
+        return callbacks.EMAWeightAveraging(decay=0.8)
+"""
+# What a hook leaves behind holds until another changes it, and a logged value is what it was at the time.
+LEFT_BEHIND = """
+class Data(Data):
+    def setup(self, stage):
+        super().setup(stage)
+        self.scale = 1 if stage == "fit" else 3
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] * self.scale, batch[1]
+
+class Mine(Plain):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.norm = False, nn.BatchNorm1d(4)
+        self.seen = torchmetrics.SumMetric()
+    def forward(self, inputs):
+        return self.net(self.norm(inputs))
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 2:  # the later batches' gradients are dropped by the validation
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+    def on_validation_start(self):
+        self.norm.train()
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch)
+        self.seen.update(len(batch[0]))
+        self.log_dict({"seen": self.seen, "twice": 1.0})
+    def on_validation_epoch_end(self):
+        self.seen.reset()
+        self.log("twice", 5.0)
+    def on_validation_end(self):
+        self.logger.log_metrics({"late": 2.0}, self.global_step)
+    def test_step(self, batch, batch_idx):
+        self.log("test_mean", batch[0].mean())
+"""
 MODULES = {
     "classifier": CLASSIFIER,
     "one cycle": ONE_CYCLE,
@@ -142,6 +200,9 @@ MODULES = {
     "callback": CALLBACK,
     "plateau and loaders": PLATEAU_AND_LOADERS,
     "own step": OWN_STEP,
+    "fine-tuning": FINE_TUNING,
+    "averaged": AVERAGED,
+    "left behind": LEFT_BEHIND,
 }
 
 
@@ -155,7 +216,8 @@ def test_with_shuffling_and_dropout_a_cut_anywhere_changes_nothing(folder, name)
     step = {"step": {"seconds": 1e-9} if name == "classifier" else {"batches": 3}}  # the first cuts all scoring too
     whole, cut = (lightning_rig(folder, MODULES[name], how, noise=0.3) for how in (UNCUT, step))
     assert cut.finish()[::2] == whole.finish()[::2]
-    assert (cut.exactness().status, cut.warnings()) == ("verified", [])
+    warned = ["on_save_checkpoint puts other weights into the state_dict"] if name == "averaged" else []
+    assert (cut.exactness().status, [each.partition(".")[0] for each in cut.warnings()]) == ("verified", warned)
 
 
 def test_micro_batches_accumulate_and_clip_as_the_trainer_does(folder):
@@ -163,6 +225,44 @@ def test_micro_batches_accumulate_and_clip_as_the_trainer_does(folder):
     module = module[: module.index("    def on_train_batch_end")]
     rig = lightning_rig(folder, module, CUT | {"batch_size": 16, "micro_batch_size": 8, "clip_norm": 0.1})
     assert_like_lightning(rig, module, accumulate_grad_batches=2, gradient_clip_val=0.1)
+
+
+def test_clipping_a_last_single_sample_and_a_plateau_within_the_epoch(folder):
+    module = """
+    class Data(Data):
+        def train_dataloader(self):
+            return DataLoader(points(25, 1), 8)
+    class Mine(Plain):
+        def __init__(self):
+            super().__init__()
+            self.untrained = nn.BatchNorm1d(2)
+        def forward(self, inputs):
+            return self.net(self.untrained(inputs.view(-1, 2, 2)).flatten(1))
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.net.parameters(), 0.5)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+            return [optimizer], [{"scheduler": plateau, "monitor": "val_loss", "interval": "step", "frequency": 4}]
+    """
+    assert_like_lightning(lightning_rig(folder, module, CUT | {"clip_norm": 0.1}), module, gradient_clip_val=0.1)
+
+
+def test_a_metric_of_several_loaders_and_a_stream_whose_batches_are_changed(folder):
+    module = """
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (points(9, 1)[index] for index in range(9))
+    class Data(Data):
+        def val_dataloader(self):
+            return [DataLoader(self.validation, 8), DataLoader(Stream(), 8)]
+    class Mine(Plain):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.mean.update(batch[0].add_(1))
+            self.log("mean", self.mean)
+    """
+    assert_like_lightning(lightning_rig(folder, module, UNCUT), module)
 
 
 def test_early_stopping_and_the_checkpoint_callback_follow_their_monitor(folder):
