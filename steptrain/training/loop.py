@@ -278,7 +278,10 @@ class Loop:
         cursor.validation = scoring
         self.recorder.after_validation_batch()
         if len(scoring.finished) == len(self._validation_splits):
-            learner.recipe._after_validation(scoring.results())
+            with learner.context.logbook.open(cursor.batch, 0):
+                learner.recipe._after_validation(scoring.results())
+            if learner.team.size == 1:  # what an adapter has logged belongs in this validation's row
+                self.metrics.gather_logged()
             self._end_validation(scoring.results())
 
     def _end_validation(self, means: dict[str, float] | None) -> None:

@@ -50,8 +50,8 @@ class Captured:
 class LooseState:
     """Call `reach` once the model is built, and again with the optimizers. Then `mark_built`, `restore`, `capture`."""
 
-    def __init__(self, own_modules: set[str], device: torch.device, *, seeding: bool) -> None:
-        self.generators, self.last_capture = Generators(), Captured()
+    def __init__(self, own_modules: set[str], device: torch.device, generators: Generators, *, seeding: bool) -> None:
+        self.generators, self.last_capture = generators, Captured()
         self._own_modules, self._device, self._seeding = own_modules, device, seeding
         self._graph = Graph(own_modules.__contains__)
         self._roots: dict[str, object] = {}

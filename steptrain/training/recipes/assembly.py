@@ -110,7 +110,7 @@ def reach_loose_state(
     """Call it as soon as the model is built. Without code of the user's there is none, and nothing is walked."""
     modules = project.own_modules(context)
     own = {name for name in (*modules, type(recipe).__module__) if not name.startswith("steptrain.")}
-    loose = LooseState(own, recipe.device, seeding=context.keeps_loose_state)
+    loose = LooseState(own, recipe.device, context.generators, seeding=context.keeps_loose_state)
     if modules:
         loose.leave_model(model)
         datasets = {f"datasets[{name!r}]": dataset_of(samples) for name, samples in splits.items()}

@@ -13,6 +13,7 @@ import torch
 from steptrain.spec import Spec
 from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
+from steptrain.training.loose.generators import Generators
 from steptrain.training.recipes.logbook import Logbook
 from steptrain.training.samples.base import CPU
 from steptrain.training.samples.preprocessing import Preprocessing
@@ -39,6 +40,8 @@ class RecipeContext:
     """Each is given every module of the user's that is imported from now on."""
     datasets: dict[str, Any] = field(default_factory=dict)
     """The training data before any was held out: as the recipe built it under "train", as samples under "whole"."""
+    generators: Generators = field(default_factory=Generators)
+    """The random generators that the user's code keeps for itself."""
     used_sections: set[str] = field(default_factory=set)
     """The sections of the spec that Recipe's default methods have read, to warn of those that have no effect."""
 

@@ -80,7 +80,6 @@ def _find(recipe: Recipe, name: str) -> Callable[..., Any] | None:
         if reason or list(signature.parameters) != expected:
             return None
         reason = None if name in _SAFE_TO_CALL_AGAIN else "the recipe calls it itself"
-    if reason:
+    if reason and not kind.__module__.startswith("steptrain."):  # an adapter's hooks are not the user's
         context.warn(f"steptrain does not call the recipe's {name}, since {reason}.")
-        return None
-    return method
+    return None if reason else method

@@ -102,13 +102,9 @@ class Whole(Base):
     def evaluate_full_dataset(self, data_loader):
         return {"accuracy": sum(len(batch["y"]) for batch in data_loader) / 100}
 
-class Boarding(Plain):
-    def train_batch(self, batch, epoch_idx, batch_idx):
-        self.context.get_tensorboard_writer()
-
 class Importing(Plain):
     def __init__(self, context):
-        from determined.pytorch import MetricReducer
+        from determined.pytorch import Trainer
 
 class Uploading(Plain):
     def build_callbacks(self):
@@ -187,8 +183,7 @@ def test_batch_numbers_reducers_and_whole_data_sets(train):
 @pytest.mark.parametrize(
     ("trial", "name"),
     [
-        ("Boarding", "context.get_tensorboard_writer"),
-        ("Importing", "determined.pytorch.MetricReducer"),
+        ("Importing", "determined.pytorch.Trainer"),
         ("Uploading", "PyTorchCallback.on_checkpoint_upload_end"),
     ],
 )

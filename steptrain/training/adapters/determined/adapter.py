@@ -2,27 +2,30 @@
 
 import contextlib
 import inspect
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils import data
 
 from steptrain.errors import InputError
 from steptrain.spec import Spec
-from steptrain.training.adapters.determined import loaders, modules
+from steptrain.training.adapters import gradients
+from steptrain.training.adapters.determined import loaders, modules, tensorboard
 from steptrain.training.adapters.determined.api import (
-    PyTorchCallback,
     PyTorchTrial,
     PyTorchTrialContext,
     Reducer,
     SchedulerAdapter,
     unsupported,
 )
+from steptrain.training.adapters.determined.callbacks import Callbacks
+from steptrain.training.adapters.determined.reducers import Stage
 from steptrain.training.adapters.loaders import loader_workers
+from steptrain.training.metrics import BATCHES_PER_ROW
 from steptrain.training.recipes import project
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
@@ -45,9 +48,10 @@ class TrialRecipe(Recipe):
             takes_hparams = "hparams" in inspect.signature(kind).parameters
             self._trial = kind(self._context, **{"hparams": self._context.get_hparams()} if takes_hparams else {})
         self._wrap_unwrapped()
-        self._callbacks = _callbacks(self._trial)
-        self._gradients: dict[int, torch.Tensor] = {}
-        """Those that a batch leaves for the next, by the parameter's place in the optimizers."""
+        self._callbacks = Callbacks(self._trial, self._context, self._warn)
+        self._gradients: gradients.Carried = {}
+        self._validation_scalars: list[str] = []
+        """The names that the last validation gave to the TensorBoard writer."""
 
     def _wrap_unwrapped(self) -> None:
         """Tutorials leave out wrap_optimizer, or wrap_model for a module that they train all the same."""
@@ -61,7 +65,7 @@ class TrialRecipe(Recipe):
         modules = [(name, part) for name, part in attributes.items() if isinstance(part, nn.Module)]
         for name, part in sorted(modules, key=lambda named: -len([*named[1].modules()])):  # a whole before its parts
             wrapped = {id(parameter) for model in context.models for parameter in model.parameters()}
-            if {*map(id, part.parameters())} & {*map(id, self._parameters())} - wrapped:
+            if {*map(id, part.parameters())} & {*map(id, gradients.parameters_of(context.optimizers))} - wrapped:
                 self._warn(f"The trial never calls context.wrap_model on self.{name}, so that is done for it.")
                 context.wrap_model(part)
         if not context.models:
@@ -70,12 +74,18 @@ class TrialRecipe(Recipe):
     def build_datasets(self) -> Mapping[str, Samples]:
         train, validation = (loaders.checked(getattr(self._trial, name)(), name) for name in _REQUIRED[1:])
         self._train, self._validation = train, validation
+        if train.batch_size is None and self._recipe_context.began_in_first_release:
+            raise InputError("a run of an earlier release cannot change to a batch_sampler. Start a new run")
         by_batch = hasattr(self._trial, "evaluate_batch")
         self._scored = loaders.for_validation(validation) if by_batch else loaders.Whole()
         return {"train": loaders.for_training(train), "validation": self._scored}
 
+    def build_sampler(self, dataset: Any) -> Any:
+        return loaders.own_batch_sampler(self._train)
+
     def _loose_roots(self) -> dict[str, object]:
-        return {"self": self._trial, "callbacks": self._callbacks, "loaders": [self._train, self._validation]}
+        roots = {"self": self._trial, "callbacks": self._callbacks.by_name, "loaders": [self._train, self._validation]}
+        return roots | self._context.reducers.loose_roots() | {"writer": self._context.get_tensorboard_writer()}
 
     def _saved_by_first_release(self, path: str) -> bool:
         """The trial's own attributes, and among them the contents of tensors and of objects with a state_dict."""
@@ -88,10 +98,10 @@ class TrialRecipe(Recipe):
         spec, train = self._recipe_context.spec, self._train
         workers = loader_workers(train, spec)
         reading = spec.data.model_copy(update={"drop_last": train.drop_last, "loader_workers": workers})
-        return spec.model_copy(update={"batch_size": train.batch_size, "data": reading})
+        return spec.model_copy(update={"batch_size": train.batch_size or spec.batch_size, "data": reading})
 
     def _scoring_batch_size(self) -> int | None:
-        return self._validation.batch_size
+        return self._scored.items_per_batch
 
     def _allows_channels_last(self) -> bool:
         return True
@@ -112,59 +122,144 @@ class TrialRecipe(Recipe):
 
     def build_scheduler(self, optimizer: Any) -> Any:
         # Before any state is loaded, so that what these calls change cannot depend on how often a step starts.
-        self._call("on_trial_startup", self._recipe_context.cursor.batch, None)
-        self._call("on_training_start")
+        self._callbacks.call("on_trial_startup", self._recipe_context.cursor.batch, None)
+        self._callbacks.call("on_training_start")
         per_update = self._context._settings.aggregation_frequency
         return [SchedulerAdapter(each, self.batches_per_epoch, per_update) for each in self._context.lr_schedulers]
 
     def train_batch(self, model: nn.Module, batch: Any, optimizer: Any) -> torch.Tensor | float:
-        context, parameters = self._context, self._parameters()
-        epoch = context.current_train_epoch()
-        for place, gradient in self._gradients.items():
-            parameters[place].grad = gradient.to(self.device)
+        context, reducers = self._context, self._context.reducers
+        epoch, number = context.current_train_epoch(), context.current_train_batch()
+        gradients.put_back(self._gradients, context.optimizers)
+        if (seen := reducers.seen("training")) == 0:
+            reducers.reset()
         if context.is_epoch_start():
-            self._call("on_training_epoch_start", epoch)
-        method, places = self._trial.train_batch, {"epoch_idx": epoch, "batch_idx": context.current_train_batch()}
-        returned = method(batch, *_wanted(method, places))
-        self._gradients = {place: each.grad for place, each in enumerate(parameters) if each.grad is not None}
-        if context.is_epoch_end():
-            self._call("on_training_epoch_end", epoch)
-        return _loss_in(returned, context.last_loss)
+            self._callbacks.call("on_training_epoch_start", epoch)
+        method = self._trial.train_batch
+        returned = method(batch, *_wanted(method, {"epoch_idx": epoch, "batch_idx": number}))
+        self._gradients = gradients.take(context.optimizers)
+        if context.is_epoch_end():  # the hook sees the gradients, and the loop must find none
+            gradients.put_back(self._gradients, context.optimizers)
+            self._callbacks.call("on_training_epoch_end", epoch)
+            gradients.take(context.optimizers)
+        means = self._numbers(returned) if isinstance(returned, Mapping) else _means({"loss": returned})
+        self._log_all({name: mean for name, mean in means.items() if name != "loss"})
+        reducers.mark("training", seen + 1)
+        if (number + 1) % BATCHES_PER_ROW == 0:
+            self._reduce_training()
+        return _loss_in(means, context.last_loss)
 
-    def metrics(self, model: nn.Module, batch: Any) -> Mapping[str, Any]:
-        samples, first, count = batch
-        if first == 0 and self._recipe_context.cursor.validating:
-            self._call("on_validation_start")
-            self._call("on_validation_epoch_start")
+    def _reduce_training(self) -> None:
+        """Log what the reducers have gathered, weighted by its batches, and reset them."""
+        reducers = self._context.reducers
+        if batches := reducers.seen("training"):
+            self._recipe_context.logbook.weight = batches
+            self._log_all(self._reduced("training"))
+        reducers.reset()
+
+    def _log_all(self, means: Mapping[Any, float]) -> None:
+        for name, mean in means.items():
+            try:
+                self.log(str(name), mean)
+            except InputError:
+                self._warn(f"The training metric {name!r:.120} is left out: a name has 1 to 100 printable characters.")
+
+    def _reduced(self, stage: Stage) -> dict[str, float]:
+        """An array is no mean over anything here, but a value for each class or the like."""
+        reduced = self._context.reducers.reduce(stage)
+        return self._numbers({name: value if _is_single(value) else None for name, value in reduced.items()})
+
+    def _numbers(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        means = _means(metrics)
+        for name in metrics:
+            if name not in means:
+                self._warn(f"The trial's metric {name!s:.100} is left out, since it is not one number.")
+        return means
+
+    def metrics(self, model: nn.Module, batch: loaders.ScoredBatch) -> Mapping[str, Any]:
+        """Outside training, this repeats a validation or checks for the metric, and nothing is logged."""
+        if not self._recipe_context.cursor.validating:
+            with tensorboard.muted():
+                return self._score(batch)
+        if batch.number == 0:
+            self._reduce_training()
+            while self._validation_scalars:  # or this row would show their mean over the epoch's validations
+                self._recipe_context.cursor.epoch_logged.pop(self._validation_scalars.pop(), None)
+        with self._logging_to_validation_row():
+            if batch.number == 0:
+                self._callbacks.call("on_validation_start")
+                self._callbacks.call("on_validation_epoch_start")
+            return self._score(batch)
+
+    @contextlib.contextmanager
+    def _logging_to_validation_row(self) -> Iterator[None]:
+        logbook = self._recipe_context.logbook
+        logbook.weight, before = 0, len(logbook.numbers)
+        yield
+        names = {name for _, name, _, _ in logbook.numbers[before:]}
+        self._validation_scalars = sorted(names.union(self._validation_scalars))
+
+    def _score(self, batch: loaders.ScoredBatch) -> dict[str, float]:
+        reducers, is_last = self._context.reducers, batch.number + 1 == self._scored.batch_count
+        if batch.number == 0:
+            reducers.reset()
+        is_complete = reducers.seen("validation") == batch.number
+        reducers.mark("validation", 0)  # in case the batch fails halfway, and is tried again
+        returned = self._evaluate(batch)
+        reducers.mark("validation", batch.number + 1 if is_complete else 0)
+        means = {
+            name: mean * (batch.sum_share if self._is_summed(name) else batch.mean_share)
+            for name, mean in self._numbers(returned).items()
+        }
+        if not reducers.serve("validation"):
+            self._warn_of_other_metric_name(returned)
+        elif is_last:
+            if not is_complete:
+                self._refill_reducers()
+            reduced = self._reduced("validation")
+            if twice := reduced.keys() & means.keys():
+                raise InputError(f"both a reducer and the trial's evaluation give {min(twice)}. Rename one of them")
+            means |= {name: value * batch.sum_share for name, value in reduced.items()}
+            self._warn_of_other_metric_name(means)
+        return means
+
+    def _refill_reducers(self) -> None:
+        """Score all batches again. A cut loses what reducers hold in the final evaluation, which has no checkpoints."""
+        context = self._recipe_context
+        self._context.reducers.reset()
+        with tensorboard.muted():
+            for number in range(self._scored.batch_count):
+                context.generators.reseed(context.spec.seed, "evaluate", number)
+                self._evaluate(self._scored.load(number, self.device))
+                context.sources.on_progress()
+
+    def _evaluate(self, batch: loaders.ScoredBatch) -> Mapping[str, Any]:
         if method := getattr(self._trial, "evaluate_batch", None):
-            returned = method(samples, *_wanted(method, {"batch_idx": first // (self._validation.batch_size or 1)}))
+            returned = method(batch.samples, *_wanted(method, {"batch_idx": batch.number}))
         else:
-            returned = self._trial.evaluate_full_dataset(self._whole_loader())
+            loader = loaders.reporting(self._validation, self._recipe_context.sources.on_progress)
+            returned = self._trial.evaluate_full_dataset(loader)
         if not isinstance(returned, Mapping):
             raise InputError(f"the trial's evaluation must return a dict of metrics, not a {type(returned).__name__}")
-        self._warn_of_other_metric_name(returned)
-        # The loop takes the mean over samples, which this share turns into the sum over batches.
-        share = len(self._scored) / count
-        return {name: mean * (share if self._is_summed(name) else 1) for name, mean in _means(returned).items()}
+        return returned
 
     def _after_validation(self, means: dict[str, float]) -> None:
-        self._call("on_validation_end", means)
+        with self._logging_to_validation_row():
+            self._callbacks.call("on_validation_end", means)
+        self._context.reducers.reset()  # which keeps the checkpoint small
 
     def state_dict(self) -> Any:
-        return {
-            "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
-            "scalers": [scaler.state_dict() for scaler in self._context.scalers],
-            "gradients": self._gradients,
-        }
+        scalers = [scaler.state_dict() for scaler in self._context.scalers]
+        own = {"scalers": scalers, "gradients": self._gradients, "validation_scalars": self._validation_scalars}
+        return self._callbacks.state_dict() | own
 
     def load_state_dict(self, state: Any) -> None:
         if "attributes" in state:
             self._load_first_release_attributes(**state["attributes"])
-        for name in self._callbacks.keys() & state["callbacks"].keys():
-            self._callbacks[name].load_state_dict(state["callbacks"][name])
+        self._callbacks.load_state_dict(state)
         for scaler, saved in zip(self._context.scalers, state["scalers"], strict=False):
             scaler.load_state_dict(saved)
-        self._gradients = state["gradients"]
+        self._gradients, self._validation_scalars = state["gradients"], list(state.get("validation_scalars", []))
 
     def _load_first_release_attributes(self, values: dict[str, Any], objects: dict[str, Any]) -> None:
         attributes = vars(self._trial)
@@ -179,26 +274,6 @@ class TrialRecipe(Recipe):
         for name, saved in objects.items():
             if hasattr(attributes.get(name), "load_state_dict"):
                 attributes[name].load_state_dict(saved)
-
-    def _parameters(self) -> list[torch.Tensor]:
-        groups = (group for optimizer in self._context.optimizers for group in optimizer.param_groups)
-        return [parameter for group in groups for parameter in group["params"]]
-
-    def _call(self, hook: str, *arguments: object) -> None:
-        for callback in self._callbacks.values():
-            method = getattr(callback, hook)
-            method(*arguments[: len(inspect.signature(method).parameters)])  # older ones take no epoch
-
-    def _whole_loader(self) -> data.DataLoader[Any]:
-        loader = self._validation
-
-        def collate(samples: list[Any]) -> Any:
-            self._recipe_context.sources.on_progress()
-            return loader.collate_fn(samples)
-
-        return data.DataLoader(
-            loader.dataset, loader.batch_size, sampler=loader.sampler, collate_fn=collate, drop_last=loader.drop_last
-        )
 
     def _is_summed(self, metric: str) -> bool:
         chosen = self._trial.evaluation_reducer() if hasattr(self._trial, "evaluation_reducer") else Reducer.AVG
@@ -225,15 +300,6 @@ def _trial_class(kind: Any) -> Any:
     return kind
 
 
-def _callbacks(trial: Any) -> dict[str, PyTorchCallback]:
-    callbacks = dict(trial.build_callbacks()) if hasattr(trial, "build_callbacks") else {}
-    for callback in callbacks.values():
-        for name in dir(callback):
-            if name.startswith("on_") and not hasattr(PyTorchCallback, name):
-                raise unsupported(f"PyTorchCallback.{name}")
-    return callbacks
-
-
 def _wanted(method: Any, offered: dict[str, int]) -> list[int]:
     """The arguments after the batch: by their names if those are the usual ones, and else by their places."""
     parameters = list(inspect.signature(method).parameters.values())[1:]
@@ -247,14 +313,19 @@ def _means(metrics: Mapping[str, Any]) -> dict[str, float]:
     for name, value in metrics.items():
         if isinstance(value, torch.Tensor):
             means[name] = float(value.detach().double().mean())
-        elif isinstance(value, int | float | list | np.ndarray | np.number) and np.array(value).dtype.kind in "biuf":
-            means[name] = float(np.mean(value))
+        elif isinstance(value, int | float | list | np.ndarray | np.number):
+            with contextlib.suppress(ValueError, RuntimeError, TypeError):  # a list that makes no array
+                if (array := np.array(value)).dtype.kind in "biuf":
+                    means[name] = float(array.mean())
     return means
 
 
-def _loss_in(returned: Any, backward: torch.Tensor | None) -> float:
+def _is_single(value: Any) -> bool:
+    return not isinstance(value, list) and math.prod(getattr(value, "shape", ())) == 1
+
+
+def _loss_in(means: dict[str, float], backward: torch.Tensor | None) -> float:
     """`loss`, else the first metric with that in its name, else what the batch passed to `backward`."""
-    means = _means(returned if isinstance(returned, Mapping) else {"loss": returned})
     named = [means[name] for name in sorted(means, key=lambda name: name != "loss") if "loss" in str(name).lower()]
     if not (found := [*named, *_means({"loss": backward}).values(), *means.values()]):
         raise InputError("train_batch must return the loss, or a dict that holds it")

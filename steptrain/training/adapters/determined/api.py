@@ -11,6 +11,10 @@ from torch import nn
 from torch.utils import data
 
 from steptrain.errors import InputError
+from steptrain.training.adapters import gradients
+from steptrain.training.adapters.determined import tensorboard
+from steptrain.training.adapters.determined.reducers import Reducers
+from steptrain.training.adapters.tensorboard import SummaryWriter
 from steptrain.training.adapters.unsupported import unsupported_in
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe
@@ -42,6 +46,14 @@ class PyTorchCallback:
     def on_validation_epoch_start(self) -> None: ...
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None: ...
+
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None: ...
+
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None: ...
+
+    def on_checkpoint_end(self, checkpoint_dir: str) -> None: ...
+
+    def on_checkpoint_write_end(self, checkpoint_dir: str) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -133,6 +145,14 @@ class Distributed:
         raise unsupported(f"context.distributed.{name}")
 
 
+class Experimental:
+    def disable_dataset_reproducibility_checks(self) -> None:
+        """Determined asks for this before it takes torch's DataLoader. Here both kinds resume exactly."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise unsupported(f"context.experimental.{name}")
+
+
 class _Hyperparameters(dict[str, Any]):
     """Answers for a missing `global_batch_size` without holding it, since a trial may pass all of them on."""
 
@@ -154,11 +174,14 @@ class PyTorchTrialContext:
         assert context.spec.determined is not None
         self._recipe, self._settings = recipe, context.spec.determined
         self._seed, self._cursor = context.spec.seed, context.cursor
-        self.device, self.distributed = recipe.device, Distributed()
+        self.device, self.distributed, self.experimental = recipe.device, Distributed(), Experimental()
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.lr_schedulers: list[LRScheduler] = []
         self.scalers: list[Any] = []
+        self.reducers = Reducers()
+        self.wrap_reducer = self.reducers.wrap
+        self._writer = tensorboard.TorchWriter().writer
         self.last_loss: torch.Tensor | None = None
         self._hparams = _Hyperparameters(recipe.args, self.get_global_batch_size)
 
@@ -192,6 +215,12 @@ class PyTorchTrialContext:
 
     def get_trial_seed(self) -> int:
         return self._seed
+
+    def get_tensorboard_writer(self) -> SummaryWriter:
+        return self._writer
+
+    def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
+        """It switches off Determined's second copy of the metrics, and there is none here."""
 
     def to_device(self, data: Any) -> Any:
         return to_device(data, self.device)
@@ -235,7 +264,7 @@ class PyTorchTrialContext:
         per_update = self._settings.aggregation_frequency
         if (self.current_train_batch() + 1) % per_update:
             return
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = gradients.parameters_of([optimizer])
         for parameter in parameters if per_update > 1 else []:
             if parameter.grad is not None:
                 parameter.grad.div_(per_update)
@@ -254,10 +283,17 @@ class PyTorchTrialContext:
     def current_train_epoch(self) -> int:
         return self._cursor.epoch
 
+    @property
+    def _epoch_len(self) -> int:
+        """Private in Determined, but its own examples read it."""
+        return self._recipe.batches_per_epoch
+
     def is_epoch_start(self) -> bool:
         return self._cursor.offset == 0
 
     def is_epoch_end(self) -> bool:
+        if "sizes" in (order := self._cursor.order or {}):  # a batch sampler's, whose epochs may differ in length
+            return self._cursor.batch_in_epoch + 1 == len(order["sizes"])
         return (self.current_train_batch() + 1) % self._recipe.batches_per_epoch == 0
 
     def get_stop_requested(self) -> bool:

@@ -1,7 +1,9 @@
 """From a trial's DataLoader to samples that our loop can resume at any batch."""
 
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
@@ -33,27 +35,71 @@ class Sampled(Subset):
         return torch.tensor([*map(int, self.sampler)])
 
 
-@dataclass(frozen=True)
-class Numbered(Samples):
-    """Validation batches, each with the number of its first sample and its size."""
+class ScoredBatch(NamedTuple):
+    """The loop takes the mean over a split's items. Times a share, a batch's value adds to it in another way."""
 
-    source: Samples
+    samples: Any
+    number: int
+    mean_share: float
+    """For the mean over samples."""
+    sum_share: float
+    """For the sum over batches."""
+
+
+class Scored(Samples):
+    """The validation data."""
+
+    items_per_batch = 1
+
+    @property
+    def batch_count(self) -> int:
+        return -(-len(self) // self.items_per_batch)
+
+    @abstractmethod
+    def load(self, number: int, device: torch.device) -> ScoredBatch: ...
+
+    def fetch(self, indices: torch.Tensor, device: torch.device) -> ScoredBatch:
+        return self.load(int(indices[0]) // self.items_per_batch, device)
+
+
+class EqualBatches(Scored):
+    """Its items are samples."""
+
+    def __init__(self, source: Samples, batch_size: int) -> None:
+        self.source, self.items_per_batch = source, batch_size
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def fetch(self, indices: torch.Tensor, device: torch.device) -> tuple[Any, int, int]:
-        return self.source.fetch(indices, device), int(indices[0]), len(indices)
+    def load(self, number: int, device: torch.device) -> ScoredBatch:
+        start = number * self.items_per_batch
+        indices = torch.arange(start, min(start + self.items_per_batch, len(self)))
+        return ScoredBatch(self.source.fetch(indices, device), number, 1, len(self) / len(indices))
 
 
-class Whole(Samples):
+class SampledBatches(Scored):
+    """Its items are a batch sampler's batches."""
+
+    def __init__(self, source: Samples, batches: list[torch.Tensor]) -> None:
+        self.source, self._batches = source, batches
+        self._mean_size = sum(map(len, batches)) / len(batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def load(self, number: int, device: torch.device) -> ScoredBatch:
+        indices = self._batches[number]
+        return ScoredBatch(self.source.fetch(indices, device), number, len(indices) / self._mean_size, len(self))
+
+
+class Whole(Scored):
     """For `evaluate_full_dataset`: one batch that stands for all the data."""
 
     def __len__(self) -> int:
         return 1
 
-    def fetch(self, indices: torch.Tensor, device: torch.device) -> tuple[None, int, int]:
-        return None, 0, 1
+    def load(self, number: int, device: torch.device) -> ScoredBatch:
+        return ScoredBatch(None, 0, 1, 1)
 
 
 def checked(loader: Any, method: str) -> data.DataLoader[Any]:
@@ -63,20 +109,44 @@ def checked(loader: Any, method: str) -> data.DataLoader[Any]:
         raise InputError(
             f"{method}: an iterable data set cannot be resumed at a batch. Give it __len__ and __getitem__"
         )
-    if loader.batch_size is None:
-        raise unsupported(f"{method}: a DataLoader with a batch_sampler, or without a batch_size,")
+    if loader.batch_sampler is None:
+        raise unsupported(f"{method}: a DataLoader with neither a batch_size nor a batch_sampler")
     if len(loader) == 0:
         raise InputError(f"{method}: the loader has no batches")
     return loader
 
 
+def own_batch_sampler(loader: data.DataLoader[Any]) -> Any:
+    """None for the one that a loader makes from its batch_size."""
+    return loader.batch_sampler if loader.batch_size is None else None
+
+
 def for_training(loader: data.DataLoader[Any]) -> Samples:
     source = samples_of(loader)
-    return Sampled(source, torch.arange(len(source)), loader.sampler)
+    return source if loader.batch_size is None else Sampled(source, torch.arange(len(source)), loader.sampler)
 
 
-def for_validation(loader: data.DataLoader[Any]) -> Samples:
+def for_validation(loader: data.DataLoader[Any]) -> Scored:
     source = samples_of(loader)
+    if loader.batch_size is None:
+        batches = [torch.tensor([*map(int, batch)]) for batch in own_batch_sampler(loader)]
+        if not (batches and all(map(len, batches))):
+            raise InputError("build_validation_data_loader: the batch_sampler gives no batch, or an empty one")
+        return SampledBatches(source, batches)
     sequential = type(loader.sampler) is data.SequentialSampler
     indices = torch.arange(len(source)) if sequential else torch.tensor([*map(int, loader.sampler)])
-    return Numbered(Subset(source, indices[: len(loader) * (loader.batch_size or 1)]))
+    return EqualBatches(Subset(source, indices[: len(loader) * loader.batch_size]), loader.batch_size)
+
+
+def reporting(loader: data.DataLoader[Any], on_progress: Callable[[], object]) -> data.DataLoader[Any]:
+    """The same batches, from this process, with a sign of life for each."""
+
+    def collate(samples: list[Any]) -> Any:
+        on_progress()
+        return loader.collate_fn(samples)
+
+    if loader.batch_size is None:
+        return data.DataLoader(loader.dataset, batch_sampler=loader.batch_sampler, collate_fn=collate)
+    return data.DataLoader(
+        loader.dataset, loader.batch_size, sampler=loader.sampler, collate_fn=collate, drop_last=loader.drop_last
+    )

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from steptrain.training.adapters.determined import api
+from steptrain.training.adapters.determined import api, tensorboard
 from steptrain.training.adapters.determined.api import PyTorchTrialContext
+from steptrain.training.adapters.determined.reducers import MetricReducer
 from steptrain.training.recipes.context import RecipeContext
 
 
@@ -24,11 +25,18 @@ class _Module(ModuleType):
 def _modules() -> dict[str, ModuleType]:
     top, pytorch = _Module("determined"), _Module("determined.pytorch")
     classes = (api.PyTorchTrial, api.PyTorchCallback, api.DataLoader, api.LRScheduler, api.Reducer)
-    offered: dict[str, Any] = {kind.__name__: kind for kind in (*classes, PyTorchTrialContext)}
+    offered: dict[str, Any] = {kind.__name__: kind for kind in (*classes, MetricReducer, PyTorchTrialContext)}
     vars(pytorch).update(offered, TorchData=Any, __path__=[])
     vars(top).update(pytorch=pytorch, InvalidHP=api.InvalidHP, LOG_FORMAT=logging.BASIC_FORMAT, __path__=[])
     vars(top).update(TrialContext=PyTorchTrialContext)
-    return {module.__name__: module for module in (top, pytorch)}
+    found: dict[str, ModuleType] = {module.__name__: module for module in (top, pytorch)}
+    parent = top
+    for name in ("tensorboard", "metric_writers", "pytorch"):
+        child = _Module(f"{parent.__name__}.{name}")
+        found[child.__name__] = vars(parent)[name] = child
+        child.__path__, parent = [], child
+    vars(parent).update(TorchWriter=tensorboard.TorchWriter)
+    return found
 
 
 @contextlib.contextmanager
@@ -41,7 +49,7 @@ def provided(context: RecipeContext) -> Iterator[None]:
     theirs = take_out()
     sys.modules.update(_modules())
     try:
-        with _mnist_from_the_data_folder(context):
+        with _mnist_from_the_data_folder(context), tensorboard.writing_to(context):
             yield
     finally:
         take_out()
