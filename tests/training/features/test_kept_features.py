@@ -18,6 +18,7 @@ from steptrain.training.loop import Loop
 from steptrain.training.runtime import Runtime
 from steptrain.uploads.chunks import chunk_key
 from tests.support import photos
+from tests.support.desk import until
 from tests.support.rig import HookedStore, Killed, Rig, execute_cold
 from tests.support.search_rig import SearchRig
 from tests.support.shelf import Shelf
@@ -134,6 +135,13 @@ def test_warm_steps_give_the_same_result_as_cold_ones(start, computed, tmp_path)
         outcome = warm.finish()
     assert outcome == start(spec, FolderStore(tmp_path / "other")).finish()
     assert ("still in memory" in warm.log(), len(computed)) == (True, 2 * BATCHES)
+
+
+def test_the_status_shows_how_far_the_features_are(start, computed):
+    rig, shares = start(), []
+    computed.then = lambda: len(computed) == 5 and shares.append(until(lambda: rig.view().progress.features_done))
+    rig.finish()
+    assert shares[0] <= 5 / BATCHES and rig.view().progress.features_done is None
 
 
 def test_a_pause_a_late_step_and_a_kill_keep_what_was_computed(start, computed, tmp_path):
