@@ -61,8 +61,9 @@ async def confirm_scheduled(caller: Caller) -> None:
 
 async def check_now(caller: Caller, resumed: RunRecord | None = None) -> None:
     """Queue a check, unless one is waiting. For a `resumed` run it does not wait out the silence."""
+    hour = int(time.time()) // 3600  # in the id, so that a watchdog which is stuck does not block all later ones
     with contextlib.suppress(HubError):  # the scheduled check remains
-        await _start(caller, resumed.nonce if resumed else "now", 0, resumed.id if resumed else None)
+        await _start(caller, f"{hour}.{resumed.nonce if resumed else 'now'}", 0, resumed.id if resumed else None)
 
 
 async def purge_ended(caller: Caller) -> None:
