@@ -4,6 +4,7 @@ python -m benchmarks.harsh [--runs 50] [--searches 5] [--lost 0.05] [--seed 0]
 """
 
 import argparse
+import json
 import shutil
 import sys
 import tempfile
@@ -11,6 +12,9 @@ from pathlib import Path
 
 from tests.support import chaos, harsh
 from tests.support.server import Server
+
+# Runs with the same spec share one undisturbed run.
+_SEEDS = 5
 
 
 def main() -> None:
@@ -20,13 +24,14 @@ def main() -> None:
     parser.add_argument("--lost", type=float, default=0.05, help="the share of activities")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    specs = {f"run-{number}": harsh.RUN | {"seed": number} for number in range(options.runs)}
-    specs |= {f"search-{number}": harsh.SEARCH | {"seed": number} for number in range(options.searches)}
+    specs = {f"run-{number}": harsh.RUN | {"seed": number % _SEEDS} for number in range(options.runs)}
+    specs |= {f"search-{number}": harsh.SEARCH for number in range(options.searches)}
 
     scratch = Path(tempfile.mkdtemp(prefix="harsh-"))
     print(f"Working in {scratch}, which is kept if anything goes wrong. First, the undisturbed runs.", flush=True)
     with Server(scratch / "undisturbed") as server:
-        expected = {run_id: chaos.undisturbed(server, spec) for run_id, spec in specs.items()}
+        outcomes = {text: chaos.undisturbed(server, json.loads(text)) for text in set(map(json.dumps, specs.values()))}
+    expected = {run_id: outcomes[json.dumps(spec)] for run_id, spec in specs.items()}
     with Server(scratch / "harsh", harsh.settings(options.seed, options.lost)) as server:
         report = harsh.wreak(server, options.seed, specs, expected, seconds=900)
 

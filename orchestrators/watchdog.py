@@ -26,14 +26,11 @@ def watch(context: df.DurableOrchestrationContext) -> Generator[Any, Any, None]:
         yield sleep(context, seconds_left)
     unanswered = 0
     for _ in range(MAX_CALLS):
-        payload = {
-            "queued_at": context.current_utc_datetime.timestamp(),
-            "resumed": plan["resumed"],
-            "terminate": context.instance_id if unanswered else None,
-        }
-        check = context.call_activity(ACTIVITY, payload)
         # Doubling, since a check that only waits for a slot looks the same as a lost one.
-        timeout = sleep(context, min(plan["timeout_seconds"] * 2**unanswered, 24 * 3600))
+        now, seconds = context.current_utc_datetime.timestamp(), min(plan["timeout_seconds"] * 2**unanswered, 24 * 3600)
+        payload = {"watchdog": context.instance_id, "resumed": plan["resumed"], "queued_at": now}
+        check = context.call_activity(ACTIVITY, payload | {"awaited_until": 0 if unanswered else now + seconds})
+        timeout = sleep(context, seconds)
         if (yield context.task_any([check, timeout])) is timeout:
             unanswered += 1
             continue

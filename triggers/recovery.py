@@ -11,7 +11,6 @@ import logging
 import time
 from dataclasses import dataclass
 
-from orchestrators import watchdog as orchestrator
 from steptrain.control import verbs
 from steptrain.errors import DamagedError, NewerFormatError, NotFoundError, UnavailableError
 from steptrain.runs import catalog, logs
@@ -39,11 +38,12 @@ _log = logging.getLogger(__name__)
 
 
 class CheckRequest(Strict):
+    watchdog: str
     queued_at: float
     resumed: str | None = None
     """The id of a run that was resumed while no slot was free."""
-    terminate: str | None = None
-    """The watchdog's own id, if it has a call open that may be lost, and so cannot end by itself."""
+    awaited_until: float
+    """From then on the watchdog has another call open, and so cannot end by itself."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ class _Open:
 
 async def check(caller: Caller, request: CheckRequest) -> None:
     """Restart the runs whose steps were queued before this check, and have not been heard of."""
-    settings, at_once = caller.settings, asyncio.Semaphore(READERS)
+    if not (await hub.look_up(caller.durable, request.watchdog)).live:  # another check has done its work
+        return
+    settings, began, at_once = caller.settings, time.time(), asyncio.Semaphore(READERS)
     entries = (await in_own_thread(summaries.read_overview, settings)).values()
     running = {entry.summary.id for entry in entries if entry.summary.status in {"pending", "running"}}
     if running:
@@ -87,9 +89,9 @@ async def check(caller: Caller, request: CheckRequest) -> None:
 
     with contextlib.suppress(UnavailableError):  # the next check tidies up too
         await asyncio.to_thread(slots.clear_abandoned, caller.store)
-        await watchdog.purge_ended(caller)
-    if request.terminate:
-        await hub.terminate(caller, request.terminate, "steptrain: checked", name=orchestrator.NAME, wait=False)
+        await watchdog.retire_others(caller, request.watchdog, due_by=began)
+    if time.time() > request.awaited_until:
+        await watchdog.retire(caller, request.watchdog)
 
 
 async def restart_if_idle(caller: Caller, record: RunRecord) -> None:
@@ -132,10 +134,9 @@ async def _restart(caller: Caller, run: _Open, message: str) -> None:
     assert run.wait is not None
     record, folder = run.record, RunFolder(caller.store, run.record.nonce)
     message = message.format(since=f"{timestamp(run.wait.since)[:19].replace('T', ' ')} UTC")
-    _log.warning("Run %s: %s", record.id, message)
     with contextlib.suppress(NotFoundError):  # deleted meanwhile
         if run.transition.state == "running":
-            await asyncio.to_thread(_note, folder, message)
+            await asyncio.to_thread(_note, folder, record.id, message)
         await terminate_run(caller, record, REPLACED)
         transition = (await asyncio.to_thread(verbs.open_run, caller.settings, record))[1]
         if transition.state in {"completed", "failed", "paused"}:  # so that Durable's own status shows how it ended
@@ -143,8 +144,9 @@ async def _restart(caller: Caller, run: _Open, message: str) -> None:
         await reconcile(caller, record, starting=True)
 
 
-def _note(run: RunFolder, message: str) -> None:
+def _note(run: RunFolder, run_id: str, message: str) -> None:
     with contextlib.suppress(UnavailableError):  # a full store must not keep the run from failing with that cause
         if logs.first_mentions(run, [message]):  # two checks may find the same loss
+            _log.warning("Run %s: %s", run_id, message)
             logs.write(run, [logs.line("warning", message)])
             logs.write_event(run, logs.new_event("retry", message))

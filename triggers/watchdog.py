@@ -66,10 +66,21 @@ async def check_now(caller: Caller, resumed: RunRecord | None = None) -> None:
         await _start(caller, f"{hour}.{resumed.nonce if resumed else 'now'}", 0, resumed.id if resumed else None)
 
 
-async def purge_ended(caller: Caller) -> None:
+async def retire(caller: Caller, instance_id: str) -> None:
+    await hub.terminate(caller, instance_id, "steptrain: checked", name=watchdog.NAME, wait=False)
+
+
+async def retire_others(caller: Caller, own_id: str, due_by: float) -> None:
+    """Purge the watchdogs that have ended, and end the scheduled ones that are due, whose work this check has done.
+
+    Otherwise each would go on with a chain of its own, and behind a long queue their checks would crowd out the steps.
+    """
     for instance_id, is_live in (await hub.instances(caller.durable, _PREFIX)).items():
+        due = instance_id.removeprefix(_PREFIX)
         if not is_live:
             await hub.purge(caller, instance_id)
+        elif instance_id != own_id and due.isdecimal() and int(due) <= due_by:
+            await retire(caller, instance_id)
 
 
 async def remove_if_no_run_is_left(caller: Caller) -> None:

@@ -36,8 +36,9 @@ class Hosted:
         assert response.ok, response.text
         return response.json()
 
-    def manage(self, method, path):
-        return self._session.request(method, f"{self.host.url}/runtime/webhooks/durabletask/{path}", timeout=60)
+    def manage(self, method, path, body=None):
+        url = f"{self.host.url}/runtime/webhooks/durabletask/{path}"
+        return self._session.request(method, url, json=body, timeout=60)
 
     def orchestrations(self):
         found = self.manage("GET", "instances").json()

@@ -1,6 +1,7 @@
 """Runs whose activities Durable loses, and runs that only wait. The steps are stand-ins, and the waits are short."""
 
 import importlib
+import json
 import os
 import threading
 import time
@@ -149,6 +150,21 @@ def test_runs_that_wait_for_a_slot_keep_their_places_and_are_charged_nothing(api
     until(lambda: not {"Pending", "Running"} & set(api.watchdogs().values()))
     assert hub.steps == run_ids
     assert [retries(api, run_id) for run_id in run_ids] == [[]] * 6
+
+
+def test_the_checks_that_pile_up_behind_a_step_are_carried_out_once(api, hub, short_period, monkeypatch):
+    checks, clear = [], slots.clear_abandoned
+    monkeypatch.setattr(slots, "clear_abandoned", lambda store: checks.append(clear(store)))
+    monkeypatch.setattr(watchdog, "period_seconds", lambda _: 10**6)
+    api.json("POST", "runs?id=r", {})
+    until(lambda: hub.steps)
+    for due in range(5):
+        plan = {"due": due, "resumed": None, "timeout_seconds": 0.05, "retry_seconds": 1}
+        api.manage("POST", f"orchestrators/WatchdogOrchestrator/background.watchdog.{due}", json.dumps(plan))
+    until(lambda: api.manage("GET", "instances/background.watchdog.4?showHistory=true").text.count("TaskSched") > 2)
+    hub.gate.set()
+    until(lambda: not api.host.busy())
+    assert len(checks) == 1
 
 
 def test_resume_starts_a_run_with_no_step_at_work_again_and_leaves_a_working_one_alone(api, hub):
