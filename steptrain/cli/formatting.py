@@ -40,7 +40,7 @@ def summary(run: Run) -> list[Text]:
     stopped = trial and trial["stopped"] and run.status == "completed"
     line = Text.assemble(title(run), " ", status("stopped" if stopped else run.status))
     if run.error:
-        return [line + f": {printable(run.error['message'])}"]
+        return [line + f": {printable(display.without_colours(run.error['message']))}"]
     if not run.result:
         progress = run.progress
         if "trials_total" in progress:
@@ -123,7 +123,8 @@ def run_table(runs: list[Run]) -> list[Text]:
         if name.cell_len > _NAME_CELLS:
             name.truncate(_NAME_CELLS - 3)
             name += "..."
-        epochs = str(run.progress["epoch"]) + ("" if run.spec.get("batches") else f"/{run.spec['epochs']}")
+        epochs = str(run.result["total_epochs"] if run.result else run.progress["epoch"])
+        epochs += "" if run.spec.get("batches") else f"/{run.spec['epochs']}"
         if "trials_total" in run.progress:
             epochs = f"{run.progress['trials_done']}/{run.progress['trials_total']} trials"
         accuracy = metric_value("accuracy", run.result["accuracy"] if run.result else None)

@@ -10,7 +10,8 @@ def compare(runs: list[Json]) -> Json:
     if len(runs) < 2:
         raise InputError("name at least two different runs to compare", field="id")
     results = [_results(run) for run in runs]
-    names = dict.fromkeys(name for each in results for name in each)
+    found = dict.fromkeys(name for each in results for name in each)
+    names = sorted(found, key=lambda name: (name == "training loss", name.startswith("best ")))
     return {
         "runs": [run["id"] for run in runs],
         "status": [run["status"] for run in runs],

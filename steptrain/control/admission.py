@@ -1,5 +1,6 @@
 """The checks of a spec before a run is made or changed: the host allows it, and all that it names is uploaded."""
 
+import re
 from collections.abc import Iterable
 
 from steptrain.errors import DamagedError, InputError, NewerFormatError
@@ -60,10 +61,10 @@ def check_uploaded(store: Store, spec: Spec) -> None:
 
 
 def _not_uploaded(field: str, text: str) -> InputError:
+    if field == "data.source" and re.fullmatch(r"[\w -]+", text):  # a name, not a path
+        hint = suggestion(text, list(BUILTIN_DATA), f"Choose from {', '.join(BUILTIN_DATA)}, or use `steptrain run`.")
+        return field_error(field, f"{text[:200]!r} is not built in, and a host opens no paths. {hint}")
     remedy = "Start the run with `steptrain run` or Client.start, or post what Client.upload returns"
-    if field == "data.source":
-        built_in = suggestion(text, list(BUILTIN_DATA), f"Built in are {', '.join(BUILTIN_DATA)}.")
-        remedy = f"{built_in} For your own data: {remedy}"
     return field_error(field, f"{text[:200]!r} is not built in and not an upload, and a host opens no paths. {remedy}")
 
 

@@ -70,6 +70,9 @@ def test_sorting_by_best_ranks_all_accuracies_together(tab, store):
     values = [float(cell.partition("%")[0]) for cell in cells]
     assert len(values) == 4 and values == sorted(values, reverse=True)
     assert "validation" not in cells[0] and "validation accuracy" in "".join(cells)
+    for width in (1150, 1000, 375):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert fits(page), width
 
 
 def test_a_fork_from_the_end_trains_more_or_says_that_nothing_is_left(tab, server, parent):
@@ -94,6 +97,7 @@ def test_resuming_own_code_says_that_it_is_a_snapshot(tab, store):
     expect(region(page, "Cause")).to_contain_text(command)
     expect(region(page, "Cause")).to_contain_text(": no such colour")
     expect(page.get_by_role("button", name="Fork")).to_have_count(0)
+    assert "\x1b" not in page.locator("main").text_content()
     press(page, "Resume")
     expect(page.get_by_role("dialog")).to_contain_text(re.compile(f"keeps a snapshot.*{command}"))
 

@@ -93,10 +93,12 @@ const isMoving = ({ run, error }) => isLive(run?.status) || error?.status === 42
 function overlaid(entries) {
   const names = new Set(entries.flatMap(({ curves }) => curves.names));
   if (names.has("epoch_loss")) names.add("loss");
-  // An epoch's mean adds nothing to the finer curve. It stands in for that in a run that is too short to have one.
+  // An epoch's mean adds nothing to the finer curve. It stands in for that in a run that is too short for a line.
   for (const name of names) names.delete(`epoch_${name}`);
   const pointsOf = (curves, name) =>
-    curves.points(name).length ? curves.points(name) : curves.points(`epoch_${name}`);
+    curves.points(name).length > 1 || !curves.points(`epoch_${name}`).length
+      ? curves.points(name)
+      : curves.points(`epoch_${name}`);
   const place = (name) => ["validation", "lr", "logged", "epoch_logged"].indexOf(curveParts(name)[0]);
   return [...names]
     .sort((a, b) => place(a) - place(b))

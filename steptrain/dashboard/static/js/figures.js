@@ -57,7 +57,7 @@ function progressFigure(run) {
   const { progress, spec } = run;
   const share = (fraction) => [shareDone(fraction), progressBar(fraction, shownStatus(run))];
   if (progress.features_done != null)
-    return headFigure("Features", share(progress.features_done), "the frozen layers' outputs are computed first");
+    return headFigure("Features", share(progress.features_done), "of frozen layers, before training");
   const [done, total, ...unit] = spec.search
     ? [progress.trials_done, progress.trials_total, "trial"]
     : [progress.batches_done, progress.batches_total, "batch", "batches"];

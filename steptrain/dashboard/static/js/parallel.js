@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { decimal, metricValue, setting } from "./format.js";
 import { inOrder } from "./widgets.js";
 
-const PARALLEL = { height: 320, top: 44, bottom: 14, side: 64, leastGap: 120, mostLabels: 12 };
+const PARALLEL = { height: 320, top: 44, bottom: 14, side: 64, leastGap: 96, mostLabels: 12 };
 
 export function hyperparameterText(value) {
   return typeof value === "number" && !Number.isInteger(value) ? decimal(value) : setting(value);

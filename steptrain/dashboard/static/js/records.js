@@ -44,7 +44,7 @@ export function checkpointsTab() {
     const columns = [
       { label: "Batch", style: "number", cell: (each) => count(each.batch) },
       { label: "Epoch", style: "optional", cell: (each) => count(each.epoch) },
-      { label: "Kind", cell: kind },
+      { label: "Kind", style: "words", cell: kind },
       { label: "Id", style: "optional", cell: (each) => h("code", each.id) },
       {
         label: "Weights",

@@ -159,7 +159,7 @@ function notices(run) {
       h(
         "ul.notice",
         { key: "warnings", "aria-label": "Warnings" },
-        warnings.map((words) => h("li", words)),
+        warnings.map((words) => h("li", plainText(words))),
       ),
   ];
 }

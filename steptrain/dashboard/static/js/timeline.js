@@ -2,7 +2,7 @@
 
 import { get, runPath } from "./api.js";
 import { followingEnd, h, patch } from "./dom.js";
-import { capitalized, clockTime, count, duration, fullTime, plural } from "./format.js";
+import { capitalized, clockTime, count, duration, fullTime, plainText, plural } from "./format.js";
 import { isLive } from "./poller.js";
 import { nothing, working } from "./widgets.js";
 
@@ -81,7 +81,7 @@ function momentRow(event) {
     { key: event.id, class: event.kind },
     eventTime(event),
     h("b", MOMENTS[event.kind] ?? capitalized(event.kind)),
-    h("span.words.muted", event.message),
+    h("span.words.muted", plainText(event.message ?? "")),
   );
 }
 
@@ -102,7 +102,7 @@ function attemptRow(event, span) {
     OUTCOMES[outcome] && !(outcome === "stopped" && event.breakpoint) && h("em", OUTCOMES[outcome]),
     event.breakpoint && h("mark", `breakpoint: ${event.breakpoint}`),
     event.exactness && h(`span.check.${event.exactness}`, CHECKS[event.exactness]),
-    event.message,
+    plainText(event.message ?? ""),
   ].filter(Boolean);
   return h(
     "li.attempt",

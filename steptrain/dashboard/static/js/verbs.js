@@ -52,7 +52,7 @@ export function snapshotAdvice({ id, spec, search }) {
   if (spec.search) return `The search ${kept} To use fixed code, start a new search.`;
   return [
     `The run ${kept} To use fixed code, run this in your project: `,
-    h("code", `steptrain resume ${id} --code .`),
+    h("code.command", `steptrain resume ${id} --code .`),
   ];
 }
 

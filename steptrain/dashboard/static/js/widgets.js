@@ -33,10 +33,13 @@ export function waitingNote({ message, since }) {
   return h("span.waiting", message, " Since ", time, ".");
 }
 
+/** A dotted key that wraps at its dots. */
+const breakable = (key) => key.split(/(?<=\.)/).map((part) => [part, h("wbr")]);
+
 export function facts(pairs) {
   return h(
     "dl.facts",
-    pairs.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))),
+    pairs.map(([name, value]) => h("div", { key: name }, h("dt", breakable(name)), h("dd", value))),
   );
 }
 
