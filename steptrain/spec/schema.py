@@ -314,7 +314,8 @@ class Spec(Strict):
         """Return the name under which one of the spec's metrics is reported, or None."""
         if self.determined is not None and metric == self.determined.stem:
             return find_loosely(self.determined.metric, reported)
-        names, prefixes = set(reported), ("", "val_", "validation_", "val/", "validation/", "val.", "validation.")
+        names = set(reported)
+        prefixes = ("", *(split + mark for mark in "_/." for split in ("val", "validation")), "valid_", "valid/")
         return next((prefix + metric for prefix in prefixes if prefix + metric in names), None)
 
     def accuracy(self, metrics: Mapping[str, Any]) -> Any:

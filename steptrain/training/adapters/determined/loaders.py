@@ -87,6 +87,10 @@ class SampledBatches(Scored):
     def __len__(self) -> int:
         return len(self._batches)
 
+    @property
+    def sample_count(self) -> int:
+        return sum(map(len, self._batches))
+
     def load(self, number: int, device: torch.device) -> ScoredBatch:
         indices = self._batches[number]
         return ScoredBatch(self.source.fetch(indices, device), number, len(indices) / self._mean_size, len(self))

@@ -11,6 +11,7 @@ import torch
 import steptrain
 from steptrain.errors import InputError
 from steptrain.spec import merge
+from steptrain.training.adapters.lightning.data import batches_in
 from steptrain.training.inference.evaluate import evaluate
 from steptrain.training.inference.predict import predict
 from steptrain.training.inference.trained import Trained
@@ -220,10 +221,13 @@ def test_a_split_that_setup_draws_again_for_the_test_holds_no_training_sample(fo
     class Mine(Plain):
         def on_train_start(self):
             self.trained_on = set(self.trainer.datamodule.train.indices)
+        def validation_step(self, batch, batch_idx):
+            self.log("valid_loss", abs(self.current_epoch - 1))
         def test_step(self, batch, batch_idx):
             self.log("leaked", len(self.trained_on & set(self.trainer.datamodule.test.indices)))
     """
-    assert lightning_rig(folder, module, UNCUT).finish()[0].metrics["test"] == {"leaked": 0}
+    result = lightning_rig(folder, module, UNCUT).finish()[0]
+    assert (result.metrics["test"], result.best.epoch) == ({"leaked": 0}, 2)
 
 
 def test_what_has_no_effect_gets_a_warning(folder):
@@ -243,3 +247,21 @@ def test_what_has_no_effect_gets_a_warning(folder):
     warnings = " ".join(rig.view().warnings)
     for said in ("Data.teardown", "val_acc is not", "period is not", "image first", "logged last", "batch size of 8"):
         assert said in warnings
+
+
+def test_arrays_of_other_types_are_read_or_refused_by_name(tmp_path):
+    file, values = tmp_path / "inputs.npy", np.array([[0, 1], [1, 1], [1, 0]])
+    for given, read in {"<f2": torch.float32, ">i4": torch.int32, "u1": torch.uint8, "?": torch.bool}.items():
+        np.save(file, values.astype(given))
+        assert [(each.dtype, each.tolist()) for each in batches_in([file], 2)] == [
+            (read, [[0, 1], [1, 1]]),
+            (read, [[1, 0]]),
+        ]
+    whole, spoiled = file.read_bytes(), []
+    for array in (values.astype(object), values.astype(str), values.astype(complex), np.float64(1)):
+        np.save(file, array)
+        spoiled.append(file.read_bytes())
+    for content in (*spoiled, whole[:-2], whole[:20], b""):
+        file.write_bytes(content)
+        with pytest.raises(InputError, match=r"inputs\.npy (is not a|holds no)"):
+            list(batches_in([file], 2))

@@ -3,8 +3,10 @@
 import pytest
 
 from steptrain.control import verbs
+from steptrain.training.loop import Loop
 from tests.support.lightning_rig import assert_like_lightning, lightning_rig
 from tests.support.project_rig import CUT, UNCUT
+from tests.support.rig import Killed
 
 pytestmark = [
     pytest.mark.slow,
@@ -212,10 +214,19 @@ def test_weights_and_metrics_are_the_trainers(folder, name):
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_with_shuffling_and_dropout_a_cut_anywhere_changes_nothing(folder, name):
+def test_with_shuffling_and_dropout_a_cut_or_a_kill_changes_nothing(folder, name, monkeypatch):
     step = {"step": {"seconds": 1e-9} if name == "classifier" else {"batches": 3}}  # the first cuts all scoring too
     whole, cut = (lightning_rig(folder, MODULES[name], how, noise=0.3) for how in (UNCUT, step))
-    assert cut.finish()[::2] == whole.finish()[::2]
+    expected, advance, unharmed = whole.finish()[::2], Loop.advance, {8, 12}
+
+    def advance_or_die(loop, *arguments):
+        advance(loop, *arguments)
+        if loop.cursor.batch in unharmed:
+            unharmed.remove(loop.cursor.batch)
+            raise Killed
+
+    monkeypatch.setattr(Loop, "advance", advance_or_die)
+    assert (cut.finish()[::2], unharmed) == (expected, set())
     warned = ["on_save_checkpoint puts other weights into the state_dict"] if name == "averaged" else []
     assert (cut.exactness().status, [each.partition(".")[0] for each in cut.warnings()]) == ("verified", warned)
 
