@@ -8,9 +8,7 @@ from steptrain.spec.monitor import TRAIN_LOSS, MonitorSpec
 from steptrain.training.cursor import Mean, Watch
 from steptrain.training.failures import DivergedError
 from steptrain.training.learner.learner import Learner, Loss
-from steptrain.training.recipes.logbook import MAX_NAMES
-
-BATCHES_PER_ROW = 50
+from steptrain.training.recipes.logbook import BATCHES_PER_ROW, MAX_NAMES
 
 
 class MetricLog:

@@ -4,6 +4,7 @@ import json
 import textwrap
 from unittest import mock
 
+from steptrain.control import verbs
 from steptrain.executors import dispatch
 from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.spec import merge
@@ -105,9 +106,14 @@ def exact(store, source, changes=None, cut=CUT):
     return pieces
 
 
-def on_two_workers(store, executor, source, changes=None):
+def on_two_workers(store, executor, source, changes=None, *, resumed=False):
+    """With `resumed`, it is paused after one step, since a warm executor would otherwise never restore."""
     rig = ProcessRig(store, source, merge({"resources": {"workers": 2}}, changes or {}))
     rig.executor = executor
+    if resumed:
+        rig.deliver("TrainActivity", rig.plan().train_payload())
+        verbs.pause(rig.settings, rig.record, "pause")
+        rig.resume()
     rig.finish()
     return rig
 

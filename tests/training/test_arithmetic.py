@@ -62,7 +62,7 @@ def test_micro_batches_match_the_full_batch_given_loss_weight(folder, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", WEIGHTED)
 def test_workers_match_the_full_batch(process_store, warm, kind):
-    team = on_two_workers(process_store, warm, WEIGHTED[kind], SGD | CUT | {"micro_batch_size": 3})
+    team = on_two_workers(process_store, warm, WEIGHTED[kind], SGD | CUT | {"micro_batch_size": 3}, resumed=True)
     assert_agree(team, finished(process_store, WEIGHTED[kind], SGD), 1e-3 if kind == "closure" else 1e-5)
     assert team.exactness().status == "verified"
 

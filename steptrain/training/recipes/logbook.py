@@ -14,6 +14,7 @@ from steptrain.runs.checkpoints import LoggedFile
 from steptrain.runs.records import sha256
 from steptrain.training.cursor import Cursor
 
+BATCHES_PER_ROW = 50
 MAX_NAMES = 100
 _MAX_NAME_CHARACTERS = 100
 _MAX_FILE_BYTES = 20 * 2**20

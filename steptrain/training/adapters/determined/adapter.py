@@ -25,9 +25,9 @@ from steptrain.training.adapters.determined.api import (
 from steptrain.training.adapters.determined.callbacks import Callbacks
 from steptrain.training.adapters.determined.reducers import Stage
 from steptrain.training.adapters.loaders import loader_workers
-from steptrain.training.metrics import BATCHES_PER_ROW
 from steptrain.training.recipes import project
 from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.logbook import BATCHES_PER_ROW
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.base import Samples
 

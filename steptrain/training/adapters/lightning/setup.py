@@ -27,7 +27,7 @@ def build_trainer(recipe: Recipe) -> Trainer:
     assert settings is not None
     kind = project.resolve(context, "recipe.name")
     package = package_of(kind)
-    data_kind = settings.datamodule and project.resolve(context, "recipe.datamodule.name")
+    data_kind = project.resolve(context, "recipe.datamodule.name") if settings.datamodule else None
     named = {name for each in filter(None, (kind, data_kind)) for name in inspect.signature(each).parameters}
     for name in sorted(recipe.files.keys() - named):
         problem = f"no constructor of the module or its data module has an argument named {name}"
