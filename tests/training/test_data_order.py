@@ -140,7 +140,7 @@ def test_a_stream_trains_for_its_batches_pass_after_pass_and_resumes_exactly(fol
 def test_two_workers_share_the_same_order(process_store, warm, source):
     spec = TEN | {"optimizer": "sgd"}
     team, alone = (
-        on_two_workers(process_store, warm, NUMBERED + source, spec | CUT),
+        on_two_workers(process_store, warm, NUMBERED + source, spec | CUT, resumed=True),
         finished(process_store, NUMBERED + source, spec),
     )
     assert [row["loss"] for row in team.metrics()] == pytest.approx([row["loss"] for row in alone.metrics()], abs=1e-5)

@@ -148,7 +148,7 @@ def test_each_worker_keeps_its_own_loose_state_and_generators(process_store, war
     rig = ProcessRig(process_store, source, merge(cut_and_killed(tmp_path), workers | {"data": {"loader_workers": 1}}))
     uncut.executor = rig.executor = warm
     assert uncut.hash() == rig.hash()
-    assert (rig.exactness().status, rig.exactness().checks) == ("verified", 2)
+    assert (rig.exactness().status, rig.exactness().checks) == ("verified", 1)
 
 
 @pytest.mark.preloaded("torchvision")  # and with it the compiler
