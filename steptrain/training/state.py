@@ -29,7 +29,7 @@ from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loose.tracker import LooseState, list_names
 from steptrain.training.recipes import guards, project
-from steptrain.training.recipes.layers import plain_names
+from steptrain.training.recipes.layers import plain_names, switch_off_gradients
 from steptrain.training.recipes.recipe import Recipe, listed, overrides
 from steptrain.training.samples.preprocessing import Preprocessing
 from steptrain.training.speed.layout import Choice
@@ -135,8 +135,10 @@ class SavedModel:
         cursor.epoch, cursor.batch, cursor.batch_in_epoch = self.progress
 
     def build_optimizer(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
-        """Call a recipe's own build_optimizer where nothing trains, since it may make what scoring needs."""
+        """Freeze, and call a recipe's own build_optimizer, where nothing trains: it may make what scoring needs."""
         context = recipe._recipe_context
+        if context.keeps_loose_state:  # even under no_grad, torch takes other kernels for a frozen weight
+            switch_off_gradients(model, context.spec.model.freeze)
         if not overrides(recipe, "build_optimizer"):
             return
         if context.spec.model.weights is not None and context.keeps_loose_state:  # it may copy them

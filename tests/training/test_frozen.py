@@ -14,15 +14,15 @@ from steptrain.control.garbage import Collector
 from steptrain.errors import DamagedError
 from steptrain.runs import checkpoints
 from steptrain.runs.checkpoints import Digest
-from steptrain.spec import parse_spec
 from steptrain.steps.attempt import StepContext
 from steptrain.steps.payloads import EstimateRequest
 from steptrain.store import FolderStore
 from steptrain.training import codec, frozen, state
-from steptrain.training.recipes import networks
+from steptrain.training.recipes import memory
 from steptrain.training.work.committer import Committer
 from steptrain.uploads import chunks
 from steptrain.views import runs
+from tests.support.project_rig import finished
 from tests.support.rig import HookedStore, Rig, Tiny, execute_cold, troubled
 from tests.support.search_rig import SearchRig
 
@@ -256,13 +256,13 @@ def test_a_tensor_that_was_hashed_or_restored_can_still_be_resized():
 
 
 def test_the_check_before_a_run_and_the_dry_run_count_only_what_is_trained(folder):
-    def copies(model, optimizer):
-        needed = networks.needed_bytes(model, parse_spec({"optimizer": optimizer})) - networks._PROCESS_BYTES
-        return needed / model.weight.nbytes
+    def copies(model, moments, live=1):
+        return (memory.needed_bytes(model, moments, live) - memory._PROCESS_BYTES) / model.weight.nbytes
 
     layer = nn.Linear(10, 10, bias=False)
-    assert [copies(layer, each) for each in ("adam", {"name": "sgd", "momentum": 0.9}, "sgd")] == [7, 5, 3]
-    assert copies(layer.requires_grad_(False), "adam") == 2
+    assert [copies(layer, each) for each in (2, 1, 0)] == [7, 5, 3]
+    assert [copies(layer, 2, live) for live in (0, 2)] == [3, 11]  # on a GPU, and with two workers
+    assert copies(layer.requires_grad_(False), 2) == 2
 
     rig = Rig(folder, {}, Backbone)
     rig.finish()
@@ -272,6 +272,18 @@ def test_the_check_before_a_run_and_the_dry_run_count_only_what_is_trained(folde
     manifest = rig.newest().manifest
     assert estimate.frozen_bytes == manifest.frozen.size
     assert estimate.checkpoint_bytes == pytest.approx(manifest.model.size + manifest.optimizer.size, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "fits"), [("adam", False), ({"name": "sgd", "momentum": 0.9}, False), ("sgd", True)]
+)
+def test_any_model_is_checked_against_the_memory_and_own_code_only_warned(folder, monkeypatch, optimizer, fits):
+    monkeypatch.setattr(memory, "usable_memory_bytes", lambda: memory._PROCESS_BYTES + 4 * 58 * 4)
+    own = finished(folder, "class Mine(Base): pass", {"optimizer": optimizer, "epochs": 1})  # it has 58 weights
+    assert ("Use smaller layers" not in " ".join(own.warnings())) == fits
+    rig = Rig(folder, {"optimizer": optimizer})
+    rig.drive()
+    assert "Use smaller layers" in rig.view().error.message
 
 
 def test_a_searchs_trials_share_the_chunks_and_gc_leaves_them(folder, monkeypatch):

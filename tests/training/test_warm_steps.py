@@ -140,3 +140,35 @@ def test_a_late_call_of_an_old_generation_is_not_shown_as_a_lost_step(folder):
         rig.resume()
         assert rig.deliver("TrainActivity", plan.train_payload())["result"] == {"status": "superseded"}
     assert not heartbeat.read(rig.run).working
+
+
+# A dense layer takes other kernels for a permuted input if its weight requires a gradient, even under no_grad.
+SEES_THE_FLAGS = """
+    class Mine(Base):
+        def on_epoch_end(self, model, metrics):
+            model[2].bias.requires_grad_(False)
+        def metrics(self, model, batch):
+            return {name: float(each.requires_grad) for name, each in model.named_parameters()}
+"""
+SHARES_ITS_DATA = """
+    class Fading(TensorDataset):
+        seen = 0
+        def __getitem__(self, index):
+            self.seen += index < 40
+            inputs, label = super().__getitem__(index)
+            return inputs / (1 + self.seen / 100), label
+
+    class Mine(Base):
+        def build_datasets(self):
+            whole = Fading(*points(56, 1).tensors)
+            return {"train": Subset(whole, range(40)), "test": Subset(whole, range(40, 56))}
+"""
+
+
+@pytest.mark.parametrize("source", [SEES_THE_FLAGS, SHARES_ITS_DATA], ids=["flags", "data"])
+def test_a_warm_evaluation_scores_as_a_cold_one(folder, source):
+    spec = UNCUT | {"model": {"freeze": "0"}}
+    rig = ProjectRig(folder, source, spec)
+    with rig.staying_warm():
+        rig.finish()
+    assert rig.now.result == finished(folder, source, spec).now.result

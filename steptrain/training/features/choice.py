@@ -17,6 +17,7 @@ import steptrain
 from steptrain.training.features.cut import CutModel, NotKept
 from steptrain.training.features.kept import Features
 from steptrain.training.fingerprints import bytes_of
+from steptrain.training.recipes import networks
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.samples.base import Samples, Subset, TensorSamples
 from steptrain.training.samples.preprocessing import Preprocessed
@@ -120,7 +121,7 @@ class Candidate:
         conditions, spec = self.context.conditions, self.context.spec
         settings = network.position, batch_size, self.layout.choice, conditions["arithmetic"], conditions["threads"]
         data = [part for name, samples in sorted(self.splits.items()) for part in (name, *_identity(samples))]
-        what = _digest([architecture, settings, *network.frozen_tensors(), *data])
+        what = _digest([architecture, networks.source_of(spec.model.name), settings, *network.frozen_tensors(), *data])
 
         library = "timm" if spec.model.timm_name else "torchvision" if spec.model.takes_colour else None
         machine = [conditions[name] for name in ("torch", "cpu", "device")]

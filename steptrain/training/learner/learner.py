@@ -22,7 +22,7 @@ from steptrain.training.learner.schedules import Schedules
 from steptrain.training.learner.scorer import Scorer
 from steptrain.training.learner.undo import Undo
 from steptrain.training.learner.whole_split import is_torchmetric
-from steptrain.training.recipes import guards
+from steptrain.training.recipes import guards, memory
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.recipe import Recipe, overrides
 from steptrain.training.samples.base import Stream
@@ -64,6 +64,7 @@ class Learner(Scorer):
         seeds.reseed(spec.seed, "build", 3)
         with context.setting_up("build_optimizer"):
             self.optimizers = Optimizers(recipe, self.model)
+        memory.check_fits(self.model, context, self.optimizers.all)
         if self.optimizers.need_closure and spec.precision == "fp16" and not self.recipe_makes_update:
             raise InputError("precision: an optimizer that takes a closure cannot scale its loss. Use bf16 or fp32")
         self._norms_left_in_eval = [] if context.began_in_first_release else fine_tuning.norms_in_eval(self.model)

@@ -52,6 +52,12 @@ class Optimizers:
         for optimizer in self.all:
             shortcuts.zero_grad(optimizer)
 
+    def undo_toggles(self) -> None:
+        """Freeze and unfreeze the model's parameters as they were when the optimizers were built."""
+        for name, was in self._trainable.items():
+            if self._named[name].requires_grad != was:
+                self._named[name].requires_grad_(was)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "each": [

@@ -45,6 +45,8 @@ class Captured:
     losses: list[str] = field(default_factory=list)
     """Those of them that are likely to matter."""
     changed_ids: set[int] = field(default_factory=set)
+    has_changed_data: bool = False
+    """A data set has changes that the model state lacks, and so an evaluation from it."""
 
 
 class LooseState:
@@ -119,6 +121,7 @@ class LooseState:
             size = len(packers[part].table)
             found, fault = self._changes_in(baselines, packers[part])
             captured.changed_ids.update(id(node.value) for node in found)
+            captured.has_changed_data |= bool(found) and owner.root.startswith("datasets[")
             if fault is None:
                 for node, change in found.items():
                     saved[part][node.path] = type(node.value).__name__, id(node.value) in self._data_ids, change

@@ -9,16 +9,12 @@ import torch
 from torch import nn
 
 from steptrain.errors import InputError
-from steptrain.spec import Spec
 from steptrain.spec.materials import NETWORK_ARGS
 from steptrain.spec.validation import field_error, suggestion
 from steptrain.system.installation import app_root
-from steptrain.system.machine import usable_memory_bytes
-from steptrain.training.recipes import layers, project
+from steptrain.training.recipes import layers, memory, project
 from steptrain.training.recipes.context import RecipeContext
 
-# What a step process takes before it builds a model: Python, torch and the buffers of a transfer.
-_PROCESS_BYTES = 600_000_000
 # What two poolings need.
 _MIN_SIDE = 4
 
@@ -38,9 +34,12 @@ def build(context: RecipeContext) -> nn.Module:
             field="model.name",
         )
     if spec.name in NETWORK_ARGS:
-        network = functools.partial(_built_in(spec.name), shape=shape, classes=classes, **spec.network_args())
-        with torch.device("meta"):
-            _check_fits(network(), context.spec)
+        network = functools.partial(_built_in(spec.name)[0], shape=shape, classes=classes, **spec.network_args())
+        if context.saved_preprocessing is None:  # a new model, which may be too large even to build
+            with torch.device("meta"):
+                outline = network()
+            layers.switch_off_gradients(outline, spec.freeze)
+            memory.check_fits(outline, context)
         return network()
     if shape[0] != 3:
         raise InputError(f"model: {spec.name} takes grey or RGB images, and these have {shape[0]} channels")
@@ -87,31 +86,17 @@ def _checked(model: nn.Module, name: str, shape: list[int]) -> nn.Module:
     return model.train()
 
 
+def source_of(name: str) -> bytes | None:
+    """A built-in model's file as this process has loaded it. Whoever deploys the app may have edited it."""
+    return _built_in(name)[1] if name in NETWORK_ARGS else None
+
+
 @functools.cache
-def _built_in(name: str) -> Callable[..., nn.Module]:
+def _built_in(name: str) -> tuple[Callable[..., nn.Module], bytes]:
     """By path, since `models` may be the name of a user's own package."""
-    spec = importlib.util.spec_from_file_location(f"steptrain_{name}", app_root() / "models" / f"{name}.py")
+    file = app_root() / "models" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(f"steptrain_{name}", file)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    network: Callable[..., nn.Module] = module.Net
-    return network
-
-
-def needed_bytes(model: nn.Module, spec: Spec) -> int:
-    """A step's peak memory, without data and activations: the live state, its gradients and one staged copy."""
-    moments = 2 if spec.optimizer.name != "sgd" else 1 if spec.optimizer.momentum else 0
-    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    state = sum(parameter.nbytes for parameter in model.parameters()) + moments * trained
-    return _PROCESS_BYTES + 2 * state + trained
-
-
-def _check_fits(model: nn.Module, spec: Spec) -> None:
-    """Refuse at once what would be killed for memory again and again."""
-    layers.switch_off_gradients(model, spec.model.freeze)
-    if (needed := needed_bytes(model, spec)) > (available := usable_memory_bytes()):
-        raise InputError(
-            f"model.args: training this model takes about {needed / 1e9:,.1f} GB, and the host has "
-            f"{available / 1e9:,.1f} GB. Use smaller layers or a larger host",
-            field="model.args",
-        )
+    return module.Net, file.read_bytes()

@@ -47,9 +47,10 @@ class Warm:
 
     @property
     def has_finished(self) -> bool:
-        """True if the live objects are those of the run's final checkpoint, on every worker."""
-        loop = self._loop
-        return loop is not None and loop.finished and not loop.is_looking_ahead and not loop.learner.replica.own_states
+        """True if the live objects are those of the run's final checkpoint, on every worker, with the data as built."""
+        if (loop := self._loop) is None or not loop.finished or loop.is_looking_ahead:
+            return False
+        return not (loop.learner.replica.own_states or loop.learner.loose.last_capture.has_changed_data)
 
     def keep(self, loop: Loop, last_step: LastStep | None = None) -> None:
         """Not in a run of the first release, whose weights depend on what each step forgot."""
@@ -67,6 +68,7 @@ class Warm:
         learner = self._live_loop().learner
         learner.replica.copy_buffers()
         learner.optimizers.zero_grad()
+        learner.optimizers.undo_toggles()
         return learner
 
     def drop(self) -> None:

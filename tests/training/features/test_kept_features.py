@@ -15,6 +15,7 @@ from steptrain.training import conditions, state
 from steptrain.training.features import choice, kept
 from steptrain.training.features.cut import CutModel
 from steptrain.training.loop import Loop
+from steptrain.training.recipes import networks
 from steptrain.training.runtime import Runtime
 from steptrain.uploads.chunks import chunk_key
 from tests.support import photos
@@ -125,6 +126,17 @@ def test_features_of_other_photos_are_not_used(start, computed, folder, spec_in,
     others = photos.Packed(photos.fill(tmp_path / "others", {"cats": 20, "dogs": 20}, first_seed=100))
     start({"epochs": 1}).finish()
     Rig(folder, spec_in(folder, {"epochs": 1}, others), Recipe).finish()
+    assert len(computed) == 2 * BATCHES
+
+
+def test_features_of_a_built_in_model_that_was_edited_are_not_used(start, computed, monkeypatch, tmp_path):
+    start({"epochs": 1}).finish()
+    source = (networks.app_root() / "models/cnn.py").read_text()
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/cnn.py").write_text(source.replace("nn.ReLU", "nn.Tanh"))
+    monkeypatch.setattr(networks, "app_root", lambda: tmp_path)
+    monkeypatch.setattr(networks, "_built_in", networks._built_in.__wrapped__)
+    start({"epochs": 1}).finish()
     assert len(computed) == 2 * BATCHES
 
 
