@@ -33,6 +33,22 @@ def test_the_batches_are_equal_bit_for_bit(dataset):
 
 
 @pytest.mark.parametrize(
+    ("dataset", "name", "value"),
+    [
+        (TensorDataset(torch.rand(9, 2)), "tensors", (torch.rand(9, 2),)),
+        (Subset(TensorDataset(torch.rand(9, 2)), [0, 1, 2, 3]), "indices", [8, 7, -3, 5]),
+        (digits(NORMALIZED), "targets", torch.arange(9).flip(0)),
+        (digits(NORMALIZED), "transform", transforms.Compose([transforms.CenterCrop(20), transforms.ToTensor()])),
+    ],
+)
+def test_the_batches_follow_what_a_hook_changes_in_the_data_set(dataset, name, value):
+    samples = as_samples(dataset)
+    setattr(dataset, name, value)
+    expected = default_collate([dataset[index] for index in (3, 0, 2)])
+    torch.testing.assert_close(samples.fetch(torch.tensor([3, 0, 2]), CPU), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
     "dataset",
     [
         digits(transforms.Compose([transforms.RandomRotation(5), transforms.ToTensor()])),
