@@ -268,10 +268,10 @@ class LightningRecipe(Recipe):
     def _as_left(self, model: nn.Module) -> Iterator[None]:
         """Lightning leaves modes, and manual optimization's gradients, as the module has. The loop resets them."""
         optimizers, is_manual = self._trainer.optimizers, not self._trainer.lightning_module.automatic_optimization
-        if self._in_eval:
-            parts = dict(model.named_modules())
-            for name in parts.keys() & self._in_eval:
-                parts[name].training = False
+        in_eval = set(self._in_eval)
+        for name, part in model.named_modules():  # Lightning never calls `train`, which a part may have overridden
+            if part.training is (name in in_eval):
+                part.training = not part.training
         gradients.put_back(self._gradients, optimizers)
         yield
         if self._present_parts() != self._parts:

@@ -20,6 +20,8 @@ _UNSUPPORTED_HOOKS = (
 )
 # A run does their work anyway.
 _NEEDLESS_CALLBACKS = ("ProgressBar", "ModelSummary", "LearningRateMonitor")
+# Names that no validation logs. A run has its own train_loss.
+_OF_TRAINING = re.compile(r"step|global_step|epoch|(?!train_loss$)train(?:ing)?[_./].*")
 
 
 def build_trainer(recipe: Recipe) -> Trainer:
@@ -82,6 +84,8 @@ def take_callbacks(trainer: Trainer, spec: Spec) -> tuple[Spec, list[str]]:
         if type(saver) is not stock.ModelCheckpoint:
             raise unsupported(f"{type(saver).__name__}, a subclass of ModelCheckpoint,")
     for callback in trainer.callbacks:
+        if isinstance(callback, stock.ModelPruning):
+            raise unsupported(f"{type(callback).__name__}, whose checkpoints no longer load into the module,")
         callback.log, callback.log_dict = trainer.lightning_module.log, trainer.lightning_module.log_dict
     warnings = [
         f"{type(each).__name__}.{hook} is never called."
@@ -90,13 +94,20 @@ def take_callbacks(trainer: Trainer, spec: Spec) -> tuple[Spec, list[str]]:
         if defines(each, hook)
     ]
     # EarlyStopping runs as it is, and may watch what is logged in training. A run's monitor cannot.
-    watching = [each for each in savers if each.monitor] + [each for each in stoppers if each.monitor.startswith("val")]
+    ranking = [each for each in savers if each.monitor and not _OF_TRAINING.fullmatch(each.monitor)]
+    watching = ranking + [each for each in stoppers if each.monitor.startswith("val")]
     if watching and spec.monitor is None:
-        spec = spec.model_copy(update={"monitor": MonitorSpec(metric=watching[0].monitor, mode=watching[0].mode)})
+        # The whole name, since a module that logs val_loss may log loss too.
+        monitor = MonitorSpec(mode=watching[0].mode).model_copy(update={"metric": watching[0].monitor})
+        spec = spec.model_copy(update={"monitor": monitor})
     for saver in [each for each in savers if each.monitor][:1]:
         if spec.monitor and spec.reported_name(spec.monitor.metric, [saver.monitor]) is None:
             warnings.append(
                 f"ModelCheckpoint's {saver.monitor} is not followed: the spec monitors {spec.monitor.metric}."
+            )
+        elif saver not in ranking:
+            warnings.append(
+                f"ModelCheckpoint's {saver.monitor} is not followed: a run monitors a validation metric, or train_loss."
             )
     if len(savers) > 1:
         warnings.append("Only the first ModelCheckpoint counts, since a run has one monitored metric.")

@@ -12,6 +12,7 @@ from steptrain.training import seeds
 from steptrain.training.adapters.lightning.optimization import CountedOptimizer, SchedulerConfig
 from steptrain.training.adapters.lightning.package import defines, unsupported
 from steptrain.training.adapters.lightning.reporting import Logger, Reporting
+from steptrain.training.adapters.unsupported import UnsupportedAttributeError
 from steptrain.training.recipes.recipe import Recipe
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
@@ -111,7 +112,11 @@ class Trainer:
 
     def call_callbacks(self, callbacks: list[Any], hook: str, *arguments: Any) -> None:
         for callback in callbacks:
-            getattr(callback, hook)(self, self.lightning_module, *arguments)
+            try:
+                getattr(callback, hook)(self, self.lightning_module, *arguments)
+            except UnsupportedAttributeError as error:  # the user may never have seen what the callback uses
+                problem = f"The callback {type(callback).__name__} cannot run: {error}"
+                raise UnsupportedAttributeError(problem) from error
 
     def set_up(self, stage: str) -> None:
         """Every stage draws the same numbers, so a random split that is made again stays the same."""

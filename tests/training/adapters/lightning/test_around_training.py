@@ -102,6 +102,8 @@ def test_the_loggers_scalars_and_images_go_to_the_run(folder):
         ("def configure_optimizers(self): return None", {}, "configure_optimizers must return"),
         ("def on_train_epoch_start(self): self.trainer.accumulate_grad_batches = 2", {}, "Setting trainer.accumulate"),
         ("def on_train_epoch_end(self): self.trainer.optimizers[0] = self.configure_optimizers()", {}, "Replacing"),
+        ("def configure_callbacks(self): return callbacks.LearningRateFinder()", {}, "LearningRateFinder cannot run"),
+        ("def configure_callbacks(self): return callbacks.ModelPruning('l1_unstructured')", {}, "ModelPruning, whose"),
         ("def configure_gradient_clipping(self, *_): pass", {"clip_norm": 1}, "clip_norm: the module"),
         (
             "def train_dataloader(self): return type('Own', (DataLoader,), {'__iter__': iter})(points(8, 1))",

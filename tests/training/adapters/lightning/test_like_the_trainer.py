@@ -231,6 +231,20 @@ def test_with_shuffling_and_dropout_a_cut_or_a_kill_changes_nothing(folder, name
     assert (cut.exactness().status, [each.partition(".")[0] for each in cut.warnings()]) == ("verified", warned)
 
 
+def test_an_overridden_train_changes_no_mode_since_the_trainer_never_calls_it(folder):
+    module = """
+    class Mine(Plain):
+        def __init__(self):
+            super().__init__()
+            self.net.append(nn.BatchNorm1d(2))
+        def train(self, mode=True):
+            super().train(mode)
+            self.net[-1].eval()
+            return self
+    """
+    assert_like_lightning(lightning_rig(folder, module, CUT), module)
+
+
 def test_micro_batches_accumulate_and_clip_as_the_trainer_does(folder):
     module = "class Data(Data):\n    def train_dataloader(self): return DataLoader(points(48, 1), 8)\n" + ONE_CYCLE
     module = module[: module.index("    def on_train_batch_end")]
@@ -289,6 +303,20 @@ def test_early_stopping_and_the_checkpoint_callback_follow_their_monitor(folder)
     result = rig.finish()[0]
     assert (result.stopped_early, result.total_epochs, result.best.epoch, result.best.value) == (True, 5, 2, 5.0)
     assert sorted(each.batch for each in rig.checkpoints()) == [10, 15, 20, 25]
+
+
+@pytest.mark.parametrize(("monitor", "epoch", "warned"), [("val_loss", 3, 0), ("train/loss", 1, 1), ("step", 1, 1)])
+def test_the_checkpoint_callback_follows_its_very_name_or_says_that_it_cannot(folder, monitor, epoch, warned):
+    module = f"""
+    class Mine(Plain):
+        def on_validation_epoch_end(self):
+            self.log("loss", float(self.current_epoch))
+        def configure_callbacks(self):
+            return callbacks.ModelCheckpoint(monitor="{monitor}")
+    """
+    rig = lightning_rig(folder, module, UNCUT)
+    assert rig.finish()[0].best.epoch == epoch
+    assert sum(f"{monitor} is not followed" in each for each in rig.warnings()) == warned
 
 
 def test_two_workers_train_and_score_as_one_does(process_store, warm):
