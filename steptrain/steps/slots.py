@@ -5,6 +5,7 @@ This process knows its own leases. Those of longer activities are also kept in t
 """
 
 import contextlib
+import itertools
 import secrets
 import threading
 import time
@@ -18,6 +19,8 @@ from steptrain.store import Store
 _PREFIX = "leases/"
 # A shorter activity costs no call to the store.
 FIRST_WRITE_SECONDS = 2.0
+# The first pauses between writes. While a step has no heartbeat yet, they tell `resume` that it is alive.
+_EARLY_RENEWALS_SECONDS = (5.0,) * 12
 # A slot that was freed this recently may be about to take the next activity.
 _TURNOVER_SECONDS = 1.0
 _ABANDONED_SECONDS = 600
@@ -92,9 +95,10 @@ def _keep_in_store(key: str, over: threading.Event) -> None:
         return
     with contextlib.suppress(SteptrainError):  # the activity itself reports a bad setting, or an outage
         settings = current_settings()
-        while True:
+        usual = _renewal_seconds(settings)
+        for seconds in itertools.chain(_EARLY_RENEWALS_SECONDS, itertools.repeat(usual)):
             with contextlib.suppress(SteptrainError):
                 settings.store.write(key, b"")
-            if over.wait(_renewal_seconds(settings)):
+            if over.wait(min(seconds, usual)):
                 break
         settings.store.delete(key)

@@ -1,6 +1,7 @@
 """Runs whose activities Durable loses, and runs that only wait. The steps are stand-ins, and the waits are short."""
 
 import importlib
+import itertools
 import json
 import os
 import threading
@@ -23,7 +24,7 @@ from steptrain.steps.payloads import StepResult
 from steptrain.system.host_config import ACTIVITY_SLOTS, OVERRIDE_PREFIX
 from tests.support.desk import until
 from tests.support.hosted import Hosted
-from triggers import waiting, watchdog
+from triggers import recovery, waiting, watchdog
 
 pytestmark = pytest.mark.slow
 
@@ -218,6 +219,16 @@ def test_other_instances_see_a_long_activitys_lease_until_it_ends_or_expires(fol
     assert slots.leases(settings) == []
     slots.clear_abandoned(folder)
     assert folder.entries("leases/") == []
+
+
+def test_a_lease_is_renewed_often_enough_for_resume_while_a_step_has_no_heartbeat_yet(folder, monkeypatch):
+    monkeypatch.setenv("STEPTRAIN_STORE", str(folder.root))
+    pauses = []
+    slots._keep_in_store(
+        "leases/abc-1", SimpleNamespace(wait=lambda seconds: pauses.append(seconds) or sum(pauses) > 99)
+    )
+    often = list(itertools.takewhile(lambda seconds: seconds < recovery._HEARD_SECONDS, pauses))
+    assert sum(often) >= 60 and pauses[len(often) :] == [30, 30]
 
 
 def test_the_hub_is_not_asked_about_runs_that_have_ended(api, folder, monkeypatch):
