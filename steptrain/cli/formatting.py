@@ -36,9 +36,7 @@ def outline(run: Run) -> str:
 
 def summary(run: Run) -> list[Text]:
     """Describe a run's result, its error, or how far it has got."""
-    trial = run.to_json().get("trial")
-    stopped = trial and trial["stopped"] and run.status == "completed"
-    line = Text.assemble(title(run), " ", status("stopped" if stopped else run.status))
+    line = Text.assemble(title(run), " ", status(display.shown_status(run.to_json())))
     if run.error:
         return [line + f": {printable(display.without_colours(run.error['message']))}"]
     if not run.result:

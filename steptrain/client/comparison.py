@@ -1,8 +1,9 @@
 """Several runs side by side: the settings in which they differ, and their results."""
 
 from steptrain.client.connection import Json
+from steptrain.client.display import shown_status
 from steptrain.errors import InputError
-from steptrain.spec.changes import differences, in_effect
+from steptrain.spec.changes import differences, in_effect, leaves
 
 
 def compare(runs: list[Json]) -> Json:
@@ -14,14 +15,27 @@ def compare(runs: list[Json]) -> Json:
     names = sorted(found, key=lambda name: (name == "training loss", name.startswith("best ")))
     return {
         "runs": [run["id"] for run in runs],
-        "status": [run["status"] for run in runs],
-        "settings": differences(*(in_effect(run["spec"]) for run in runs)),
+        "status": [shown_status(run) for run in runs],
+        "settings": differences(*map(_settings, runs)),
         "results": {name: [each.get(name) for each in results] for name in names},
         "epochs": [run["result"]["total_epochs"] if run["result"] else run["progress"]["epoch"] for run in runs],
         "batches": [run["progress"]["batches_done"] for run in runs],
         "compute_seconds": [run["progress"]["compute_seconds"] for run in runs],
         "weights_sha256": [run["result"] and run["result"]["weights_sha256"] for run in runs],
     }
+
+
+def _settings(run: Json) -> Json:
+    """By dotted key. A search's results are its winner's, which did not train with the spec's value of a varied key."""
+    settings = dict(leaves(in_effect(run["spec"])))
+    trials = run.get("trials") or []
+    if not trials:
+        return settings
+    above = "recipe.args." if run["spec"].get("determined") else ""
+    winner = (run["result"] or {}).get("best_trial")
+    won = [leaves(trial["hyperparameters"], above) for trial in trials if trial["id"] == winner]
+    varied = {key: "searched" for trial in trials for key, _ in leaves(trial["hyperparameters"], above)}
+    return settings | (dict(won[0]) if won else varied)
 
 
 def _results(run: Json) -> dict[str, float | None]:

@@ -111,7 +111,10 @@ class Connection:
             return state.attempt_number > len(_RETRY_DELAYS_SECONDS)
 
         retrying = _retrying(UnavailableError, (*_RETRY_DELAYS_SECONDS, 1, 2, 5)).copy(stop=should_stop)
-        return retrying(self.send_once, replace(call, timeout_seconds=max(call.timeout_seconds, _COLD_START_SECONDS)))
+        answer = retrying(self.send_once, replace(call, timeout_seconds=max(call.timeout_seconds, _COLD_START_SECONDS)))
+        if retrying.statistics["attempt_number"] > 1:  # the run that it found may be the one that it made
+            answer.pop("existed", None)
+        return answer
 
     def send_once(self, call: ApiCall) -> Json:
         with self._host(call) as host:

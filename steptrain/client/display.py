@@ -77,6 +77,12 @@ def metric_value(name: str, value: float | None) -> str:
     return f"{value:.2%}" if value is not None and name.endswith("accuracy") and 0 <= value <= 1 else number(value)
 
 
+def shown_status(run: Json) -> str:
+    """A trial that its search has stopped is `completed` in the API."""
+    trial = run.get("trial")
+    return "stopped" if trial and trial["stopped"] and run["status"] == "completed" else str(run["status"])
+
+
 def status(word: str) -> Text:
     return Text(one_line(word), _STATUS_STYLES.get(word, ""))
 

@@ -22,7 +22,7 @@ class Setting(Record):
     hyperparameters: dict[str, Any]
     """By dotted key, those that differ between settings."""
     trials: int
-    """The trials that completed with a metric. The figures are over these."""
+    """The trials that completed with a metric. The figures are over these. Identical ones count once."""
     left_out: int
     """The trials that were stopped, failed, or have not ended."""
     mean: float
@@ -45,7 +45,8 @@ def of(search: SearchSpec, trials: list[Trial]) -> Repeats | None:
     if not (over := [key for key in varying if _REPEATING.fullmatch(key.rpartition(".")[2])]):
         return None
     groups = defaultdict[str, list[Trial]](list)
-    for trial in trials:
+    # A random searcher may draw one point twice. That is the same training again, and says nothing of the spread.
+    for trial in {(json.dumps(each.hyperparameters), each.metric): each for each in trials}.values():
         values = dict(leaves(trial.hyperparameters))
         groups[json.dumps({key: values.get(key) for key in varying if key not in over})].append(trial)
     settings = filter(None, (_setting(json.loads(key), group) for key, group in groups.items()))

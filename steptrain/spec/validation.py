@@ -171,7 +171,7 @@ def suggestion(word: str, choices: list[str], otherwise: str | None = None) -> s
     by_lower_case = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[near[0]]}?"
-    return otherwise or f"Choose from {', '.join(choices)}."
+    return otherwise or f"Choose from {', '.join(filter(None, choices))}."
 
 
 def _explain(model: type[BaseModel], details: ErrorDetails) -> tuple[str, str]:

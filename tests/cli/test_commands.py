@@ -66,6 +66,7 @@ def test_runs_are_compared_filtered_and_sorted(desk):
     assert [run["id"] for run in desk.json("list", "--tag", "try=2")] == ["further"]
     ranked = desk.json("list", "--filter", "猫", "--sort", "best", "--order", "asc")
     assert [run["result"]["accuracy"] for run in ranked] == sorted(accuracies)
+    assert "Choose from running, paused" in desk.type("list", "--status", "zzz", code=2)[1]
 
 
 def test_a_failed_run_gives_its_cause_and_exit_code_1(desk):

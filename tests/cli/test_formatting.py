@@ -7,8 +7,12 @@ import pytest
 
 from steptrain.cli import formatting
 from steptrain.client import Run, comparison, display
-from steptrain.runs import exactness
+from steptrain.control.verbs import open_run
+from steptrain.runs import catalog, exactness
+from steptrain.search import repeats
+from steptrain.search.board import Trial
 from steptrain.spec import parse_spec
+from steptrain.views.runs import run_view
 from tests.support.rig import Rig, raising, troubled
 from tests.support.search_rig import SearchRig
 from tests.views.test_curves import Validated
@@ -61,6 +65,31 @@ def test_runs_are_listed_and_compared_with_their_own_metrics(folder):
     lines = plain(formatting.comparison(comparison.compare([shown(rig).to_json() for rig in rigs])))
     assert lines[:4] == ["SETTING f1 accuracy", "monitor.metric f1 accuracy", "", "RESULT f1 accuracy"]
     assert f"best validation f1 {f1:.4f} -" in lines
+
+
+def test_a_search_is_compared_by_its_winners_settings_and_a_stopped_trial_as_stopped(folder):
+    space = {"optimizer.lr": {"type": "log", "minval": -4, "maxval": -1}}
+    search = {"searcher": "adaptive_asha", "max_trials": 4, "bracket_rungs": [2], "space": space}
+    rig = SearchRig(folder, {"batches": 12, "search": search}, Validated)
+    rig.drive()
+    run = shown(rig).to_json()
+    winner = next(trial for trial in run["trials"] if trial["id"] == run["result"]["best_trial"])
+    stopped = next(trial for trial in run["trials"] if trial["status"] == "stopped")
+    trial = run_view(rig.settings, record := catalog.get(folder, stopped["id"]), open_run(rig.settings, record)[1])
+    compared = comparison.compare([run, trial.model_dump(mode="json"), run | {"result": None}])
+    assert compared["status"][:2] == ["completed", "stopped"]
+    rates = [each["hyperparameters"]["optimizer.lr"] for each in (winner, stopped)]
+    assert compared["settings"]["optimizer.lr"] == [*rates, "searched"]
+
+
+def test_a_point_that_was_drawn_twice_is_no_repeat():
+    search = parse_spec({"search": {"searcher": "random", "max_trials": 3, "space": {"seed": 1}}}).searching
+    trials = [
+        Trial(number=number, point=[], hyperparameters={"seed": seed}, bracket=0, state="completed", metrics=[seed])
+        for number, seed in enumerate((1, 1, 4), 1)
+    ]
+    (setting,) = repeats.of(search, trials).settings
+    assert (setting.trials, setting.mean) == (2, 2.5)
 
 
 def test_one_checkpoint_is_the_best(folder):

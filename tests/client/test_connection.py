@@ -95,8 +95,9 @@ def fork(client):
 @pytest.mark.parametrize("cold", [[HANG_UP], [SILENCE, (503, b""), *[HANG_UP] * 4, (502, b"")]])
 @pytest.mark.slow
 def test_a_start_waits_for_a_cold_host_and_is_repeated_with_the_same_id(hurried, begin, cold):
-    with ScriptedHost(*cold, (202, run_object())) as host:
-        assert begin(steptrain.Client(host.url)).status == "running"
+    with ScriptedHost(*cold, (202, run_object(existed=True))) as host:  # made by a call whose answer was lost
+        run = begin(steptrain.Client(host.url))
+    assert (run.status, run.existed) == ("running", False)
     posted = [request.path for request in host.requests if request.command == "POST"]
     assert posted == [posted[0]] * (len(cold) + 1)
     assert "?id=" in posted[0]
