@@ -40,6 +40,11 @@ class Baseline:
         self._attributes, self._items, self._content = self._read_attributes(), self._read_items(), self._read_content()
         self._hooks = len(hooks_of(value))
 
+    def ignore(self, name: str) -> None:
+        """From now on."""
+        self._ignored |= {name}
+        self._attributes.pop(name, None)
+
     def count_changes(self) -> int:
         """Of its attributes, entries and items, without packing any."""
         attributes, items = self._read_attributes(), self._read_items()

@@ -60,6 +60,7 @@ class LooseState:
         self._late_modules: list[str] = []
         self._elsewhere: list[object] = []
         self._ignored: dict[int, frozenset[str]] = {}
+        self._optimizers: list[Optimizer] = []
         self._is_wanted: Callable[[str], bool] | None = None
         self._baselines: dict[Node, dict[Node, Baseline]] = {}
         """By the object whose state they are part of."""
@@ -93,12 +94,11 @@ class LooseState:
 
     def leave_optimizers(self, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
         """Their state_dict is saved elsewhere, and their gradients are zeroed before each batch."""
+        self._optimizers = optimizers
         for optimizer in optimizers:
             self._elsewhere += [optimizer.param_groups, *optimizer.param_groups, optimizer.defaults]
             if uncompiled.original_class(optimizer).state_dict is Optimizer.state_dict:
                 self._elsewhere.append(optimizer.state)
-            for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-                self._ignored[id(parameter)] = self._ignored.get(id(parameter), frozenset()) | {"grad"}
         self._elsewhere += [part for scheduler in schedulers for part in with_inner_schedulers(scheduler)]
 
     def mark_built(self, is_wanted: Callable[[str], bool] = bool) -> None:
@@ -113,6 +113,7 @@ class LooseState:
 
     def capture(self) -> Captured:
         """An object's changes are saved all or not at all, so that a flag cannot outlive the file it stands for."""
+        self._ignore_gradients()
         captured, is_whole = Captured(), True
         packers = {part: Packer(self._graph) for part in ("for_model", "for_training")}
         saved: dict[str, dict[str, Any]] = {part: {} for part in packers}
@@ -219,6 +220,14 @@ class LooseState:
                 with contextlib.suppress(Exception):  # an object that cannot be read is opaque, and fails no run
                     baseline = Baseline(value, ignored, protocol=protocol, only_numbers=only_numbers)
                     self._baselines.setdefault(node.owner or node, {})[node] = baseline
+
+    def _ignore_gradients(self) -> None:
+        """Those of the parameters that the optimizers have by now, since training may add a group."""
+        zeroed = {id(each) for one in self._optimizers for group in one.param_groups for each in group["params"]}
+        for baselines in self._baselines.values():
+            for node, baseline in baselines.items():
+                if id(node.value) in zeroed:
+                    baseline.ignore("grad")
 
     def _changes_in(
         self, baselines: dict[Node, Baseline], packer: Packer

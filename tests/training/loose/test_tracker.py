@@ -475,3 +475,21 @@ def test_new_arguments_drop_what_the_data_has_cached_and_name_the_rest(folder):
         hashes.append(fork.finish()[0].weights_sha256)
         assert any("keep what training put there before: self.losses." in each for each in fork.view().warnings)
     assert hashes[0] == hashes[1]
+
+
+def test_the_gradients_of_a_layer_that_joins_the_optimizer_later_are_not_saved(folder):
+    source = """
+    class Mine(Base):
+        def build_optimizer(self, model):
+            model[0].requires_grad_(False)
+            self.optimizer, self.thawed = torch.optim.Adam(model[2].parameters()), False
+            return self.optimizer
+        def on_epoch_start(self, model):
+            if self.progress.epoch == 1:
+                self.optimizer.add_param_group({"params": model[0].requires_grad_().parameters()})
+                self.thawed = True
+    """
+    rig = ProjectRig(folder, source, CUT)
+    assert rig.hash() == ProjectRig(folder, source, UNCUT).hash()
+    assert "thawed" in rig.log()
+    assert ".grad" not in rig.log()
