@@ -116,12 +116,17 @@ def _as_lines(renderable: RenderableType, console: Console) -> list[Text]:
 
 
 def trial_table(search: Json, most_rows: int | None = None, *, live: bool = False) -> list[Text]:
-    """Lay out a search's trials, best first. If `live`, running trials are the last to be left out."""
+    """Lay out a search's trials in the dashboard's order: best first, and stopped ones below the rest.
+
+    If `live`, running trials are the last to be left out.
+    """
     metric = search["spec"]["search"]["metric"]
     sign = Ranking(metric=metric, mode=search["spec"]["search"]["mode"]).sign
+    winner = (search.get("result") or {}).get("best_trial")
 
-    def rank(trial: Json) -> tuple[bool, float, int]:
-        return trial["metric"] is None, sign * (trial["metric"] or 0), -trial["batches"]
+    def rank(trial: Json) -> tuple[bool, bool, int, float, int]:
+        tier = {"completed": 0, "stopped": 2}.get(trial["status"], 1)
+        return trial["id"] != winner, trial["metric"] is None, tier, sign * (trial["metric"] or 0), -trial["batches"]
 
     trials = sorted(search["trials"], key=rank)
     first = sorted(trials, key=lambda trial: not live or trial["status"] != "running")[:most_rows]
@@ -216,6 +221,7 @@ def _describe_waiting(waiting: Json) -> str:
 def _describe_progress(run: Json) -> str:
     progress, epochs = run["progress"], run["spec"]["epochs"]
     live = run["status"] in LIVE
+    at_work = live and not run.get("waiting")
     if "trials_total" in progress:
         trials = f"{progress['trials_done']:,}/{progress['trials_total']:,} trials done"
         return f"{trials}  {progress['batches_done']:,} batches  {duration(progress['compute_seconds'])} of compute"
@@ -232,9 +238,9 @@ def _describe_progress(run: Json) -> str:
     ]
     if progress["loss"] is not None:
         parts.append(f"loss {number(progress['loss'])}")
-    if live and _fraction(run) == 1:
+    if at_work and _fraction(run) == 1:
         parts.append("evaluating")
-    elif live and progress["seconds_left"] is not None:
+    elif at_work and progress["seconds_left"] is not None:
         parts.append(f"{duration(progress['seconds_left'])} left")
     return "  ".join(parts)
 

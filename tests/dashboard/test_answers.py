@@ -4,11 +4,15 @@ Runs that only need to exist are trained in this process, into the host's store.
 """
 
 import re
+from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
 
+from steptrain.client import display
 from steptrain.control import verbs
+from steptrain.dashboard import assets
 from steptrain.runs import logs
 from steptrain.store import FolderStore
 from tests.support.browser import press, refusals, region
@@ -57,6 +61,17 @@ def fits(page):
     """Neither the page nor a table in it is wider than the window."""
     boxes = "[document.documentElement, ...document.querySelectorAll('.scroll:has(table), .flush')]"
     return page.evaluate(f"{boxes}.every((box) => box.scrollWidth <= box.clientWidth)")
+
+
+def test_numbers_and_durations_read_as_the_command_line_prints_them(tab):
+    source = (Path(assets.__file__).parent / "static/js/format.js").read_text(encoding="utf-8")
+    module = f"data:text/javascript,{quote(source)}"
+    values = [0, 1.234e-5, 0.000123456, 0.00099996, 0.03125, 0.09375, 0.25, 29 / 32, -1.5, 2.5, 59.6, 69, 3725, 1e100]
+    show = "(value) => [f.metricValue('loss', value), f.metricValue('accuracy', value), f.duration(value % 1e6)]"
+    shown = tab.page.evaluate(f"([url, values]) => import(url).then((f) => values.map({show}))", [module, values])
+    for value, (loss, accuracy, duration) in zip(values, shown, strict=True):
+        assert (loss, accuracy) == (display.number(value), display.metric_value("accuracy", value))
+        assert value < 0 or duration == display.duration(value % 1e6)
 
 
 def test_sorting_by_best_ranks_all_accuracies_together(tab, store):
@@ -133,7 +148,7 @@ def test_compare_follows_runs_that_are_extended_or_replaced_elsewhere(tab, store
     replaced.delete()
     loss = trained(store, "replaced", {"optimizer": {"lr": 0.05}}).now.result.final_loss
     come_back(tab.page)
-    expect(plot).to_have_accessible_name(re.compile(rf"longer is \S+ at batch 20; replaced is {loss:.4g} at batch 15"))
+    expect(plot).to_have_accessible_name(re.compile(rf"longer is \S+ at batch 20; replaced is {loss:.4f} at batch 15"))
 
 
 def test_a_changed_setting_is_named_with_both_its_values(tab, store):
@@ -179,9 +194,12 @@ def test_a_trial_says_how_it_ended_and_what_it_tried(tab, store):
     line = page.locator(".trial")
     expect(line).to_contain_text(f"did not win.optimizer.lr={stopped.hyperparameters['optimizer.lr']:.4g}")
     expect(page.locator(".figures")).to_contain_text(re.compile("Epochs1in part, stopped early.*in epoch 1"))
+    expect(region(page, "Timeline").locator("li b").last).to_have_text("Stopped")
     tab.open(f"#/runs/{rig.now.result.best_trial}")
     expect(page.get_by_role("status")).to_have_text("Completed")
     expect(line).to_contain_text("won its search")
+    plot = region(tab.open("#/compare?runs=asha"), "Training loss").get_by_role("img")
+    expect(plot).to_have_accessible_name(re.compile(r"asha is \S+ at batch 12\b"))
 
 
 def test_a_search_over_seeds_leads_with_the_mean(tab, store):
@@ -190,7 +208,7 @@ def test_a_search_over_seeds_leads_with_the_mean(tab, store):
     rig.drive()
     tab.page.set_viewport_size({"width": 375, "height": 700})
     page, mean = tab.open("#/runs/seeds"), sum(trial.metric for trial in rig.view().trials) / 2
-    expect(region(page, "Settings, over seed").locator('[data-label="Mean loss"]')).to_have_text(f"{mean:.4g}")
+    expect(region(page, "Settings, over seed").locator('[data-label="Mean loss"]')).to_have_text(f"{mean:.4f}")
     expect(page.get_by_label("Warnings")).to_contain_text("luckiest")
     assert fits(page)
 

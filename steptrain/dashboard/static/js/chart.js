@@ -157,7 +157,7 @@ export class LineChart {
       cursor: { y: false, points: { show: false } },
       scales: {
         x: { time: false, range: (_, least, most) => (this.#zoomed ? [least, most] : [0, Math.max(most, 1)]) },
-        y: this.#options.log ? { distr: 3, range: logRange } : { range: linearRange },
+        y: this.#options.log ? { distr: 3, range: logRange } : { range: linearRange(isShare ? 1 : Infinity) },
       },
       axes: [
         {
@@ -248,10 +248,12 @@ export class LineChart {
   }
 }
 
-function linearRange(_, least, most) {
-  if (least == null) return [0, 1];
-  const margin = (most - least) * 0.06 || Math.abs(most) * 0.5 || 1;
-  return [least >= 0 ? Math.max(0, least - margin) : least - margin, most + margin];
+function linearRange(ceiling) {
+  return (_, least, most) => {
+    if (least == null) return [0, 1];
+    const margin = (most - least) * 0.06 || Math.abs(most) * 0.5 || 1;
+    return [least >= 0 ? Math.max(0, least - margin) : least - margin, Math.min(ceiling, most + margin)];
+  };
 }
 
 function logRange(_, least, most) {

@@ -33,8 +33,10 @@ export class Curves {
     }
     this.#live = new Map(Object.entries(answer.live));
     // Before batch 50 and the first epoch's end, the run's progress has the only loss there is.
-    if (loss != null && !this.points("loss").length && !this.points("epoch_loss").length)
-      this.#live.set("epoch_loss", [[batch, loss]]);
+    // A search counts the batches of all its trials, but has its winner's loss.
+    const lossAt = run.spec.search ? run.trials?.find(({ id }) => id === run.result?.best_trial)?.batches : batch;
+    if (loss != null && lossAt != null && !this.points("loss").length && !this.points("epoch_loss").length)
+      this.#live.set("epoch_loss", [[lossAt, loss]]);
     this.#cursor = answer.cursor;
     this.#createdAt = run.created_at;
     if (answer.reset || !cursor || answer.warnings.length) this.warnings = answer.warnings;

@@ -5,9 +5,9 @@ import {
   ABSENT,
   capitalized,
   count,
-  decimal,
   duration,
   mainScores,
+  measured,
   metricValue,
   plural,
   shareDone,
@@ -42,7 +42,7 @@ export function figures(run, secondsLeft) {
   return h(
     "dl.figures.card",
     progressFigure(run),
-    !spec.search && [epochFigure(run), headFigure("Training loss", decimal(result?.final_loss ?? progress.loss))],
+    !spec.search && [epochFigure(run), headFigure("Training loss", measured(result?.final_loss ?? progress.loss))],
     result?.best_trial &&
       headFigure("Winner", h("a", { href: runLink(result.best_trial) }, `Trial ${result.best_trial.match(/\d+$/)[0]}`)),
     scoreFigures(result),
@@ -90,7 +90,7 @@ function scoreFigures(result) {
 
 function bestFigure({ monitored, result, spec }) {
   if (!monitored) return null;
-  const when = result?.best && !spec.search && `in epoch ${count(result.best.epoch)}`;
+  const when = spec.search ? "by each trial's last value" : result?.best && `in epoch ${count(result.best.epoch)}`;
   return headFigure(`Best ${monitored.metric}`, metricValue(monitored.metric, monitored.value), when);
 }
 

@@ -1,4 +1,4 @@
-// Formats values for display.
+// Formats values for display. Metrics and durations read as the command line prints them.
 
 export const ABSENT = "–";
 
@@ -10,13 +10,29 @@ const CALENDAR = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeS
 export const count = (value) => (value == null ? ABSENT : COUNTS.format(value));
 export const compact = (value) => COMPACT.format(value);
 export const plural = (value, one, many = `${one}s`) => `${count(value)} ${value === 1 ? one : many}`;
-export const percent = (share, digits = 2) => (share == null ? ABSENT : `${(100 * share).toFixed(digits)}%`);
+export const percent = (share, digits = 2) => (share == null ? ABSENT : `${fixed(100 * share, digits)}%`);
 /** Rounded down, so that 100% means done. */
 export const shareDone = (share) => `${Math.floor(100 * share + 1e-9)}%`;
 export const clockTime = (iso) => CLOCK.format(new Date(iso));
 export const fullTime = (iso) => CALENDAR.format(new Date(iso));
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
+/** Python rounds an exact half, such as 29/32 as a percentage, to the even digit. `toFixed` rounds it up. */
+function fixed(value, digits) {
+  const isHalf = Math.abs(value * 2 ** (digits + 1)) % 2 === 1;
+  return (isHalf ? (2 * Math.round((value * 10 ** digits) / 2)) / 10 ** digits : value).toFixed(digits);
+}
+
+/** A loss or a score. */
+export function measured(value) {
+  if (value == null) return ABSENT;
+  if (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e4) return fixed(value, 4);
+  const rounded = Number(value.toPrecision(3));
+  const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-4 && Math.abs(rounded) < 1);
+  return isPlain ? String(rounded) : rounded.toExponential().replace(/(?<=e[+-])\d$/, "0$&");
+}
+
+/** A rate, a hyperparameter or an axis's tick, to four significant digits. */
 export function decimal(value) {
   if (value == null) return ABSENT;
   const size = Math.abs(value);
@@ -27,7 +43,8 @@ export function decimal(value) {
 export const isAccuracy = (name) => name.endsWith("accuracy");
 
 export function metricValue(name, value) {
-  return isAccuracy(name) && value >= 0 && value <= 1 ? percent(value) : decimal(value);
+  if (name === "lr") return decimal(value);
+  return isAccuracy(name) && value >= 0 && value <= 1 ? percent(value) : measured(value);
 }
 
 // biome-ignore lint/suspicious/noControlCharactersInRegex: these are what it is to find
@@ -44,11 +61,12 @@ export function setting(value) {
 
 export function duration(seconds) {
   if (seconds == null) return ABSENT;
-  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
-  const whole = Math.round(seconds);
-  if (whole < 60) return `${whole} s`;
-  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
-  return `${count(Math.floor(whole / 3600))} h ${Math.floor((whole % 3600) / 60)} min`;
+  if (seconds < 1) return "<1s";
+  const whole = Number(fixed(seconds, 0));
+  const [hours, minutes] = [Math.floor(whole / 3600), Math.floor((whole % 3600) / 60)];
+  const padded = (part) => String(part).padStart(2, "0");
+  if (hours) return `${hours}h ${padded(minutes)}m`;
+  return minutes ? `${minutes}m ${padded(whole % 60)}s` : `${whole}s`;
 }
 
 export function ago(iso) {

@@ -1,7 +1,7 @@
 // Parallel coordinates: an axis for each hyperparameter and one for the metric, and a line for each trial.
 
 import { h } from "./dom.js";
-import { decimal, metricValue, setting } from "./format.js";
+import { decimal, isAccuracy, metricValue, setting } from "./format.js";
 import { inOrder } from "./widgets.js";
 
 const PARALLEL = { height: 320, top: 44, bottom: 14, side: 64, leastGap: 96, mostLabels: 12 };
@@ -27,6 +27,7 @@ export function parallelCoordinates({ trials, names, isLog, metric, room }) {
       trials.map((trial) => trial.metric),
       false,
       (value) => metricValue(metric, value),
+      (tick) => (isAccuracy(metric) && tick >= 0 && tick <= 1 ? `${decimal(100 * tick)}%` : decimal(tick)),
     ),
   ];
   const width = Math.max(room, 2 * side + leastGap * (axes.length - 1));
@@ -61,7 +62,7 @@ export function parallelCoordinates({ trials, names, isLog, metric, room }) {
 }
 
 /** Where each value lies along its axis, from 0 to 1, and the axis's labels. */
-function axisOf(name, values, log, format) {
+function axisOf(name, values, log, format, formatTick = format) {
   const texts = values.map(format);
   const kinds = [...new Map(texts.map((text, index) => [text, values[index]]))].sort((a, b) => inOrder(a[1], b[1]));
   const continuous = values.every((value) => typeof value === "number") && kinds.length > 1;
@@ -86,7 +87,7 @@ function axisOf(name, values, log, format) {
   return {
     name,
     texts,
-    ticks: marks.map((value) => [Math.min(1, Math.max(0, shareOf(value))), format(value)]),
+    ticks: marks.map((value) => [Math.min(1, Math.max(0, shareOf(value))), formatTick(value)]),
     shares: values.map(shareOf),
   };
 }

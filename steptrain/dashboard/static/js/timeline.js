@@ -2,7 +2,7 @@
 
 import { get, runPath } from "./api.js";
 import { followingEnd, h, patch } from "./dom.js";
-import { capitalized, clockTime, count, duration, fullTime, plainText, plural } from "./format.js";
+import { capitalized, clockTime, count, duration, fullTime, plainText, plural, shownStatus } from "./format.js";
 import { isLive } from "./poller.js";
 import { nothing, working } from "./widgets.js";
 
@@ -61,7 +61,7 @@ export class Timeline {
         this.#earlier && h("button.earlier", { onclick: showEarlier }, "Show earlier events"),
         h(
           "ol",
-          events.map((event) => (event.outcome ? attemptRow(event, span) : momentRow(event))),
+          events.map((event) => (event.outcome ? attemptRow(event, span) : momentRow(event, run))),
         ),
         !events.length && nothing(isLive(run.status) ? "Waiting for the first step." : "No events were recorded."),
       ),
@@ -75,12 +75,13 @@ export class Timeline {
 
 const eventTime = ({ at }) => h("time.muted", { datetime: at, title: fullTime(at) }, clockTime(at));
 
-function momentRow(event) {
+function momentRow(event, run) {
+  const kind = event.kind === "complete" && shownStatus(run) === "stopped" ? "stopped" : event.kind;
   return h(
     "li.moment",
-    { key: event.id, class: event.kind },
+    { key: event.id, class: kind },
     eventTime(event),
-    h("b", MOMENTS[event.kind] ?? capitalized(event.kind)),
+    h("b", MOMENTS[kind] ?? capitalized(kind)),
     h("span.words.muted", plainText(event.message ?? "")),
   );
 }
