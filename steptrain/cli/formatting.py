@@ -77,8 +77,11 @@ def advice(run: Run, run_args: str) -> list[Text]:
 
 
 def details(run: Run) -> list[Text]:
-    is_busy = run.status == "running" or run.to_json().get("waiting")
+    waiting = run.to_json().get("waiting")
+    is_busy = run.status == "running" or waiting
     rows: list[Row] = [("progress", display.describe(run.to_json()).strip())] if is_busy else []
+    if waiting and waiting["reason"] == "unknown" and not run.search:
+        rows.append(("if this lasts", "it goes on by itself within minutes, or at once with `steptrain resume`"))
     rows.append(("created", _local_time(run.created_at) + (f" by {run.owner}" if run.owner else "")))
     rows += _place_in_search(run)
     if run.parent:

@@ -98,7 +98,7 @@ def resume(
     key: Key = None,
     as_json: AsJson = False,
 ) -> int:
-    """Continue a paused or failed run."""
+    """Continue a paused or failed run, or one whose step is lost."""
     changes = SpecSource.of(None if code is None else {"code": code}, assignments or [])
     return _train(id, lambda connection: fetch_run(connection, id).resume(changes), host, key, detach=detach)
 

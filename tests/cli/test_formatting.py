@@ -128,3 +128,5 @@ def test_a_run_with_no_step_at_work_says_what_it_waits_for(folder):
     waiting = {"reason": "slot", "since": datetime(2030, 1, 2, 3, 4, 5).astimezone().isoformat(), "message": "No slot."}
     run = Run(None, shown(Rig(folder)).to_json() | {"waiting": waiting})
     assert "progress No slot. Since 2030-01-02 03:04:05." in plain(formatting.details(run))
+    lost = Run(None, run.to_json() | {"waiting": waiting | {"reason": "unknown"}})
+    assert ["steptrain resume" in " ".join(plain(formatting.details(each))) for each in (run, lost)] == [False, True]

@@ -198,19 +198,22 @@ def test_a_trial_says_how_it_ended_and_what_it_tried(tab, store):
     tab.open(f"#/runs/{rig.now.result.best_trial}")
     expect(page.get_by_role("status")).to_have_text("Completed")
     expect(line).to_contain_text("won its search")
-    plot = region(tab.open("#/compare?runs=asha"), "Training loss").get_by_role("img")
-    expect(plot).to_have_accessible_name(re.compile(r"asha is \S+ at batch 12\b"))
 
 
 def test_a_search_over_seeds_leads_with_the_mean(tab, store):
-    search = {"searcher": "grid", "space": {"seed": {"type": "categorical", "vals": [1, 2]}}}
-    rig = SearchRig(store, {"epochs": 1, "search": search}, Validated, run_id="seeds")
+    search = {"searcher": "grid", "space": {"seed": {"type": "categorical", "vals": [1, 2, 3]}}}
+    rig = SearchRig(store, {"batches": 3, "search": search}, Validated, run_id="seeds")
     rig.drive()
     tab.page.set_viewport_size({"width": 375, "height": 700})
-    page, mean = tab.open("#/runs/seeds"), sum(trial.metric for trial in rig.view().trials) / 2
+    page, mean = tab.open("#/runs/seeds"), sum(trial.metric for trial in rig.view().trials) / 3
     expect(region(page, "Settings, over seed").locator('[data-label="Mean loss"]')).to_have_text(f"{mean:.4f}")
     expect(page.get_by_label("Warnings")).to_contain_text("luckiest")
     assert fits(page)
+
+    plot = region(tab.open("#/compare?runs=seeds"), "Training loss").get_by_role("img")
+    expect(plot).to_have_accessible_name(re.compile(r"seeds is \S+ at batch 3$"))
+    best = tab.open("#/compare?runs=seeds-t1,seeds-t2,seeds-t3").locator("td.lead:has(.tag) a")
+    expect(best).to_have_text(rig.now.result.best_trial)
 
 
 def test_one_checkpoint_is_the_best_and_logs_have_no_colour_codes(tab, store):
@@ -266,6 +269,35 @@ def test_the_form_marks_every_wrong_field_at_once(tab):
     for label, (_, words) in wrong.items():
         expect(page.get_by_label(label, exact=True)).to_have_accessible_description(re.compile(words))
     assert refusals(tab) == [400]
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+def test_a_value_that_set_reads_as_yaml_is_not_sent_as_text(tab):
+    page = tab.open()
+    page.route("**/api/runs?*", lambda route: None)
+    press(page, "New run")
+    keys = page.get_by_label("More spec keys")
+    keys.fill("recipe.args.sizes={a: 1}")
+    press(page, "Start")
+    expect(keys).to_have_accessible_description(re.compile("recipe.args.sizes as JSON"))
+    keys.fill("recipe.args.augment=False")
+    with page.expect_request("**/api/runs?*") as sent:
+        press(page, "Start")
+    assert sent.value.post_data_json["recipe"] == {"args": {"augment": False}}
+
+
+def test_a_run_whose_step_may_be_lost_can_be_resumed_and_has_no_time_left(tab, store):
+    run = paused(store, "lost").view().model_dump(mode="json")
+    waiting = {"reason": "unknown", "since": "2020-01-02T03:04:05Z", "message": "Nothing holds it up."}
+    tab.page.route(
+        "**/api/runs/lost", lambda route: route.fulfill(json=run | {"status": "running", "waiting": waiting})
+    )
+    tab.page.route("**/api/runs/lost/resume", lambda route: route.fulfill(json={}))
+    page = tab.open("#/runs/lost")
+    expect(page.locator(".figures")).to_contain_text("Time left\N{EN DASH}")
+    with page.expect_request("**/api/runs/lost/resume"):
+        press(page, "Resume")
 
 
 def test_a_request_that_hangs_is_shown_and_a_sent_form_cannot_be_cancelled(tab, parent):
@@ -284,6 +316,7 @@ def test_a_request_that_hangs_is_shown_and_a_sent_form_cannot_be_cancelled(tab, 
     press(page, "New run")
     press(page, "Start")
     expect(page.get_by_role("button", name="Cancel")).to_be_disabled()
+    page.keyboard.press("Escape")
     expect(page.get_by_text("can no longer be called off")).to_be_visible()
 
 

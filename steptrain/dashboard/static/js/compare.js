@@ -128,7 +128,10 @@ function commonRanking(entries, scoreOf) {
 
 function summaryTable(entries) {
   const rankings = [commonRanking(entries, finalScore), commonRanking(entries, (run) => run.monitored)];
-  const deciding = rankings.find(({ costs }) => costs.size > 1);
+  // Of a search's trials only the winner has a test result, so ranking them by result would leave it out.
+  const coversAll = entries.every(({ id, run }) => !run?.result || rankings[0].costs.has(id));
+  const preferred = coversAll ? rankings : rankings.toSorted((a, b) => b.costs.size - a.costs.size);
+  const deciding = preferred.find(({ costs }) => costs.size > 1);
   const isBest = (id) => deciding?.costs.get(id) === Math.min(...(deciding?.costs.values() ?? []));
   const runCell = ({ id, run, error, style }) =>
     run

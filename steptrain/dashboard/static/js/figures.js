@@ -47,7 +47,7 @@ export function figures(run, secondsLeft) {
       headFigure("Winner", h("a", { href: runLink(result.best_trial) }, `Trial ${result.best_trial.match(/\d+$/)[0]}`)),
     scoreFigures(result),
     bestFigure(run),
-    isLive(run.status) && !spec.search && headFigure("Time left", duration(secondsLeft)),
+    isLive(run.status) && !spec.search && headFigure("Time left", duration(run.waiting ? null : secondsLeft)),
     headFigure("Compute", duration(seconds), seconds >= 60 && `${count(Math.round(seconds))} seconds`),
     exactnessFigure(run.exactness),
   );

@@ -32,7 +32,7 @@ export function measured(value) {
   return isPlain ? String(rounded) : rounded.toExponential().replace(/(?<=e[+-])\d$/, "0$&");
 }
 
-/** A rate, a hyperparameter or an axis's tick, to four significant digits. */
+/** A rate, a logged number, a hyperparameter or an axis's tick, to four significant digits. */
 export function decimal(value) {
   if (value == null) return ABSENT;
   const size = Math.abs(value);
@@ -43,8 +43,8 @@ export function decimal(value) {
 export const isAccuracy = (name) => name.endsWith("accuracy");
 
 export function metricValue(name, value) {
-  if (name === "lr") return decimal(value);
-  return isAccuracy(name) && value >= 0 && value <= 1 ? percent(value) : measured(value);
+  if (isAccuracy(name) && value >= 0 && value <= 1) return percent(value);
+  return /^lr$|^(epoch_)?logged\./.test(name) ? decimal(value) : measured(value);
 }
 
 // biome-ignore lint/suspicious/noControlCharactersInRegex: these are what it is to find

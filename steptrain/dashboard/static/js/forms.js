@@ -38,7 +38,8 @@ export function ask({ title, text, fields = [], action, danger, dismiss = "Cance
     waiting,
     h("div.buttons", close, confirm),
   );
-  const dialog = h("dialog", { "aria-label": title, oncancel: (event) => busy && event.preventDefault() }, form);
+  // A handler that returns false prevents the default, which here is that Escape closes the dialog.
+  const dialog = h("dialog", { "aria-label": title, oncancel: () => !busy }, form);
   let busy = false;
 
   function setBusy(value) {

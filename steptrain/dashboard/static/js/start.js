@@ -10,6 +10,10 @@ const OWNER_ITEM = "steptrain.owner";
 const DEFAULT_DATA = "mnist-sample";
 // "model": "mlp" is short for {"name": "mlp"}.
 const SHORT_FOR = { data: "source", monitor: "metric" };
+const YAML_WORDS = new Map([
+  ...["True", "TRUE", "False", "FALSE", "Null", "NULL"].map((word) => [word, word.toLowerCase()]),
+  ["~", "null"],
+]);
 
 const SPEC_FIELDS = [
   { name: "name", label: "Name", placeholder: "from model and data", wide: true },
@@ -63,8 +67,10 @@ function assignments(text) {
     if (!key) throw new FieldError("json", `expected KEY=VALUE on each line, not ${line}`);
     if (key === "name" || key.startsWith("tags.")) return [key, written];
     try {
-      return [key, JSON.parse(written)];
+      return [key, JSON.parse(YAML_WORDS.get(written) ?? written)];
     } catch {
+      // `--set` reads these as YAML, so taking them for text would give the run another value.
+      if (/^[[{"']/.test(written)) throw new FieldError("json", `write the value of ${key} as JSON, not ${written}`);
       return [key, numberOrText(written)];
     }
   });

@@ -9,6 +9,8 @@ import { isLive } from "./poller.js";
 import { newSpareId, numberOrText, parsedChanges, postNewRun } from "./start.js";
 import { toast, working } from "./widgets.js";
 
+const STUCK_MS = 10_000;
+
 const CHANGES_FIELD = {
   name: "json",
   label: "Changes to the spec",
@@ -32,6 +34,7 @@ export function verbButtons(run, changed) {
   return [
     // One key for both, so that the focus stays on the button as it turns from one into the other.
     isLive(run.status) && button("hold", "Pause", () => post(runPath(run.id, "pause"))),
+    isStuck(run) && button("restart", "Resume", () => post(runPath(run.id, "resume"))),
     canResume && button("hold", "Resume", resume, "primary"),
     !isSearch && run.status !== "cancelled" && button("extend", "Extend", askToExtend),
     fork,
@@ -39,6 +42,9 @@ export function verbButtons(run, changed) {
     button("delete", "Delete", askToDelete, "risky"),
   ];
 }
+
+/** Its step may be lost, and resuming starts another without waiting for the watchdog. */
+const isStuck = ({ waiting }) => waiting?.reason === "unknown" && Date.now() - new Date(waiting.since) > STUCK_MS;
 
 const orChanges =
   (...own) =>
