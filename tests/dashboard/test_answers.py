@@ -214,6 +214,10 @@ def test_a_search_over_seeds_leads_with_the_mean(tab, store):
     expect(plot).to_have_accessible_name(re.compile(r"seeds is \S+ at batch 3$"))
     best = tab.open("#/compare?runs=seeds-t1,seeds-t2,seeds-t3").locator("td.lead:has(.tag) a")
     expect(best).to_have_text(rig.now.result.best_trial)
+    seeds = region(tab.open("#/compare?runs=seeds&keys=all"), "Spec differences").locator(
+        'tr:has(code:text-is("seed")) td'
+    )
+    expect(seeds).to_have_text(str(rig.view().trials[0].hyperparameters["seed"]))
 
 
 def test_one_checkpoint_is_the_best_and_logs_have_no_colour_codes(tab, store):

@@ -185,8 +185,16 @@ function scoreCell(score) {
   return score ? [metricValue(score.metric, score.value), h("div.muted", score.metric)] : ABSENT;
 }
 
+/** By dotted key. A search's results are its winner's, which did not train with the spec's value of a varied key. */
+function settingsOf({ spec, trials, result }) {
+  const varied = ({ hyperparameters }) => [...flattened(hyperparameters, spec.determined ? "recipe.args." : "")];
+  const winner = trials?.find(({ id }) => id === result?.best_trial);
+  const chosen = winner ? varied(winner) : (trials ?? []).flatMap(varied).map(([key]) => [key, "searched"]);
+  return new Map([...flattened(shownSpec(spec)), ...chosen]);
+}
+
 function specDifferences(entries) {
-  const specs = entries.map(({ run }) => flattened(shownSpec(run.spec)));
+  const specs = entries.map(({ run }) => settingsOf(run));
   const keys = [...new Set(specs.flatMap((spec) => [...spec.keys()]))].sort();
   const differs = (key) => new Set(specs.map((spec) => JSON.stringify(spec.get(key)))).size > 1;
   const listed = param("keys") === "all" ? keys : keys.filter(differs);
