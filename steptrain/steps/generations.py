@@ -72,6 +72,8 @@ def check_patience(transition: Transition, new: Spec, standing: Standing) -> Non
         return
     stopped_here = standing.epoch + standing.mid_epoch == result.total_epochs
     if stopped_here and (new.early_stopping, new.monitor) == (old.early_stopping, old.monitor):
+        if old.early_stopping is None:
+            raise ConflictError("the run's own code stopped it early, and would again. Fork an earlier checkpoint")
         message = "the run stopped early, and would stop again at once. Also change early_stopping, or set it to null"
         raise ConflictError(message, field="early_stopping")
 

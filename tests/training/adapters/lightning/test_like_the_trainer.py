@@ -3,6 +3,7 @@
 import pytest
 
 from steptrain.control import verbs
+from steptrain.errors import ConflictError
 from steptrain.training.loop import Loop
 from tests.support.lightning_rig import assert_like_lightning, lightning_rig
 from tests.support.project_rig import CUT, UNCUT
@@ -303,6 +304,8 @@ def test_early_stopping_and_the_checkpoint_callback_follow_their_monitor(folder)
     result = rig.finish()[0]
     assert (result.stopped_early, result.total_epochs, result.best.epoch, result.best.value) == (True, 5, 2, 5.0)
     assert sorted(each.batch for each in rig.checkpoints()) == [10, 15, 20, 25]
+    with pytest.raises(ConflictError, match="own code stopped it"):
+        rig.resume(epochs=8)
 
 
 @pytest.mark.parametrize(("monitor", "epoch", "warned"), [("val_loss", 3, 0), ("train/loss", 1, 1), ("step", 1, 1)])
