@@ -114,7 +114,8 @@ def quality(laps: list[Lap]) -> str:
     """The mean accuracy or, without one, the mean loss."""
     if all(lap.result.get("accuracy") is not None for lap in laps):
         return f"{statistics.mean(lap.result['accuracy'] for lap in laps):.2%}"
-    return f"loss {statistics.mean(lap.result['loss'] for lap in laps):.3f}"
+    losses = (lap.result["metrics"]["test"] if "metrics" in lap.result else lap.result for lap in laps)
+    return f"loss {statistics.mean(each['loss'] for each in losses):.3f}"
 
 
 def spread(values: Iterable[float], digits: int = 1) -> str:
