@@ -8,7 +8,8 @@ from tests.support.azurite import Azurite
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Each checkpoints every 20 batches and validates after each epoch. Trainer keeps no best checkpoint either.
-SETTINGS = ("checkpoint.every_batches=20", "checkpoint.keep_best=0")
+# An epoch here has only a few batches, so steps of three epochs would double the checkpoints.
+SETTINGS = ("checkpoint.every_batches=20", "checkpoint.keep_best=0", "step.epochs=null")
 RUNS = {
     "lora": (80, ["micro_batch_size=null", "batches=80"]),
     "tickets": (180, ["epochs=30"]),

@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -27,6 +27,8 @@ class Governor:
         self.threads = 1
         self._cpus, self._start_team = cpus, start_team
         self._release: threading.Event | None = None
+        self._others_cores, self._own_cores = 0.0, 0
+        self._lock = threading.RLock()
 
     def watch(self) -> None:
         """Poll how busy the cores are, for as long as the process lives."""
@@ -39,13 +41,21 @@ class Governor:
                 then, before = now, used
 
     def adjust(self, others_cores: float) -> None:
-        crowded = self.threads > 1 and others_cores > len(self._cpus) - self.threads + _TOLERATED_CORES
-        if crowded and self._release is None:
-            self._release = threading.Event()
-            threading.Thread(target=self._keep_team, args=[self._release], name="idle-team", daemon=True).start()
-        elif not crowded and self._release is not None:
-            self._release.set()
-            self._release = None
+        with self._lock:
+            self._others_cores, spare = others_cores, len(self._cpus) - self.threads
+            crowded = self.threads > 1 and others_cores + self._own_cores > spare + _TOLERATED_CORES
+            if crowded and self._release is None:
+                self._release = threading.Event()
+                threading.Thread(target=self._keep_team, args=[self._release], name="idle-team", daemon=True).start()
+            elif not crowded and self._release is not None:
+                self._release.set()
+                self._release = None
+
+    def add_own(self, cores: int) -> None:
+        """Count threads of this process that are not torch's, which polling does not see."""
+        with self._lock:
+            self._own_cores += cores
+            self.adjust(self._others_cores)
 
     def _keep_team(self, release: threading.Event) -> None:
         """A team lasts as long as the thread that started it."""
@@ -62,6 +72,18 @@ def govern(threads: int) -> None:
     """Say how many threads torch uses from now on."""
     if governor := _governor():
         governor.threads = threads
+
+
+@contextlib.contextmanager
+def taking_a_core() -> Iterator[None]:
+    """For a thread that works beside training."""
+    if governor := _governor():
+        governor.add_own(1)
+    try:
+        yield
+    finally:
+        if governor:
+            governor.add_own(-1)
 
 
 def start_team(size: int) -> None:

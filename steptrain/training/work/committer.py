@@ -11,6 +11,7 @@ from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
 from steptrain.training.frozen import FrozenTensors, Watch
 from steptrain.training.loop import Loop
+from steptrain.training.speed import spinning
 from steptrain.training.state import Capture
 from steptrain.uploads import frozen
 
@@ -67,7 +68,7 @@ class Committer:
 
         def write() -> None:
             capture = captures.pop()
-            with self._context.while_committing():
+            with self._context.while_committing(), spinning.taking_a_core():
                 self._attempt.look()
                 if self._attempt.counts:
                     books = self._books_after(rows, files, standing, ends_step)
