@@ -29,6 +29,7 @@ from steptrain.steps.payloads import EvaluateRequest, RetryRequest, RunRef, Trai
 from steptrain.steps.plan import Plan
 from steptrain.store import Store
 from steptrain.training import codec
+from steptrain.training.recipes import imports
 from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.runtime import Runtime
 from steptrain.training.samples.base import TensorSamples
@@ -257,6 +258,7 @@ class Rig:
     @contextlib.contextmanager
     def staying_warm(self):
         """Let each activity find what the last one has left, as in one step process."""
+        imports.forget()  # an earlier test's project, which that test may still hold
         self.warm = Warm(Runtime(StepContext(self.settings), default_recipe=self.recipe))
         try:
             yield
