@@ -64,10 +64,11 @@ def hub(folder, monkeypatch):
     monkeypatch.setattr(dispatch._executor, "run", step)
     monkeypatch.setattr(waiting, "SLACK_SECONDS", 0.2)
     monkeypatch.setattr(watchdog, "grace_seconds", lambda _: 0.15)
+    until(lambda: not slots._held)
+    slots._before_last_release = 0.0, []  # or an earlier test's last activity would seem to hold a slot
     yield hub
     hub.gate.set()
     until(lambda: not slots._held)
-    slots._before_last_release = 0.0, []
 
 
 @pytest.fixture

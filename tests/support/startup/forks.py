@@ -95,7 +95,8 @@ def _connect(modules, path):
 
     sys.path[:] = path
     environ = {name: value for name, value in sorted(os.environ.items()) if name.startswith(_READ_BY_IMPORTS)}
-    kind = [modules, importlib.util.find_spec("steptrain").origin, sys.executable, os.sched_getaffinity(0), environ]
+    inherited = os.sched_getaffinity(0), Path("/proc/self/ns/net").readlink()
+    kind = [modules, importlib.util.find_spec("steptrain").origin, sys.executable, inherited, environ]
     address = Path(os.environ[FOLDER_VARIABLE], hashlib.sha256(repr(kind).encode()).hexdigest()[:16])
     with address.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
