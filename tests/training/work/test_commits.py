@@ -5,6 +5,7 @@ import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from steptrain.control import verbs
 from steptrain.control.garbage import Collector
 from steptrain.errors import NewerFormatError, UnavailableError
 from steptrain.runs import catalog, checkpoints, records
+from steptrain.training.work.committer import Committer
 from tests.support.rig import HookedStore, Killed, Rig, raising, troubled
 
 CUT = {"step": {"epochs": 2}, "checkpoint": {"every_batches": 7, "keep_last": 1}}
@@ -266,7 +268,10 @@ def overtake(rig, meanwhile):
             with ThreadPoolExecutor(1) as other:
                 other.submit(pending.pop()).result()
 
-    return rig.deliver("TrainActivity", rig.plan().train_payload(), HookedStore(rig.settings.store, hook))
+    # Real steps have a process each. These share torch's generator, so only one may train at a time.
+    begin = Committer.begin
+    with mock.patch.object(Committer, "begin", lambda self, *args, **how: begin(self, *args, **how) or self.wait()):
+        return rig.deliver("TrainActivity", rig.plan().train_payload(), HookedStore(rig.settings.store, hook))
 
 
 def test_a_step_that_is_overtaken_by_its_duplicate_is_harmless(store, folder):
