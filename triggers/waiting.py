@@ -25,8 +25,6 @@ from triggers.hub import Caller, Orchestration, look_up
 
 Reason = Literal["slot", "retry", "job", "unknown"]
 
-# The longest timer between two polls of a remote job.
-_POLL_SECONDS = 30
 # The hub gives whole seconds, and its queues are polled.
 SLACK_SECONDS = 4
 _MESSAGES = {
@@ -124,7 +122,7 @@ async def explain(
     if transition.spec.resources.is_remote:
         jobs = await asyncio.to_thread(in_parallel, tickets.open_tickets, signs.folders.values())
         if submitted := [ticket.created_at for some in jobs for ticket in some]:
-            due = max(due, since + _POLL_SECONDS)
+            due = max(due, since + tickets.MAX_POLL_SECONDS)
             if time.time() < due + SLACK_SECONDS:
                 return Wait("job", max(signs.heard_at, *submitted), due)
     return Wait("slot" if signs.slots_taken else "unknown", since, due)

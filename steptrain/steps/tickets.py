@@ -5,6 +5,9 @@ import time
 from steptrain.runs.records import Record, RunFolder
 from steptrain.steps.payloads import EvaluateRequest, StepResult, TrainRequest
 
+# The longest timer between two polls of a job.
+MAX_POLL_SECONDS = 30.0
+
 
 class Ticket(Record):
     key: str

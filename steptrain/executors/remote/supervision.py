@@ -24,7 +24,6 @@ from steptrain.steps.tickets import JobReport, Ticket
 
 # How long a finished job gets to end by itself, and an unreachable service to answer again.
 GRACE_SECONDS = 120.0
-_MAX_POLL_SECONDS = 30.0
 _LONGEST_STEP_SECONDS = 24 * 3600
 _SET_UP_SECONDS = 900
 _OUTPUT_LINES = 60
@@ -222,7 +221,7 @@ class _RemoteStep:
 
     def _waiting(self, least_seconds: float, since: float) -> StepResult:
         """Poll at 10% of the elapsed time, at most 30 s. Each poll is billed."""
-        seconds = min(max(least_seconds, (time.time() - since) / 10), _MAX_POLL_SECONDS)
+        seconds = min(max(least_seconds, (time.time() - since) / 10), tickets.MAX_POLL_SECONDS)
         return StepResult(status="waiting", poll_seconds=round(seconds, 1))
 
     def _masked(self, text: str) -> str:
