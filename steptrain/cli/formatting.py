@@ -131,7 +131,8 @@ def run_table(runs: list[Run]) -> list[Text]:
         accuracy = metric_value("accuracy", run.result["accuracy"] if run.result else None)
         loss, best = number(run.progress["loss"]), run.to_json().get("monitored")
         monitored = f"{metric_value(best['metric'], best['value'])} {best['metric']}" if best else "-"
-        return run.id, name, status(run.status), epochs, loss, accuracy, monitored, _local_time(run.created_at)[:-3]
+        state = status(run.status) + Text(" (waiting)" if run.to_json().get("waiting") else "", "yellow")
+        return run.id, name, state, epochs, loss, accuracy, monitored, _local_time(run.created_at)[:-3]
 
     return table(("ID", "NAME", "STATUS", "EPOCHS", "LOSS", "ACCURACY", "MONITORED", "CREATED"), [*map(row, runs)])
 
@@ -187,7 +188,10 @@ def _results(run: Run) -> list[Row]:
     else:
         epochs += f", in {plural(len(run.steps), 'step')}"
     rows += [("final loss", number(result["final_loss"])), ("epochs", epochs)]
-    if best := result["best"]:
+    if winner and (best := run.to_json().get("monitored")):  # `result.best` is only the winner's best epoch
+        value = metric_value(best["metric"], best["value"])
+        rows.append(("best", f"{best['metric']} {value}, by each trial's last value"))
+    elif best := result["best"]:
         rows.append(
             ("best", f"{best['metric']} {metric_value(best['metric'], best['value'])} at epoch {best['epoch']}")
         )

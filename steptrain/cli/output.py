@@ -18,7 +18,7 @@ BAD_INPUT = 2
 INTERRUPTED = 130
 
 
-class Output:
+class Printer:
     def __init__(self) -> None:
         self.as_json = False
         self.stdout_closed = False
@@ -82,4 +82,4 @@ class Output:
                 raise
 
 
-output = Output()
+output = Printer()

@@ -27,15 +27,7 @@ def compare(runs: list[Json]) -> Json:
 
 def _settings(run: Json) -> Json:
     """By dotted key. A search's results are its winner's, which did not train with the spec's value of a varied key."""
-    settings = dict(leaves(in_effect(run["spec"])))
-    trials = run.get("trials") or []
-    if not trials:
-        return settings
-    above = "recipe.args." if run["spec"].get("determined") else ""
-    winner = (run["result"] or {}).get("best_trial")
-    won = [leaves(trial["hyperparameters"], above) for trial in trials if trial["id"] == winner]
-    varied = {key: "searched" for trial in trials for key, _ in leaves(trial["hyperparameters"], above)}
-    return settings | (dict(won[0]) if won else varied)
+    return dict(leaves(in_effect(run["spec"]))) | dict(run.get("varied", {}))
 
 
 def _results(run: Json) -> dict[str, float | None]:

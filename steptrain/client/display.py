@@ -254,7 +254,7 @@ def _fraction(run: Json) -> float:
     return min(1.0, float(progress["batches_done"] / (progress["batches_total"] or math.inf)))
 
 
-class _Line:
+class _ProgressWriter:
     """Redraws with a carriage return, which terminals and notebooks both obey. rich's Live needs ipywidgets there."""
 
     def __init__(self) -> None:
@@ -308,7 +308,7 @@ class _Line:
             print(*pieces, sep="", end="", file=self._console.file, flush=True)
 
 
-class ProgressLine(_Line):
+class ProgressLine(_ProgressWriter):
     """Follows a run. A search gets a live table in a terminal, and elsewhere a line for each trial that ends."""
 
     def __init__(self) -> None:
@@ -369,7 +369,7 @@ class ProgressLine(_Line):
             self._table = None
 
 
-class TaskLine(_Line):
+class TaskLine(_ProgressWriter):
     """Follows a task such as packing or uploading. Its progress is erased, and only what `print` writes stays."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ def parse_posted(body: object) -> Spec:
     except SchemaError as error:
         match body:
             case {"data": str(name) | {"source": str(name)}} if not (name in BUILTIN_DATA or is_reference(name)):
-                if "data.source: " not in error.message:
+                if "data.source" not in error.fields:
                     unknown = _not_uploaded("data.source", name)
                     raise SchemaError(f"{error.message}\n{unknown.message}", field=error.field) from None
         raise

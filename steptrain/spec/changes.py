@@ -163,10 +163,14 @@ def trial_spec(spec: Spec, number: int, hyperparameters: dict[str, Any]) -> Spec
         base["data"]["validation"] = spec.validation_fraction
     if spec.determined is not None:  # in Determined, each trial has its own seed
         base["seed"], base["determined"]["notes"] = int(uniform(spec.seed, number) * 2**31), []
-        changes = {"recipe": {"args": hyperparameters}}
-    else:
-        changes = reduce(merge, (nested(key.split("."), value) for key, value in hyperparameters.items()), {})
-    return parse(Spec, merge(base, changes), "the trial's spec")
+    return parse(Spec, merge(base, trial_changes(spec, hyperparameters)), "the trial's spec")
+
+
+def trial_changes(spec: Spec, hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    """The part of a spec that a trial's hyperparameters set."""
+    if not spec.space_sets_keys:
+        return {"recipe": {"args": hyperparameters}}
+    return reduce(merge, (nested(key.split("."), value) for key, value in hyperparameters.items()), {})
 
 
 def first_trial_spec(spec: Spec) -> Spec:

@@ -145,6 +145,8 @@ class SchemaError(InputError):
 
     reason = ""
     """What is wrong with `field`, for a caller that names the field in its own way."""
+    fields: tuple[str, ...] = ()
+    """Every field that the message names."""
 
 
 Model = TypeVar("Model", bound=Strict)
@@ -162,7 +164,7 @@ def parse(model: type[Model], value: object, what: str) -> Model:
         if error.error_count() > len(problems):
             lines.append(f"({error.error_count() - len(problems)} more problems)")
         invalid = SchemaError("\n".join(lines), field=problems[0][0] or None)
-        invalid.reason = problems[0][1]
+        invalid.reason, invalid.fields = problems[0][1], tuple(field for field, _ in problems)
         raise invalid from None
 
 

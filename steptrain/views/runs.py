@@ -5,6 +5,9 @@ import functools
 import re
 from typing import Any, Literal, Self
 
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
 from steptrain.control import history, verbs
 from steptrain.errors import DamagedError, InputError, NewerFormatError, NotFoundError, SteptrainError
 from steptrain.runs import catalog, checkpoints, exactness, heartbeat, logs
@@ -21,6 +24,7 @@ from steptrain.search.repeats import Repeats
 from steptrain.search.trial_runs import TrialRun
 from steptrain.settings import Settings
 from steptrain.spec import Spec
+from steptrain.spec.changes import leaves, trial_changes
 from steptrain.spec.monitor import TRAIN_LOSS, Ranking
 from steptrain.steps import limits
 from steptrain.steps.payloads import StepProgress
@@ -33,8 +37,9 @@ Status = Literal["pending", "running", "paused", "completed", "failed", "cancell
 # Small, so that no request holds a whole model in memory.
 PIECE_BYTES = 4 * 2**20
 
-DAMAGE = "A record of the run is damaged."
-REPAIR = "`steptrain doctor --repair` rebuilds it."
+_TRIALS_SAMPLED = 100
+_DAMAGE = "A record of the run is damaged."
+_REPAIR = "`steptrain doctor --repair` rebuilds it."
 
 
 class Progress(StepProgress):
@@ -97,12 +102,14 @@ class RunView(Record):
     """The best value so far of the metric that ranks its checkpoints, or a search's trials."""
     has_checkpoint: bool = False
     trial: TrialPlace | None = None
+    lacks_records: SkipJsonSchema[bool] = Field(default=False, exclude=True)
+    """It is shown without some damaged record. Not in the API, where a warning says which."""
 
     @property
     def is_damaged(self) -> bool:
         """True if it would look different once a lost record is put back."""
         unreadable = self.error is not None and self.error.code in {DamagedError.code, NewerFormatError.code}
-        return unreadable or any(warning.startswith(DAMAGE) for warning in self.warnings)
+        return unreadable or self.lacks_records
 
 
 class CheckpointView(Record):
@@ -145,13 +152,14 @@ def view_with_beat(settings: Settings, record: RunRecord, transition: Transition
         committed = Committed.of(newest, exactness.read(run))
     spec = transition.next_spec or transition.spec
     steps, lost_steps = committed.steps.read(run)
-    warnings = [*spec.notes, *logs.warnings(run), *(f"{DAMAGE} Of its steps, {each}" for each in lost_steps)]
+    damage = [f"Of its steps, {each}" for each in lost_steps]
+    if record.damage is not None:
+        damage.append(f"{record.damage}. {_REPAIR}")
+    if record.spec.search is None and (lost := verbs.lost_checkpoint(transition, newest, beat)):
+        damage.append(f"{lost}, so its progress and metrics are shown up to an earlier one.")
+    warnings = [*spec.notes, *logs.warnings(run), *(f"{_DAMAGE} {each}" for each in damage)]
     if transition.result and (warning := never_predicted(transition.result.per_class or [])):
         warnings.append(warning)
-    if record.damage is not None:
-        warnings.append(f"{DAMAGE} {record.damage}. {REPAIR}")
-    if record.spec.search is None and (lost := verbs.lost_checkpoint(transition, newest, beat)):
-        warnings.append(f"{DAMAGE} {lost}, so its progress and metrics are shown up to an earlier one.")
     if record.search is not None and transition.result is not None and not (transition.leg and transition.leg.final):
         warnings.append("This is measured on the validation data. Only a search's winner sees the test data.")
     if transition.cause == "compute_limit" and record.search is None:
@@ -173,6 +181,7 @@ def view_with_beat(settings: Settings, record: RunRecord, transition: Transition
         monitored=_monitored(spec, committed.standing),
         has_checkpoint=committed.standing.position.batch > 0 and not (newest and newest.emptied),
         trial=_trial_place(settings.store, record),
+        lacks_records=bool(damage),
     )
     return view if record.spec.search is None else _with_trials(settings.store, record, view)
 
@@ -285,6 +294,8 @@ class SearchView(RunView):
     progress: SearchProgress
     trials: list[TrialView]
     repeats: Repeats | None = None
+    varied: dict[str, Any] = {}
+    """The spec's dotted keys that the trials set, each with the winner's value, or "searched" until there is one."""
 
 
 def _with_trials(store: Store, record: RunRecord, run: RunView) -> SearchView:
@@ -317,15 +328,30 @@ def _with_trials(store: Store, record: RunRecord, run: RunView) -> SearchView:
         trials_total=run.spec.searching.trial_count,
     )
     warnings = run.warnings
-    if run.status == "completed" and not board.is_decided:
-        warnings = [*warnings, f"{DAMAGE} Its trials are shown as they stood after an earlier wave. {REPAIR}"]
+    if lacks_board := run.status == "completed" and not board.is_decided:
+        warnings = [*warnings, f"{_DAMAGE} Its trials are shown as they stood after an earlier wave. {_REPAIR}"]
     search = run.spec.searching
     if (repeated := repeats.of(search, board.trials)) and run.status == "completed":
         warnings = [*warnings, repeats.warning(repeated)]
     leader = next(iter(ranked(run.spec, board.trials)), None)
     best = Headline.ranked_by(search, search.metric, leader.metric) if leader and leader.metric is not None else None
-    own = {"progress": progress, "warnings": warnings, "monitored": best, "has_checkpoint": run.status == "completed"}
-    return SearchView(**dict(run) | own, trials=trials, repeats=repeated)
+    own = {
+        "progress": progress,
+        "warnings": warnings,
+        "monitored": best,
+        "has_checkpoint": run.status == "completed",
+        "lacks_records": run.lacks_records or lacks_board,
+    }
+    return SearchView(**dict(run) | own, trials=trials, repeats=repeated, varied=_varied(run, trials))
+
+
+def _varied(search: RunView, trials: list[TrialView]) -> dict[str, Any]:
+    def values(trial: TrialView) -> dict[str, Any]:
+        return dict(leaves(trial_changes(search.spec, trial.hyperparameters))) if trial.hyperparameters else {}
+
+    if winner := next((trial for trial in trials if search.result and trial.id == search.result.best_trial), None):
+        return values(winner)
+    return {key: "searched" for trial in trials[:_TRIALS_SAMPLED] for key in values(trial)}
 
 
 class CheckpointDetails(CheckpointView):

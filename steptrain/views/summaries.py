@@ -118,7 +118,7 @@ def _commonest(counts: Counter[str]) -> list[str]:
     return sorted(text for text, _ in counts.most_common(_MAX_CHOICES))
 
 
-class Entry(Record):
+class OverviewEntry(Record):
     transition: int
     at: str = ""
     """When that transition was written."""
@@ -133,11 +133,11 @@ class Overview(Record):
     Anyone may rewrite or lose it. An entry is rebuilt once `lifecycle.announced` shows a later transition.
     """
 
-    entries: dict[str, Entry] = {}
+    entries: dict[str, OverviewEntry] = {}
     """By the run's key in the index."""
 
 
-def read_overview(settings: Settings) -> dict[str, Entry]:
+def read_overview(settings: Settings) -> dict[str, OverviewEntry]:
     store, known = settings.store, Overview()
     announced = lifecycle.announced(store)
     index = {entry.key: entry for entry in catalog.index(store, announced)}
@@ -160,7 +160,7 @@ def read_overview(settings: Settings) -> dict[str, Entry]:
     return entries
 
 
-def _entry(settings: Settings, indexed: IndexEntry) -> Entry | None:
+def _entry(settings: Settings, indexed: IndexEntry) -> OverviewEntry | None:
     if (record := runs.listed(settings.store, indexed)) is None:
         return None
     try:
@@ -170,12 +170,12 @@ def _entry(settings: Settings, indexed: IndexEntry) -> Entry | None:
         # A lost record may be put back. A run that has trained has a heartbeat.
         live = at_work or shown.is_damaged or (beat is None and shown.progress.batches_done > 0)
         summary = summary_of(settings, record, shown)
-        return Entry(transition=transition.number, at=transition.at, live=live, summary=summary)
+        return OverviewEntry(transition=transition.number, at=transition.at, live=live, summary=summary)
     except NotFoundError:  # deleted meanwhile
         return None
     except (DamagedError, NewerFormatError) as error:
         shown = runs.unreadable_view(record, error)
-        return Entry(transition=0, live=True, summary=summary_of(settings, record, shown))
+        return OverviewEntry(transition=0, live=True, summary=summary_of(settings, record, shown))
 
 
 def summary_of(settings: Settings, record: RunRecord, run: RunView) -> Summary:

@@ -12,7 +12,7 @@ from steptrain.runs import catalog, exactness
 from steptrain.search import repeats
 from steptrain.search.board import Trial
 from steptrain.spec import parse_spec
-from steptrain.views.runs import run_view
+from steptrain.views.runs import _varied, run_view
 from tests.support.rig import Rig, raising, troubled
 from tests.support.search_rig import SearchRig
 from tests.views.test_curves import Validated
@@ -76,10 +76,32 @@ def test_a_search_is_compared_by_its_winners_settings_and_a_stopped_trial_as_sto
     winner = next(trial for trial in run["trials"] if trial["id"] == run["result"]["best_trial"])
     stopped = next(trial for trial in run["trials"] if trial["status"] == "stopped")
     trial = run_view(rig.settings, record := catalog.get(folder, stopped["id"]), open_run(rig.settings, record)[1])
-    compared = comparison.compare([run, trial.model_dump(mode="json"), run | {"result": None}])
-    assert compared["status"][:2] == ["completed", "stopped"]
+    compared = comparison.compare([run, trial.model_dump(mode="json")])
+    assert compared["status"] == ["completed", "stopped"]
     rates = [each["hyperparameters"]["optimizer.lr"] for each in (winner, stopped)]
-    assert compared["settings"]["optimizer.lr"] == [*rates, "searched"]
+    assert compared["settings"]["optimizer.lr"] == rates
+
+
+def test_a_search_is_compared_by_the_keys_that_its_short_forms_stand_for(folder):
+    search = {"searcher": "grid", "space": {"schedule": {"type": "categorical", "vals": ["cosine", "constant"]}}}
+    rig = SearchRig(folder, {"batches": 2, "schedule": "step", "search": search}, Validated)
+    rig.drive()
+    run = shown(rig).to_json()
+    winner = next(trial for trial in run["trials"] if trial["id"] == run["result"]["best_trial"])
+    settings = comparison.compare([run, shown(Rig(folder, run_id="plain")).to_json()])["settings"]
+    assert settings["schedule.name"] == [winner["hyperparameters"]["schedule"], None] and "schedule" not in settings
+    undecided = rig.view().model_copy(update={"result": None})
+    assert _varied(undecided, undecided.trials) == {"schedule.name": "searched"}
+
+
+def test_show_and_list_give_a_search_the_same_best_value(folder):
+    rig = SearchRig(folder, {"epochs": 1, "search": {"searcher": "single", "space": {"seed": 1}}}, Validated)
+    rig.drive()
+    search = shown(rig).to_json()
+    search["result"]["best"]["value"] = 0.001  # as if an earlier epoch had been better than the last
+    run, last = Run(None, search), f"{search['trials'][0]['metric']:.4f}"
+    assert f"best validation loss {last}, by each trial's last value" in plain(formatting.details(run))
+    assert f"{last} validation loss" in plain(formatting.run_table([run]))[1]
 
 
 def test_a_point_that_was_drawn_twice_is_no_repeat():
@@ -128,5 +150,7 @@ def test_a_run_with_no_step_at_work_says_what_it_waits_for(folder):
     waiting = {"reason": "slot", "since": datetime(2030, 1, 2, 3, 4, 5).astimezone().isoformat(), "message": "No slot."}
     run = Run(None, shown(Rig(folder)).to_json() | {"waiting": waiting})
     assert "progress No slot. Since 2030-01-02 03:04:05." in plain(formatting.details(run))
+    listed = plain(formatting.run_table([run, Run(None, run.to_json() | {"waiting": None})]))
+    assert ["pending (waiting)" in line for line in listed[1:]] == [True, False]
     lost = Run(None, run.to_json() | {"waiting": waiting | {"reason": "unknown"}})
     assert ["steptrain resume" in " ".join(plain(formatting.details(each))) for each in (run, lost)] == [False, True]

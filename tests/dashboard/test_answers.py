@@ -321,7 +321,7 @@ def test_a_request_that_hangs_is_shown_and_a_sent_form_cannot_be_cancelled(tab, 
     press(page, "Start")
     expect(page.get_by_role("button", name="Cancel")).to_be_disabled()
     page.keyboard.press("Escape")
-    expect(page.get_by_text("can no longer be called off")).to_be_visible()
+    expect(page.get_by_text("can no longer be cancelled")).to_be_visible()
 
 
 def test_the_word_of_an_outage_ends_with_it(tab, parent):

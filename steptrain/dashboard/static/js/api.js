@@ -9,7 +9,7 @@ const otherTabs = new BroadcastChannel(KEY_ITEM);
 const readsUnderWay = new Set();
 let keyQuestion = null;
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, message, field) {
     super(message);
     this.status = status;

@@ -21,7 +21,7 @@ import { changeDetector, isLive } from "./poller.js";
 import { badge, breadcrumb, nothing, pagedTable, paramTick } from "./widgets.js";
 
 const MOST_COMPARED = 24; // as many as colours and dashes tell apart
-// While others train, a run at rest is read again this often, since it may be extended or replaced elsewhere.
+// While others train, a run that does not is read again this often, since it may be extended or replaced elsewhere.
 const AT_REST_MS = 15_000;
 
 export function comparePage() {
@@ -186,12 +186,7 @@ function scoreCell(score) {
 }
 
 /** By dotted key. A search's results are its winner's, which did not train with the spec's value of a varied key. */
-function settingsOf({ spec, trials, result }) {
-  const varied = ({ hyperparameters }) => [...flattened(hyperparameters, spec.determined ? "recipe.args." : "")];
-  const winner = trials?.find(({ id }) => id === result?.best_trial);
-  const chosen = winner ? varied(winner) : (trials ?? []).flatMap(varied).map(([key]) => [key, "searched"]);
-  return new Map([...flattened(shownSpec(spec)), ...chosen]);
-}
+const settingsOf = ({ spec, varied }) => flattened({ ...Object.fromEntries(flattened(shownSpec(spec))), ...varied });
 
 function specDifferences(entries) {
   const specs = entries.map(({ run }) => settingsOf(run));

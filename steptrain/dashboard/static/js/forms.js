@@ -22,7 +22,7 @@ export class FieldError extends Error {
 export function ask({ title, text, fields = [], action, danger, dismiss = "Cancel", submit, fieldFor = (key) => key }) {
   const rows = new Map(fields.map((field) => [field.name, fieldRow(field)]));
   const general = h("p.field-error", { role: "alert" });
-  const waiting = h("p.hint", { hidden: true }, "Sent. It can no longer be called off. Waiting for the host…");
+  const waiting = h("p.hint", { hidden: true }, "Sent. It can no longer be cancelled. Waiting for the host…");
   const confirm = h("button", { type: "submit", class: danger ? "danger" : "primary" }, action);
   const close = h("button", { type: "button", autofocus: !fields.length, onclick: () => dialog.close() }, dismiss);
   const form = h(

@@ -121,7 +121,7 @@ export async function askToFork(run, from = "latest") {
 function askToCancel(run) {
   return ask({
     title: `Cancel ${run.id}?`,
-    text: "It stops for good and cannot be resumed. Its checkpoints stay, and can be forked.",
+    text: "It stops and cannot be resumed. Its checkpoints stay, and can be forked.",
     action: "Cancel the run",
     dismiss: "Keep it",
     danger: true,
