@@ -5,7 +5,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs import checkpoints, exactness
-from steptrain.runs.checkpoints import Books, Checkpoint, Digest, Frozen, Kind, LoggedFile, Manifest, Row, Standing
+from steptrain.runs.checkpoints import (
+    Books,
+    Checkpoint,
+    Digest,
+    Frozen,
+    Kind,
+    LoggedFile,
+    Manifest,
+    Position,
+    Row,
+    Standing,
+)
 from steptrain.runs.exactness import Witness
 from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
@@ -41,6 +52,10 @@ class Committer:
     def recent_rows(self) -> list[Row]:
         """The rows that no checkpoint holds yet. Those of the last checkpoint may be among them."""
         return [*(self._rows_in_writing if self._writing else []), *self._loop.metrics.rows]
+
+    def at(self, position: Position) -> Checkpoint | None:
+        """The last checkpoint that was written, if it holds this position."""
+        return self.last if self.last and self.last.manifest.standing.position == position else None
 
     def busy(self) -> bool:
         if self._writing is not None and self._writing.done():
@@ -85,9 +100,9 @@ class Committer:
         def write() -> None:
             if commit is not None:
                 commit.result()
-            if self.last is not None and self.last.manifest.standing.position == position:
+            if checkpoint := self.at(position):
                 with contextlib.suppress(UnavailableError):  # a resume from it is then unchecked
-                    exactness.write_witness(self._attempt.run, self.last.manifest.id, witness)
+                    exactness.write_witness(self._attempt.run, checkpoint.manifest.id, witness)
 
         self._writing = self._writer.submit(write)
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 
 from steptrain.runs import checkpoints, lifecycle
-from steptrain.runs.checkpoints import Checkpoint, Kind
+from steptrain.runs.checkpoints import Checkpoint, Kind, Standing
 from steptrain.runs.lifecycle import Leg
 from steptrain.spec import Spec
 from steptrain.steps.attempt import Attempt
@@ -44,14 +44,27 @@ class Step(Driver):
             if self._last_step is not None or not self._reached_target():
                 self._announce()
                 self._train()
-                self._commits.wait()
-            if self._leg is not None and not self._leg.final and self._done:
-                self._report_to_search(self._leg)
-            result, last, attempt = self._result(), self._commits.last, self._attempt
-            is_committed = last is not None and last.manifest.standing.position == self._loop.cursor.position
-            if last and is_committed and (self._loop.finished or (self._has_moved and self._witnessing.look_ahead())):
-                place = attempt.run.nonce, attempt.transition.generation
-                self._warm.keep(self._loop, LastStep(*place, last, result, attempt.held_back))
+            return self._finish()
+
+    def _finish(self) -> TrainResult:
+        """Train a batch ahead for the last checkpoint's witness, and keep the live objects for what follows.
+
+        A warm step with more to come does so while that checkpoint is written. Any other waits, so if the batch kills
+        the process, the retry, which is never warm, still commits all that came before it.
+        """
+        commits, attempt = self._commits, self._attempt
+        standing, is_done = self._loop.metrics.standing(), self._done
+        if self._last_step is None or self._stop_cause is not None or is_done:
+            commits.wait()
+        if self._leg is not None and not self._leg.final and is_done:
+            self._report_to_search(self._leg)
+        needs_witness = self._has_moved and (commits.busy() or commits.at(standing.position) is not None)
+        is_intact = self._loop.finished or (needs_witness and self._witnessing.look_ahead())
+        commits.wait()
+        result = self._result(standing, is_done)
+        if is_intact and (last := commits.at(standing.position)):
+            place = attempt.run.nonce, attempt.transition.generation
+            self._warm.keep(self._loop, LastStep(*place, last, result, attempt.held_back))
         return result
 
     def _live_last_step(self) -> LastStep | None:
@@ -236,8 +249,8 @@ class Step(Driver):
 
     def _report_to_search(self, leg: Leg) -> None:
         """Store the trial's validation metrics, and pause until the search has decided."""
-        cursor, last = self._loop.cursor, self._commits.last
-        if last is None or last.manifest.standing.position != cursor.position:
+        cursor = self._loop.cursor
+        if self._commits.at(cursor.position) is None:
             return  # the commit was dropped, since this generation is over
         means = finite_or_none(cursor.validation.results())
         name = self._spec.reported_name(leg.metric, means)
@@ -247,11 +260,11 @@ class Step(Driver):
         lifecycle.write_rung(self._attempt.run, leg.rung, report)
         self._attempt.end("paused", cause="rung")
 
-    def _result(self) -> TrainResult:
+    def _result(self, standing: Standing, is_done: bool) -> TrainResult:
+        progress = StepProgress.of(standing)
         if (last := self._commits.last) is None:
-            progress = StepProgress.of(self._loop.metrics.standing())
             return TrainResult(status="continue", model_state=None, optimizer_state=None, progress=progress)
-        manifest, standing = last.manifest, self._loop.metrics.standing()
+        manifest = last.manifest
         model_key, optimizer_key = (
             checkpoints.payload_key(self._attempt.run, manifest.id, part) for part in checkpoints.PARTS
         )
@@ -261,10 +274,10 @@ class Step(Driver):
             manifest.frozen,
         )
         return TrainResult(
-            status="done" if self._done else "continue",
+            status="done" if is_done else "continue",
             model_state=model,
             optimizer_state=optimizer,
             final_loss=standing.final_loss,
             weights_sha256=manifest.weights_sha256,
-            progress=StepProgress.of(standing),
+            progress=progress,
         )

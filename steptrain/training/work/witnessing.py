@@ -36,10 +36,7 @@ class Witnessing:
             self._record(witness.batch, exactness.difference(expected, witness))
 
     def look_ahead(self) -> bool:
-        """Train one batch past the step's last checkpoint, for its witness. False if that has spoilt the loop.
-
-        Call it once that checkpoint is written, so that a batch which kills the process costs nothing.
-        """
+        """Train one batch past the step's last checkpoint, for its witness. False if that has spoilt the loop."""
         team = self._loop.learner.team
         if self._loop.starts_with_hook:  # which must happen only once
             return True
@@ -53,7 +50,6 @@ class Witnessing:
             self._attempt.context.spoilt |= self._loop.learner.device.type == "cuda"
             return False
         self.after_batch()
-        self._commits.wait()
         return True
 
     def _record(self, batch: int, cause: str | None) -> None:
