@@ -1,4 +1,4 @@
-"""The running step's progress, written every three seconds. It is advisory: only checkpoints are authoritative."""
+"""The running step's progress, written every few seconds. It is advisory: only checkpoints are authoritative."""
 
 import time
 from typing import Self
@@ -11,9 +11,9 @@ from steptrain.runs.exactness import Exactness
 from steptrain.runs.logs import Event
 from steptrain.runs.records import Record, RunFolder
 
-INTERVAL_SECONDS = 1.5
-"""Between a step's looks for a pause. It writes a heartbeat at every second one, since each call is billed."""
-_SILENCE_SECONDS = 7.0
+INTERVAL_SECONDS = 1.8
+"""Between a step's looks for a pause, which must stop it within 2 s. It writes a heartbeat at every second one."""
+_SILENCE_SECONDS = 8.0
 GRACE_SECONDS = 20.0
 """How long a step that was told to stop may take over its batch."""
 

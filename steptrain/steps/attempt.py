@@ -31,8 +31,8 @@ _TIMEOUT_RESERVE = 0.2
 _MAX_LIVE_ROWS = 200
 
 # Each call to the store is billed. So the heartbeat waits for every second look, and a busy log for every fourth.
-_BEAT_SECONDS = 2.5
-_FLUSH_SECONDS = 5.5
+_BEAT_SECONDS = 1.5 * heartbeat.INTERVAL_SECONDS
+_FLUSH_SECONDS = 3.5 * heartbeat.INTERVAL_SECONDS
 _SWEEP_SECONDS = 600
 # How long a step can last where functionTimeout sets no bound.
 _LONGEST_STEP_SECONDS = 24 * 3600
@@ -346,8 +346,8 @@ class Attempt:
         with self._store_lock:
             for _ in range(2):  # the second call gives a line that has not been ended
                 self._collect_prints()
-            standing = self._standing()
-            self._standing, self._rows, self._muted = lambda: standing, list, True
+            standing, rows = self._standing(), self._rows()
+            self._standing, self._rows, self._muted = lambda: standing, lambda: rows, True
 
     def fail(self, text: str, message: str) -> None:
         """Log `text` as an error, and show `message` on the timeline."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -120,14 +121,14 @@ def test_a_poll_of_a_running_run_makes_at_most_4_calls_and_shows_what_the_record
 
 
 def test_a_minute_of_training_with_a_busy_log_and_two_checkpoints_makes_at_most_90_calls(folder, clock, monkeypatch):
-    store, totals, begin = CountingStore(folder), {}, Committer.begin
-    looks = round(60 / heartbeat.INTERVAL_SECONDS)
+    store, totals, begin = CountingStore(folder), [], Committer.begin
+    looks = math.ceil(60 / heartbeat.INTERVAL_SECONDS)
 
     def time_passes(*_):
         clock.attempt.log("output", "A line.")
         clock.now += heartbeat.INTERVAL_SECONDS
         clock.attempt.check_in()
-        totals[clock.now] = store.calls.total()
+        totals.append(store.calls.total())
 
     def commit_at_once(committer, *arguments, **options):
         begin(committer, *arguments, **options)
@@ -140,7 +141,7 @@ def test_a_minute_of_training_with_a_busy_log_and_two_checkpoints_makes_at_most_
     rig = Rig(store, spec, troubled(dict.fromkeys(range(3 * looks + 1), time_passes)))
     rig.deliver("TrainActivity", rig.plan().train_payload())
     assert rig.log().count("(periodic)") >= 5
-    assert 60 < totals[180] - totals[120] <= 90
+    assert 60 < totals[-1] - totals[-1 - looks] <= 90
 
 
 def test_every_look_notices_a_pause(folder, clock):
