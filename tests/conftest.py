@@ -15,7 +15,7 @@ from steptrain.executors.local.pool import ProcessExecutor
 from steptrain.store import FolderStore, open_store
 from tests.support.azurite import Azurite, missing_requirement
 
-pytest_plugins = ["tests.support.no_skips", "tests.support.tiers", "tests.support.processes"]
+pytest_plugins = ["tests.support.plugins.no_skips", "tests.support.plugins.tiers", "tests.support.plugins.processes"]
 
 # Carries the user's data folder to xdist's workers, which start after STEPTRAIN_DATA_DIR has been cleared.
 FULL_DATA_DIR = "PYTEST_STEPTRAIN_DATA_DIR"

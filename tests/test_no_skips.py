@@ -32,7 +32,7 @@ def test_in_ci_only_a_gpu_or_the_full_data_may_be_missing(tmp_path, ci, summary)
             "-q",
             "--continue-on-collection-errors",
             "-p",
-            "tests.support.no_skips",
+            "tests.support.plugins.no_skips",
         ],
         cwd=tmp_path,
         env=os.environ

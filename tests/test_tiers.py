@@ -64,7 +64,7 @@ def run_pytest(tmp_path):
     def run(files, *arguments):
         for name, text in ({"pytest.ini": "[pytest]"} | files).items():
             (tmp_path / name).write_text(text)
-        command = [sys.executable, "-m", "pytest", "-p", "tests.support.tiers", "-rA", *arguments]
+        command = [sys.executable, "-m", "pytest", "-p", "tests.support.plugins.tiers", "-rA", *arguments]
         return subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True)
 
     return run

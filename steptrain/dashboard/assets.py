@@ -14,7 +14,7 @@ from steptrain.errors import NotFoundError, SettingError
 
 _STATIC = Path(__file__).with_name("static")
 _STYLES = ("base", "forms", "widgets", "runs", "run", "charts", "records")
-_IMPORT = re.compile(r'^import \{(?:\s*\w+,)*\s*\w*\s*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
+_IMPORT = re.compile(r'^import \{(?:\s*\w+,)*\s*\w*\s*\} from "(\.\.?/[\w/-]+\.js)";\n', re.MULTILINE)
 _EXPORT = re.compile(r"^export (?=const |class |function |async function )", re.MULTILINE)
 _LEFT_OVER = re.compile(r"^(?:import|export)\b.*", re.MULTILINE)
 
@@ -99,11 +99,11 @@ def link(entry: Path) -> str:
         seen.add(path)
         source = path.read_text(encoding="utf-8")
         for name in _IMPORT.findall(source):
-            add(path.with_name(name))
+            add((path.parent / name).resolve())
         body = _EXPORT.sub("", _IMPORT.sub("", source))
         if line := _LEFT_OVER.search(body):
             raise ValueError(f"{path.name}: only named imports and exported declarations can be joined: {line[0]}")
         parts.append(f"// {path.name}\n{body}")
 
-    add(entry)
+    add(entry.resolve())
     return "\n".join(parts)

@@ -36,7 +36,7 @@ class Segment(Record):
     rows: list[Row]
 
 
-class Journal(Record):
+class RowList(Record):
     """A growing list of rows that a manifest commits, at a cost that hardly grows with its length.
 
     Full segments are stored under their hash, so repeated work writes the same key. A row counts only if a
@@ -49,13 +49,13 @@ class Journal(Record):
     def __len__(self) -> int:
         return len(self.segments) * SEGMENT_ROWS + len(self.tail)
 
-    def extended(self, run: RunFolder, rows: Iterable[Row]) -> "Journal":
+    def extended(self, run: RunFolder, rows: Iterable[Row]) -> "RowList":
         segments, tail = list(self.segments), [*self.tail, *rows]
         while len(tail) >= SEGMENT_ROWS:
             segment, tail = Segment(rows=tail[:SEGMENT_ROWS]), tail[SEGMENT_ROWS:]
             segments.append(sha256(seal(segment))[:24])
             run.write(f"segments/{segments[-1]}", segment)
-        return Journal(segments=segments, tail=tail)
+        return RowList(segments=segments, tail=tail)
 
     def read(self, run: RunFolder, start: int = 0) -> tuple[list[Row], list[str]]:
         """Read the rows that survive from row `start` on, with a warning if some are lost."""
@@ -180,9 +180,9 @@ def file_key(run: RunFolder, digest: str) -> str:
 class Books(Record):
     """The metrics, steps, logged files and compute time that each checkpoint carries over from the one before."""
 
-    metrics: Journal = Journal()
-    steps: Journal = Journal()
-    files: Journal = Journal()
+    metrics: RowList = RowList()
+    steps: RowList = RowList()
+    files: RowList = RowList()
     """Each row is a LoggedFile."""
     step_start: tuple[int, int] = (0, 0)
     """The epoch and batch at which the last finished step ended."""

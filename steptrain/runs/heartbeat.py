@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field
 
 from steptrain.runs import lifecycle
-from steptrain.runs.checkpoints import Books, Journal, Manifest, Row, Standing
+from steptrain.runs.checkpoints import Books, Manifest, Row, RowList, Standing
 from steptrain.runs.exactness import Exactness
 from steptrain.runs.logs import Event
 from steptrain.runs.records import Record, RunFolder
@@ -22,7 +22,7 @@ class Committed(Record):
     """What a run's status shows of its newest checkpoint and of its resumes."""
 
     standing: Standing
-    steps: Journal
+    steps: RowList
     exactness: Exactness
 
     @classmethod

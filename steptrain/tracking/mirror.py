@@ -126,8 +126,8 @@ class Mirror:
         scored_transition = transition if scored == self._run else lifecycle.current(scored)
         if scored_transition is None or (newest := checkpoints.newest_manifest(scored, scored_transition)) is None:
             return
-        journal = newest.books.metrics if scored == self._run else checkpoints.Journal()
-        rows, time_of = journal.read(scored)[0], self._stamp(len(journal), newest)
+        committed = newest.books.metrics if scored == self._run else checkpoints.RowList()
+        rows, time_of = committed.read(scored)[0], self._stamp(len(committed), newest)
         result = transition.result.model_dump() if transition.result else None
         missing = [
             (name, point.batch, point.value, time_of(point.row) if point.row < len(rows) else transition.at)

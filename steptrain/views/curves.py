@@ -8,7 +8,7 @@ from typing import Literal
 from steptrain.errors import DamagedError, NotFoundError
 from steptrain.runs import checkpoints, heartbeat
 from steptrain.runs.catalog import RunRecord
-from steptrain.runs.checkpoints import Journal, Manifest, Row
+from steptrain.runs.checkpoints import Manifest, Row, RowList
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import TrialRun
@@ -30,14 +30,14 @@ class Curves(Record):
 
 def read(run: RunFolder, transition: Transition, cursor: int, points: int) -> Curves:
     beat, newest = heartbeat.read(run), checkpoints.newest_manifest(run, transition)
-    journal, batch = (newest.books.metrics, newest.standing.position.batch) if newest else (Journal(), 0)
-    reset = cursor > len(journal)
+    committed, batch = (newest.books.metrics, newest.standing.position.batch) if newest else (RowList(), 0)
+    reset = cursor > len(committed)
     at_work = beat.rows if beat and beat.alive and beat.generation == transition.generation else []
-    rows, warnings = journal.read(run, 0 if reset else cursor)
+    rows, warnings = committed.read(run, 0 if reset else cursor)
     return Curves(
         curves=of_rows(rows, points),
         live=of_rows([row for row in at_work if row["batch"] > batch], points),
-        cursor=len(journal),
+        cursor=len(committed),
         reset=reset,
         warnings=warnings,
     )

@@ -5,7 +5,7 @@ import re
 from steptrain.control import verbs
 from steptrain.errors import DamagedError, InputError, NotFoundError
 from steptrain.runs import checkpoints, heartbeat
-from steptrain.runs.checkpoints import Journal, LoggedFile
+from steptrain.runs.checkpoints import LoggedFile, RowList
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import Record, RunFolder, sha256
 
@@ -21,13 +21,13 @@ class FileList(Record):
 def listed(run: RunFolder, transition: Transition, cursor: int) -> FileList:
     """The committed files from `cursor` on, oldest first, with warnings of those that are lost from the list."""
     beat, newest = heartbeat.read(run), checkpoints.newest_manifest(run, transition)
-    journal = newest.books.files if newest else Journal()
-    reset = cursor > len(journal)
-    rows, warnings = journal.read(run, 0 if reset else cursor)
+    committed = newest.books.files if newest else RowList()
+    reset = cursor > len(committed)
+    rows, warnings = committed.read(run, 0 if reset else cursor)
     if lost := verbs.lost_checkpoint(transition, newest, beat):
         warnings.append(f"The last files may be lost: {lost}.")
     files = [LoggedFile.model_validate(row) for row in rows]
-    return FileList(files=files, cursor=len(journal), reset=reset, warnings=warnings)
+    return FileList(files=files, cursor=len(committed), reset=reset, warnings=warnings)
 
 
 def content(run: RunFolder, transition: Transition, digest: str) -> bytes:

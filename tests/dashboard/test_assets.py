@@ -77,12 +77,13 @@ def test_a_missing_chart_library_is_named(monkeypatch):
 def test_every_module_is_in_the_script():
     folder = Path(assets.__file__).with_name("static") / "js"
     joined = re.findall(r"^// ([\w-]+\.js)$", link(folder / "main.js"), re.MULTILINE)
-    assert sorted(joined) == sorted(path.name for path in folder.iterdir())
+    assert sorted(joined) == sorted(path.name for path in folder.rglob("*.js"))
 
 
 def test_modules_are_joined_once_each_after_what_they_need(tmp_path):
-    (tmp_path / "a.js").write_text('import { b } from "./b.js";\nimport {\n  c,\n} from "./c.js";\nb(c);\n')
-    (tmp_path / "b.js").write_text('import { c } from "./c.js";\nexport function b() {}\n')
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "a.js").write_text('import { b } from "./sub/b.js";\nimport {\n  c,\n} from "./c.js";\nb(c);\n')
+    (tmp_path / "sub/b.js").write_text('import { c } from "../c.js";\nexport function b() {}\n')
     (tmp_path / "c.js").write_text("export const c = 1;\n")
     code = [line for line in link(tmp_path / "a.js").splitlines() if line and not line.startswith("//")]
     assert code == ["const c = 1;", "function b() {}", "b(c);"]

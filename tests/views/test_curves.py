@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steptrain.runs import heartbeat
-from steptrain.runs.checkpoints import Journal
+from steptrain.runs.checkpoints import RowList
 from steptrain.views import curves
 from steptrain.views.curves import trial_curves
 from tests.support.desk import until
@@ -28,9 +28,9 @@ def test_thinning_keeps_the_ends_the_extremes_and_the_order(values, points):
 
 def test_a_journal_gives_its_rows_from_any_start(folder):
     run, rows = Rig(folder).run, [{"n": number} for number in range(250)]
-    journal = Journal().extended(run, rows)
+    committed = RowList().extended(run, rows)
     for start in (0, 1, 99, 100, 101, 200, 249, 250, 400):
-        assert journal.read(run, start) == (rows[start:], [])
+        assert committed.read(run, start) == (rows[start:], [])
 
 
 def test_a_cursor_gives_only_the_points_since(folder):

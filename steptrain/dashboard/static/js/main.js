@@ -9,7 +9,7 @@ import { h, patch } from "./dom.js";
 import { capitalized } from "./format.js";
 import { here, rememberPlace } from "./place.js";
 import { Poller } from "./poller.js";
-import { runPage } from "./run.js";
+import { runPage } from "./run/page.js";
 import { runsPage } from "./runs.js";
 import { endOutageToast } from "./widgets.js";
 

@@ -1,13 +1,13 @@
 // The buttons that control a run.
 
-import { get, post, request, runPath } from "./api.js";
-import { h } from "./dom.js";
-import { count, plural } from "./format.js";
-import { ask } from "./forms.js";
-import { lastParams, linkBack } from "./place.js";
-import { isLive } from "./poller.js";
-import { newSpareId, numberOrText, parsedChanges, postNewRun } from "./start.js";
-import { toast, working } from "./widgets.js";
+import { get, post, request, runPath } from "../api.js";
+import { h } from "../dom.js";
+import { count, plural } from "../format.js";
+import { ask } from "../forms.js";
+import { lastParams, linkBack } from "../place.js";
+import { isLive } from "../poller.js";
+import { newSpareId, numberOrText, parsedChanges, postNewRun } from "../start.js";
+import { toast, working } from "../widgets.js";
 
 const STUCK_MS = 10_000;
 

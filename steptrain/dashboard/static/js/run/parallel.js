@@ -1,8 +1,8 @@
 // Parallel coordinates: an axis for each hyperparameter and one for the metric, and a line for each trial.
 
-import { h } from "./dom.js";
-import { decimal, isAccuracy, metricValue, setting } from "./format.js";
-import { inOrder } from "./widgets.js";
+import { h } from "../dom.js";
+import { decimal, isAccuracy, metricValue, setting } from "../format.js";
+import { inOrder } from "../widgets.js";
 
 const PARALLEL = { height: 320, top: 44, bottom: 14, side: 64, leastGap: 96, mostLabels: 12 };
 

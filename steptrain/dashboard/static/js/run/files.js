@@ -1,12 +1,12 @@
 // The images and files that a recipe has logged. Each image is a call, so only those on show are fetched.
 
-import { get, runPath } from "./api.js";
-import { h, patch } from "./dom.js";
+import { get, runPath } from "../api.js";
+import { h, patch } from "../dom.js";
+import { byteSize, count } from "../format.js";
+import { pageParam } from "../place.js";
+import { isLive } from "../poller.js";
+import { card, nothing, pagedTable, pager, working } from "../widgets.js";
 import { loggedBlob, saveFile } from "./downloads.js";
-import { byteSize, count } from "./format.js";
-import { pageParam } from "./place.js";
-import { isLive } from "./poller.js";
-import { card, nothing, pagedTable, pager, working } from "./widgets.js";
 
 const IMAGE_NAMES_A_PAGE = 12;
 const MOST_KEPT_IMAGES = 60;

@@ -1,13 +1,13 @@
 // A run's first tab: its curves, and the timeline of its steps.
 
-import { loadCharts, seriesStyle } from "./chart.js";
-import { ChartGrid, Curves, curveParts, curveTitle } from "./curves.js";
-import { h, patch } from "./dom.js";
+import { loadCharts, seriesStyle } from "../chart.js";
+import { ChartGrid, Curves, curveParts, curveTitle } from "../curves.js";
+import { h, patch } from "../dom.js";
+import { linkTo } from "../place.js";
+import { isLive } from "../poller.js";
+import { nothing, paramTick, working } from "../widgets.js";
 import { downloadMetrics } from "./downloads.js";
-import { linkTo } from "./place.js";
-import { isLive } from "./poller.js";
 import { Timeline } from "./timeline.js";
-import { nothing, paramTick, working } from "./widgets.js";
 
 const LOSSES = [
   ["loss", "training"],

@@ -3,22 +3,22 @@
 // A tab is {element, load, draw}. `load(run)` fetches what is new, and `draw(run, {hasParent})` shows it for the present URL.
 // It may have `unsettled()`, which keeps polling on.
 
-import { getIfAny, runPath } from "./api.js";
-import { loadCharts } from "./chart.js";
-import { h, patch } from "./dom.js";
+import { getIfAny, runPath } from "../api.js";
+import { loadCharts } from "../chart.js";
+import { h, patch } from "../dom.js";
+import { capitalized, flattened, plainText, shownStatus } from "../format.js";
+import { linkBack, param, runLink } from "../place.js";
+import { changeDetector, isLive } from "../poller.js";
+import { badge, breadcrumb, tagLinks, timeAgo, waitingNote } from "../widgets.js";
 import { figures, timeEstimator } from "./figures.js";
 import { filesTab } from "./files.js";
-import { capitalized, flattened, plainText, shownStatus } from "./format.js";
 import { logsTab } from "./logs.js";
 import { overviewTab } from "./overview.js";
 import { hyperparameterText } from "./parallel.js";
-import { linkBack, param, runLink } from "./place.js";
-import { changeDetector, isLive } from "./poller.js";
 import { checkpointsTab, specTab } from "./records.js";
 import { resultsTab } from "./results.js";
 import { trialsTab } from "./search.js";
 import { snapshotAdvice, verbButtons } from "./verbs.js";
-import { badge, breadcrumb, tagLinks, timeAgo, waitingNote } from "./widgets.js";
 
 const SHARED_TABS = [
   ["results", resultsTab],

@@ -1,7 +1,7 @@
 // Downloads go through fetch, because a link cannot carry the key in a header.
 
-import { request, runPath } from "./api.js";
-import { h } from "./dom.js";
+import { request, runPath } from "../api.js";
+import { h } from "../dom.js";
 
 const LARGEST_CHECKED_BYTES = 2 ** 30; // the browser hashes only what is in one buffer
 

@@ -1,12 +1,12 @@
 // The tabs for a run's checkpoints, and for its spec and environment.
 
-import { get, runPath } from "./api.js";
-import { h, patch } from "./dom.js";
+import { get, runPath } from "../api.js";
+import { h, patch } from "../dom.js";
+import { byteSize, count, flattened, percent, setting, shownSpec } from "../format.js";
+import { changeDetector, isLive } from "../poller.js";
+import { card, facts, nothing, pagedTable, timeAgo, working } from "../widgets.js";
 import { downloadCheckpoint, saveFile } from "./downloads.js";
-import { byteSize, count, flattened, percent, setting, shownSpec } from "./format.js";
-import { changeDetector, isLive } from "./poller.js";
 import { askToFork } from "./verbs.js";
-import { card, facts, nothing, pagedTable, timeAgo, working } from "./widgets.js";
 
 // The kind "best" says why a checkpoint was saved, and a later one may be better.
 const KINDS = { best: "improved" };

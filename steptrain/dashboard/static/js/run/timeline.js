@@ -1,10 +1,10 @@
 // What happened to a run: each attempt at a step as a bar over the batches that it trained, and the events between.
 
-import { get, runPath } from "./api.js";
-import { followingEnd, h, patch } from "./dom.js";
-import { capitalized, clockTime, count, duration, fullTime, plainText, plural, shownStatus } from "./format.js";
-import { isLive } from "./poller.js";
-import { nothing, working } from "./widgets.js";
+import { get, runPath } from "../api.js";
+import { followingEnd, h, patch } from "../dom.js";
+import { capitalized, clockTime, count, duration, fullTime, plainText, plural, shownStatus } from "../format.js";
+import { isLive } from "../poller.js";
+import { nothing, working } from "../widgets.js";
 
 const MOMENTS = {
   start: "Started",

@@ -1,8 +1,8 @@
 // The confusion matrix: a table of numbers for few classes, and a picture with one pixel per cell for many.
 
-import { h, patch } from "./dom.js";
-import { count, percent, plural } from "./format.js";
-import { card } from "./widgets.js";
+import { h, patch } from "../dom.js";
+import { count, percent, plural } from "../format.js";
+import { card } from "../widgets.js";
 
 const MOST_TABLED_CLASSES = 20;
 // Beyond this many, neighbouring classes share a pixel, so that none falls between the pixels of the screen.

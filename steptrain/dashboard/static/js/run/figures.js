@@ -1,6 +1,6 @@
 // The figures at the head of a run's page.
 
-import { h } from "./dom.js";
+import { h } from "../dom.js";
 import {
   ABSENT,
   capitalized,
@@ -13,10 +13,10 @@ import {
   shareDone,
   shownStatus,
   splitsOf,
-} from "./format.js";
-import { runLink } from "./place.js";
-import { isLive } from "./poller.js";
-import { progressBar } from "./widgets.js";
+} from "../format.js";
+import { runLink } from "../place.js";
+import { isLive } from "../poller.js";
+import { progressBar } from "../widgets.js";
 
 const MOST_SCORES = 3;
 

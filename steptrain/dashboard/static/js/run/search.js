@@ -1,13 +1,11 @@
 // A search's first tab: all trials' curves, parallel coordinates, and the leaderboard.
 
-import { get, runPath } from "./api.js";
-import { LineChart, loadCharts, resolvedColour } from "./chart.js";
-import { h, patch } from "./dom.js";
-import { downloadMetrics } from "./downloads.js";
-import { ABSENT, capitalized, count, metricValue, plainText, plural } from "./format.js";
-import { hyperparameterText, parallelCoordinates } from "./parallel.js";
-import { listParam, param, runLink } from "./place.js";
-import { changeDetector } from "./poller.js";
+import { get, runPath } from "../api.js";
+import { LineChart, loadCharts, resolvedColour } from "../chart.js";
+import { h, patch } from "../dom.js";
+import { ABSENT, capitalized, count, metricValue, plainText, plural } from "../format.js";
+import { listParam, param, runLink } from "../place.js";
+import { changeDetector } from "../poller.js";
 import {
   badge,
   card,
@@ -19,7 +17,9 @@ import {
   pickBar,
   pickTick,
   working,
-} from "./widgets.js";
+} from "../widgets.js";
+import { downloadMetrics } from "./downloads.js";
+import { hyperparameterText, parallelCoordinates } from "./parallel.js";
 
 const TRIALS_A_CALL = 200;
 const MOST_SETTINGS = 25;

@@ -1,10 +1,10 @@
 // A run's log: the newest lines first loaded, then only those that follow.
 
-import { get, runPath } from "./api.js";
-import { followingEnd, h, patch } from "./dom.js";
-import { clockTime, fullTime, plainText } from "./format.js";
-import { param } from "./place.js";
-import { nothing, paramSelect, working } from "./widgets.js";
+import { get, runPath } from "../api.js";
+import { followingEnd, h, patch } from "../dom.js";
+import { clockTime, fullTime, plainText } from "../format.js";
+import { param } from "../place.js";
+import { nothing, paramSelect, working } from "../widgets.js";
 
 // If the page falls further behind than this, it reloads the end of the log.
 const MOST_CATCH_UP_CALLS = 5;

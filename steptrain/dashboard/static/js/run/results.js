@@ -1,10 +1,10 @@
 // What the evaluation of a classifier found: its confusions, each class's scores, and samples.
 
-import { get, runPath } from "./api.js";
+import { get, runPath } from "../api.js";
+import { h, patch } from "../dom.js";
+import { ABSENT, capitalized, count, metricValue, percent, setting, splitsOf } from "../format.js";
+import { card, nothing, pagedTable } from "../widgets.js";
 import { confusionMatrix } from "./confusion.js";
-import { h, patch } from "./dom.js";
-import { ABSENT, capitalized, count, metricValue, percent, setting, splitsOf } from "./format.js";
-import { card, nothing, pagedTable } from "./widgets.js";
 
 const MOST_CONFUSED_PAIRS = 10;
 

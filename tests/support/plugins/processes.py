@@ -10,8 +10,8 @@ import tempfile
 
 import pytest
 
+from tests.support.plugins.tiers import STARTUP_FOLDER
 from tests.support.startup import forks
-from tests.support.tiers import STARTUP_FOLDER
 
 _FOLDER = pytest.StashKey[str]()
 

@@ -7,7 +7,7 @@ import pytest
 
 from steptrain.training.learner import spawning
 from tests.support.project_rig import UNCUT, ProcessRig, ProjectRig
-from tests.training.adapters.test_determined_trials import BASE as TRIAL
+from tests.training.adapters.determined.test_trials import BASE as TRIAL
 
 pytestmark = pytest.mark.slow
 
