@@ -75,8 +75,9 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     )
     training_seconds = batches * batch_seconds + epochs * validation_seconds
     steps, periodic = _count_checkpoints(spec, batches, epochs, training_seconds)
-    # Each step but the first restores a checkpoint, and so does the evaluation.
-    handover_seconds = steps * (checkpoint_seconds + restore_seconds) + periodic * checkpoint_seconds
+    # A local step stays warm. Each remote job but the first restores a checkpoint, and the last also evaluates.
+    restores = steps - 1 if spec.resources.is_remote else 0
+    handover_seconds = (steps + periodic) * checkpoint_seconds + restores * restore_seconds
     evaluation_seconds = test_seconds or validation_seconds
     total_seconds = start_seconds + training_seconds + handover_seconds + evaluation_seconds
     peak_bytes = peak_memory_bytes()
