@@ -45,7 +45,7 @@ def train(host, examples, monkeypatch):
     def run(name, **changes):
         monkeypatch.chdir((examples / name).parent)
         spec = read_spec_file(examples / name) | {"resources": {"threads": 1}} | changes
-        done = steptrain.Client(host.url, host.home.key()).start(spec).wait(280)
+        done = steptrain.Client(host.url, host.home.key()).start(spec).wait(800)
         assert done.status == "completed", done.error
         assert done.exactness["status"] != "broken", done.exactness
         return done

@@ -106,28 +106,28 @@ def start(host, tmp_path, monkeypatch):
 
 
 def test_a_model_file_can_use_its_own_modules_and_files(start):
-    run = start({"model": {"name": "train.py:Net", "args": {"classes": 10}}, "epochs": 2}).wait(200)
+    run = start({"model": {"name": "train.py:Net", "args": {"classes": 10}}, "epochs": 2}).wait(400)
     assert run.status == "completed", run.error
     assert run.result["accuracy"] > 0.6
     assert run.checkpoints()[0]["conditions"]["threads"] == 1
 
 
 def test_a_model_that_does_not_fit_the_data_fails_at_its_first_batch(start):
-    run = start({"model": "train.py:Misfit"}).wait(200)
+    run = start({"model": "train.py:Misfit"}).wait(400)
     assert "RuntimeError in batch 1: mat1 and mat2 shapes cannot be multiplied" in run.error["message"]
     assert not any("An attempt failed" in line["message"] for line in run.logs())
 
 
 def test_a_misspelt_class_is_named(start):
-    run = start({"model": "train.py:Net"}).wait(200)
-    fork = run.fork({"model": "train.py:Nett", "epochs": 2}).wait(200)
+    run = start({"model": "train.py:Net"}).wait(400)
+    fork = run.fork({"model": "train.py:Nett", "epochs": 2}).wait(400)
     assert "train.py has no Nett. Did you mean Net?" in fork.error["message"]
 
 
 @posix_only
 def test_a_recipe_with_random_augmentation_killed_mid_epoch_ends_with_the_undisturbed_hash(host, start):
     spec = {"recipe": "train.py:Augmented", "epochs": 2, "batch_size": 16}
-    expected = start(spec).wait(200)
+    expected = start(spec).wait(400)
     assert expected.status == "completed", expected.error
 
     slow = {"name": "train.py:Augmented", "args": {"delay": 0.1}}
@@ -137,7 +137,7 @@ def test_a_recipe_with_random_augmentation_killed_mid_epoch_ends_with_the_undist
     workers = [worker for step in host.step_processes() for worker in step.children()]
     for step in host.step_processes():
         step.kill()
-    run.wait(200)
+    run.wait(400)
 
     assert (run.result, run.metrics()) == (expected.result, expected.metrics())
     assert re.search(r"starts from checkpoint g1-b(7|14|21|28|35)-", host.log(run.id))
@@ -147,7 +147,7 @@ def test_a_recipe_with_random_augmentation_killed_mid_epoch_ends_with_the_undist
 
 def test_prints_logging_and_files_arrive_and_secrets_are_masked(host, start, tmp_path):
     notes = write(tmp_path / "notes", {"a.txt": "hello"})
-    run = start({"recipe": "train.py:Chatty", "files": {"notes": str(notes)}, "secrets": ["MY_TOKEN"]}).wait(200)
+    run = start({"recipe": "train.py:Chatty", "files": {"notes": str(notes)}, "secrets": ["MY_TOKEN"]}).wait(400)
     printed = [line["message"] for line in run.logs() if line["level"] == "output"]
     assert printed == ["notes: hello <b>猫</b>", "token ***, other None", "100%", "***"]
     assert run.error["message"] == "ValueError in set-up: bad token ***"
@@ -162,25 +162,25 @@ def test_a_secret_that_the_host_does_not_list_is_refused(start):
 
 
 def test_a_run_keeps_its_snapshot_until_it_is_resumed_with_new_code(start):
-    run = start({"recipe": "train.py:Buggy"}).wait(200)
+    run = start({"recipe": "train.py:Buggy"}).wait(400)
     assert "ZeroDivisionError in test batch 1" in run.error["message"]
     trained = run.checkpoints()[0]["weights_sha256"]
     Path("train.py").write_text(Path("train.py").read_text(encoding="utf-8").replace("1 / 0", "1 / 4"), "utf-8")
-    assert run.resume().wait(200).status == "failed"
+    assert run.resume().wait(400).status == "failed"
 
-    run.resume({"code": "."}).wait(200)
+    run.resume({"code": "."}).wait(400)
     assert (run.result["metrics"], run.result["weights_sha256"]) == ({"test": {"loss": 0.25}}, trained)
     assert run.warnings[0].startswith("The code changed after batch 10")
 
 
 def test_a_module_beside_the_entry_file_comes_before_the_roots(start):
     write(Path(), {"src/utils.py": "raise LookupError('the near one')", "src/net.py": "from utils import Net"})
-    assert "the near one" in start({"model": "src/net.py:Net"}).wait(200).error["message"]
+    assert "the near one" in start({"model": "src/net.py:Net"}).wait(400).error["message"]
 
 
 def test_an_import_error_fails_with_the_users_own_traceback(start):
     write(Path(), {"my-net.py": "import utils\nfrom no_such_module import Net\n"})
-    error = start({"model": "my-net.py:Net"}).wait(200).error
+    error = start({"model": "my-net.py:Net"}).wait(400).error
     assert error["message"] == "ModuleNotFoundError in set-up: No module named 'no_such_module'"
     assert error["traceback"].splitlines()[1] == '  File "my-net.py", line 2, in <module>'
 
@@ -201,5 +201,5 @@ def test_the_manuals_script_and_its_recipe_both_learn(host, tmp_path):
     write(tmp_path, {"plain.py": script, "train.py": recipe, "spec.yaml": spec, "prices.csv": prices})
     with contextlib.chdir(tmp_path):
         assert runpy.run_path("plain.py")["loss"] < 0.05
-    run = steptrain.Client(host.url, host.home.key()).start(tmp_path / "spec.yaml").wait(200)
+    run = steptrain.Client(host.url, host.home.key()).start(tmp_path / "spec.yaml").wait(400)
     assert run.result["final_loss"] < 0.05

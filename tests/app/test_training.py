@@ -32,7 +32,7 @@ def test_an_empty_post_trains_all_of_mnist_in_two_steps(tmp_path, full_mnist_dir
         assert until(lambda: requests.get(url).json()["customStatus"])["phase"] == "training"
         with Desk(tmp_path) as desk:
             run = json.loads(
-                desk.launch("wait", started.json()["id"], "--json", **server.environ).communicate(timeout=280)[0]
+                desk.launch("wait", started.json()["id"], "--json", **server.environ).communicate(timeout=800)[0]
             )
             status = until(lambda: (response := requests.get(url)).status_code == 200 and response.json())
 

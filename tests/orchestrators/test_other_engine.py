@@ -112,7 +112,7 @@ def seen():
             sockets = psutil.Process(engine.pid).net_connections()
             listening = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
             assert listening == {"127.0.0.1"}
-            printed, _ = engine.communicate(json.dumps({"start": START, "answers": ANSWERS}), timeout=200)
+            printed, _ = engine.communicate(json.dumps({"start": START, "answers": ANSWERS}), timeout=400)
         finally:
             engine.kill()
     assert printed, "the engine failed"

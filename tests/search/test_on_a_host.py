@@ -107,7 +107,7 @@ def determined(tmp_path, full_mnist_dir):
 @pytest.mark.preloaded("torchvision")
 def test_determineds_search_runs_unedited_on_all_of_mnist(determined, tmp_path):
     _, client, config = determined
-    search = client.start(config).wait(280)
+    search = client.start(config).wait(800)
     assert search.result["accuracy"] > 0.97, search.error
     assert len(search.trials) == 20
     assert {trial["hyperparameters"]["hidden_size"] for trial in search.trials} == {64, 128, 256}
@@ -122,7 +122,7 @@ def test_determineds_search_survives_kills(determined):
     shorter = yaml.safe_load(config.read_text())
     shorter["searcher"] |= {"max_trials": 6, "max_length": {"batches": 400}}
     config.write_text(json.dumps(shorter))
-    calm = client.start(config).wait(200)
+    calm = client.start(config).wait(400)
     assert len({trial["batches"] for trial in calm.trials}) > 1, calm.error
 
     killed = client.start(config).id

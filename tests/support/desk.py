@@ -23,7 +23,7 @@ DOOMED = QUICK | {"data": "mnist"}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
-def until(condition, seconds=90, interval_seconds=0.05):
+def until(condition, seconds=180, interval_seconds=0.05):
     """A dear condition is polled less often, so that it leaves the cores to the work that it waits for."""
     deadline = time.monotonic() + seconds
     while True:

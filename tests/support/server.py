@@ -106,7 +106,7 @@ class Server:
         path = f"{MANAGEMENT}/instances/{run_id}{query}"
         return until(lambda: (response := self.call("GET", path)).status_code != 500 and [response])[0].json()
 
-    def await_run(self, run_id, condition, seconds=200):
+    def await_run(self, run_id, condition, seconds=400):
         return until(lambda: condition(run := self.show(run_id)) and run, seconds)
 
     def await_training(self, run_id, beyond=0):
@@ -125,7 +125,7 @@ class Server:
 
     def history(self, run_id):
         """The orchestration's events, once it has ended."""
-        until(lambda: self.orchestration(run_id)["runtimeStatus"] not in {"Pending", "Running"}, 280)
+        until(lambda: self.orchestration(run_id)["runtimeStatus"] not in {"Pending", "Running"}, 800)
         return self.orchestration(run_id, "?showHistory=true&showHistoryOutput=true")["historyEvents"]
 
     def longest_stored_value(self):

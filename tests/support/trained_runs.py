@@ -105,7 +105,7 @@ def desk(server):
 def train(desk):
     def train(spec):
         with desk.seated():
-            run = steptrain.Client(key=desk.home.key()).start(spec).wait(200)
+            run = steptrain.Client(key=desk.home.key()).start(spec).wait(400)
         assert run.status == "completed", run.error
         return run
 

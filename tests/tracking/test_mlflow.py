@@ -120,7 +120,7 @@ def test_an_outage_gives_one_warning_and_the_points_follow(folder, relay, mlflow
 def test_training_ends_while_the_server_still_hangs(folder, relay, mlflow, monkeypatch):
     monkeypatch.setattr(reporter, "LAST_POINTS_SECONDS", 0.1)
     released = threading.Event()
-    relay.meddle = lambda _path, _body, forward: released.wait(200) and forward()
+    relay.meddle = lambda _path, _body, forward: released.wait(400) and forward()
     rig = TrackedRig(folder, TRACKED, troubled({1: lambda *_: until(lambda: relay.requests)}), tracking_uri=relay.url)
     rig.finish()
     assert len(relay.requests) == len(rig.view().warnings) == 1

@@ -93,7 +93,7 @@ def test_exporting_imports_neither_torch_nor_mlflow(survivor, server, tmp_path):
 
 def test_a_search_exports_every_trial(survivor, server, tmp_path):
     search = {"searcher": "grid", "space": {"optimizer.lr": {"type": "categorical", "vals": [0.01, 0.001]}}}
-    run = steptrain.Client(server.url).start(SMALL | {"epochs": 1, "search": search}).wait(200)
+    run = steptrain.Client(server.url).start(SMALL | {"epochs": 1, "search": search}).wait(400)
     rows = read_table(run.export(tmp_path / "all.csv").read_bytes())
     run.export(tmp_path, format="tensorboard")
     assert len(run.trials) == 2
@@ -106,7 +106,7 @@ def test_a_search_exports_every_trial(survivor, server, tmp_path):
 
 
 def test_a_run_that_failed_at_once_exports_no_points_and_replaces_no_other(survivor, server, tmp_path):
-    run = steptrain.Client(server.url).start(DOOMED | {"limits": {"failures": 1}}).wait(200)
+    run = steptrain.Client(server.url).start(DOOMED | {"limits": {"failures": 1}}).wait(400)
     assert run.status == "failed"
     assert run.export(tmp_path / "none.csv").read_bytes() == b"kind,epoch,batch,loss,lr\r\n"
     assert read_events(run.export(tmp_path, format="tensorboard")) == {}

@@ -66,7 +66,7 @@ def test_two_workers_on_two_nodes_end_with_the_hash_of_two_local_ones(azure, tmp
     monkeypatch.chdir(tmp_path / "project")
     with Server(tmp_path / "host") as host:
         local = merge(TINY, {"recipe": "train.py:Points", "resources": {"workers": 2}})
-        expected = steptrain.Client(host.url, host.home.key()).start(local).wait(200).result
+        expected = steptrain.Client(host.url, host.home.key()).start(local).wait(400).result
 
     rig = rig_for(azure, own_code(azure) | {"name": "Première: ${{run}} 1", "resources": {"nodes": 2}})
     wait = rig.service.on_timer

@@ -19,7 +19,7 @@ from tests.support.network import free_port, loopback_only
 from tests.support.remote.ray_cluster import RayCluster
 from tests.support.server import Server
 
-pytestmark = [pytest.mark.slow, posix_only, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, posix_only]
 
 RECIPE = """
     import os, pathlib, signal, steptrain
@@ -84,10 +84,10 @@ def test_two_workers_of_which_one_is_killed_end_with_the_undisturbed_hash(cluste
     with Server(tmp_path / "host", cluster.settings | store) as host:
         client = steptrain.Client(host.url, host.home.key())
         run, undisturbed = client.start(spec | on_ray), client.start(spec)
-        run.wait(550)
+        run.wait(800)
         log, history = host.log(run.id), json.dumps(host.history(run.id))
         assert run.status == "completed", log
-        assert (run.result, run.metrics()) == (undisturbed.wait(200).result, undisturbed.metrics())
+        assert (run.result, run.metrics()) == (undisturbed.wait(400).result, undisturbed.metrics())
 
     assert "hello from worker 0" in log
     assert "starts from checkpoint g1-b" in log

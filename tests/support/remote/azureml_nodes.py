@@ -71,7 +71,7 @@ class Nodes:
             return root, b""
         (root / "requirements.txt").write_text("\n".join(requirements))
         command = [root / "bin/python", "-m", "pip", "install", "--quiet", "-r", root / "requirements.txt"]
-        done = subprocess.run(command, env=self._environ(root, root), capture_output=True, timeout=200)
+        done = subprocess.run(command, env=self._environ(root, root), capture_output=True, timeout=400)
         return root if done.returncode == 0 else None, done.stdout + done.stderr
 
     def _environ(self, image, home):

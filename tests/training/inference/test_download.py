@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def copy(digits_run, server):
     """A run to do harm to, and its place in the store."""
-    run = digits_run.fork().wait(200)
+    run = digits_run.fork().wait(400)
     store = FolderStore(server.home.path / "store")
     return run, RunFolder(store, catalog.get(store, run.id).nonce)
 

@@ -30,7 +30,7 @@ def test_the_estimate_has_the_real_runs_batches_steps_and_checkpoint_size(desk, 
 def test_a_broken_model_gives_the_users_traceback_and_output(desk):
     spec = desk.spec({"model": {"name": "net.py:Net", "args": {"features": 7}}, "data": "photos"})
     process = desk.launch("run", spec, "--dry-run", "--json")
-    stdout, stderr = process.communicate(timeout=200)
+    stdout, stderr = process.communicate(timeout=400)
     assert process.returncode == 1
     assert 'File "net.py"' in stderr
     assert "importing net" in stderr

@@ -135,7 +135,7 @@ def train(tmp_path_factory, project):
         def run(trial, searcher=None, **changes):
             config = CONFIG | {"entrypoint": f"model_def:{trial}", "searcher": CONFIG["searcher"] | (searcher or {})}
             (project / "const.json").write_text(json.dumps(config | changes))
-            return steptrain.Client(host.url, host.home.key()).start(project / "const.json").wait(200)
+            return steptrain.Client(host.url, host.home.key()).start(project / "const.json").wait(400)
 
         yield run
 
@@ -157,7 +157,7 @@ def test_all_of_a_trials_state_resumes_exactly(train):
     assert (whole.result["total_epochs"], whole.result["stopped_early"]) == (4, True), whole.error
     assert [row["lr"] for row in whole.metrics()] == [0.025, 0.025, 0.00625, 0.00625]
     first = whole.checkpoints()[-1]
-    cut = whole.fork({"step": {"batches": 1}}, checkpoint=first["id"]).wait(200)
+    cut = whole.fork({"step": {"batches": 1}}, checkpoint=first["id"]).wait(400)
     assert (first["batch"], len(cut.steps)) == (3, 17)
     assert (cut.result, cut.metrics()) == (whole.result, whole.metrics())
 

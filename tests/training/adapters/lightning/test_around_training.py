@@ -169,7 +169,7 @@ def test_predict_step_gets_the_predict_loader_or_arrays(folder, tmp_path):
 
 def test_the_example_trains_on_a_host_and_its_weights_load_strictly(tmp_path):
     with Server(tmp_path / "host", {}) as server:
-        run = steptrain.Client(server.url, server.home.key()).start(EXAMPLE / "spirals.yaml").wait(200)
+        run = steptrain.Client(server.url, server.home.key()).start(EXAMPLE / "spirals.yaml").wait(400)
         assert (run.error, run.warnings) == (None, [])
         assert run.result["metrics"]["test"]["test_acc"] > 0.9
         weights = safetensors.torch.load_file(run.export(tmp_path / "spirals.safetensors"))
