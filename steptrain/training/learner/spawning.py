@@ -34,6 +34,8 @@ from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.batches import Batches, MicroBatches, in_workers
 from steptrain.training.workers import Team
 
+_NO_EFFECT = "data.loader_workers has no effect"
+
 
 def is_needed() -> bool:
     return multiprocessing.get_start_method() != "fork"
@@ -42,7 +44,7 @@ def is_needed() -> bool:
 def load(batches: Batches, recipe: Recipe, loader_workers: int) -> Iterator[MicroBatches]:
     """The batches from workers, if their first is the same as this process's. Otherwise from here, with a warning."""
     context = recipe._recipe_context
-    if context.cannot_spawn:
+    if any(warning.startswith(_NO_EFFECT) for warning in context.warnings):
         return batches.load(context.device)
     try:
         loaded = in_workers(_Parcel(batches, recipe), context.device, loader_workers)
@@ -53,10 +55,9 @@ def load(batches: Batches, recipe: Recipe, loader_workers: int) -> Iterator[Micr
     except Exception as error:  # one that the data set raises in any process is raised again, by the step's own fetch
         last_line = str(error).strip().rpartition("\n")[2]
         reason = f"cannot be sent to a new process ({last_line})"
-    context.cannot_spawn = True
     context.warn(
-        "data.loader_workers has no effect, and the step fetches the batches itself: this system does not fork "
-        f"processes, and the data set {reason}. Keep what it needs in its attributes, and open files in __getitem__."
+        f"{_NO_EFFECT}, and the step fetches the batches itself: this system does not fork processes, and the data set "
+        f"{reason}. Keep what it needs in its attributes, and open files in __getitem__."
     )
     return batches.load(context.device)
 

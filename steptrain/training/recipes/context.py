@@ -44,8 +44,6 @@ class RecipeContext:
     """The random generators that the user's code keeps for itself."""
     used_sections: set[str] = field(default_factory=set)
     """The sections of the spec that Recipe's default methods have read, to warn of those that have no effect."""
-    cannot_spawn: bool = False
-    """Loader workers that are not forked have been tried, and cannot fetch this data set."""
 
     _reported: set[str] = field(default_factory=set)
 
