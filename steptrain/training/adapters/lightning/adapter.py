@@ -15,7 +15,7 @@ from steptrain.spec import Spec
 from steptrain.training.adapters import gradients
 from steptrain.training.adapters.lightning import optimization, scoring, setup
 from steptrain.training.adapters.lightning.data import Place, ScoredData, TrainingData, batches_in, listed_loaders
-from steptrain.training.adapters.lightning.package import call_step, defines, package_of, unsupported
+from steptrain.training.adapters.lightning.package import defines, package_of, unsupported
 from steptrain.training.adapters.lightning.trainer import Trainer
 from steptrain.training.recipes import project
 from steptrain.training.recipes.context import RecipeContext
@@ -179,17 +179,22 @@ class LightningRecipe(Recipe):
         """Called for each micro-batch, or for each time that an optimizer calls its closure."""
         with self._as_left(model):
             if self._micro_batches == 0 or self._spec.micro_batch_size:
+                if self._output:  # of the micro-batch before
+                    self._trainer.call("on_after_backward")
                 self._end_batch()
                 self._begin_batch(batch)
             loss = self._training_step()
-            self._trainer.call("on_before_zero_grad", self._trainer.optimizers[0])
+            if self._micro_batches == 1:  # only now, so a backward pass within the step does not count
+                self._trainer.call("on_before_zero_grad", self._trainer.optimizers[0])
+                gradients.take(self._trainer.optimizers)
             if loss is None:  # the batch is skipped
                 return torch.zeros((), device=self.device, requires_grad=True)
             self._trainer.call("on_before_backward", loss)
             return loss
 
     def before_update(self, model: nn.Module) -> None:
-        self._trainer.call("on_after_backward")
+        if self._output or self._recipe_context.team.size > 1:  # the others' gradients are here too
+            self._trainer.call("on_after_backward")
         self._trainer.before_optimizer_step(self._trainer.optimizers[0])
 
     def after_update(self, model: nn.Module) -> None:
@@ -233,12 +238,14 @@ class LightningRecipe(Recipe):
 
     def _training_step(self) -> torch.Tensor | None:
         module = self._trainer.lightning_module
-        output = call_step(module.training_step, self._trainer.reporting.batch, self._index)
+        output = self._trainer.call_step("training", self._trainer.reporting.batch, self._index)
         returned = dict(output) if isinstance(output, Mapping) else {} if output is None else {"loss": output}
         loss = returned.get("loss")
         if not isinstance(loss, torch.Tensor) and (loss is not None or (returned and module.automatic_optimization)):
             raise InputError("training_step must return the loss as a tensor, a dict with that under loss, or None")
-        self._output = returned if loss is None else returned | {"loss": loss.detach().clone()}
+        self._output = returned
+        if loss is not None:
+            returned["loss"] = loss.detach() / self._trainer.accumulate_grad_batches
         return loss
 
     def _end_batch(self) -> None:
@@ -266,17 +273,18 @@ class LightningRecipe(Recipe):
 
     @contextlib.contextmanager
     def _as_left(self, model: nn.Module) -> Iterator[None]:
-        """Lightning leaves modes, and manual optimization's gradients, as the module has. The loop resets them."""
-        optimizers, is_manual = self._trainer.optimizers, not self._trainer.lightning_module.automatic_optimization
+        """Lightning leaves modes as the module has, and gradients where that zeroes them. The loop resets both."""
+        optimizers, module = self._trainer.optimizers, self._trainer.lightning_module
         in_eval = set(self._in_eval)
         for name, part in model.named_modules():  # Lightning never calls `train`, which a part may have overridden
             if part.training is (name in in_eval):
                 part.training = not part.training
         gradients.put_back(self._gradients, optimizers)
-        yield
+        with self._trainer.autocast(enabled=False):
+            yield
         if self._present_parts() != self._parts:
             raise unsupported("Replacing the trainer's optimizers, schedulers or callbacks during training")
-        if is_manual:
+        if not module.automatic_optimization or defines(module, "optimizer_zero_grad"):
             self._gradients = gradients.take(optimizers)
         self._note_modes()
 
@@ -289,7 +297,7 @@ class LightningRecipe(Recipe):
         """The loop takes the mean over the batches, of which only the last gives anything."""
         if batch.split.stage == "test" and not self._trainer.num_test_batches:
             self._trainer.num_test_batches = batch.split.counts
-        metrics = self._scoring.score(batch)
+        metrics = self._scoring.score(batch, self._in_eval)
         if self._trainer.should_stop and self._recipe_context.cursor.validating and batch.split.workers == 1:
             self._recipe_context.cursor.stopped = True
         return {name: value * len(batch.split.batches) for name, value in metrics.items()}
@@ -326,14 +334,15 @@ class LightningRecipe(Recipe):
             "datamodule": trainer.datamodule and trainer.datamodule.state_dict(),
             "reporting": trainer.reporting.state_dict(),
             "counts": [trainer.global_step, trainer.should_stop, self._scoring.done],
-            "modes": [self._in_eval, self._scoring.in_training_mode],
+            "modes": [self._in_eval, self._scoring.in_training_mode, self._scoring.has_gradients],
             "gradients": self._gradients,
         }
 
     def load_state_dict(self, state: Any) -> None:
         trainer = self._trainer
         trainer.global_step, trainer.should_stop, self._scoring.done = state["counts"]
-        (self._in_eval, self._scoring.in_training_mode), self._gradients = state["modes"], state["gradients"]
+        self._in_eval, self._scoring.in_training_mode, self._scoring.has_gradients = state["modes"]
+        self._gradients = state["gradients"]
         trainer.reporting.load_state_dict(state["reporting"])
         checkpoint = self._standard_checkpoint() | state["added"]
         checkpoint["state_dict"].update(state["other_weights"])

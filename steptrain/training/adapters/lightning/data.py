@@ -14,7 +14,7 @@ from steptrain.errors import InputError
 from steptrain.spec import Spec
 from steptrain.training.adapters.lightning.package import unsupported
 from steptrain.training.adapters.loaders import loader_workers, samples_of
-from steptrain.training.samples.base import Samples, Stream, to_device
+from steptrain.training.samples.base import DatasetSamples, Samples, Stream, one_thread, to_device
 
 
 class TrainingData:
@@ -27,7 +27,8 @@ class TrainingData:
             collate = loader.collate_fn if loader.batch_size else lambda items: loader.collate_fn(*items)
             self.samples: Samples = Stream(loader.dataset, collate)
             return
-        self.samples = samples_of(loader)
+        takes_lists = loader.batch_sampler is None and isinstance(loader.sampler, data.BatchSampler)
+        self.samples = _SamplesByList(loader.dataset, loader.collate_fn) if takes_lists else samples_of(loader)
         if loader.batch_size is None and loader.batch_sampler is not None:
             self.sampler, self._shuffles = loader.batch_sampler, True
         elif self._shuffles and not _is_plain_shuffle(loader.sampler, len(self.samples)):
@@ -52,6 +53,14 @@ class TrainingData:
             raise unsupported("With several workers, a DataLoader without a batch_size")
         size = spec.batch_size if spec.micro_batch_size and loader.batch_size else loader.batch_size or 1
         return spec.model_copy(update={"batch_size": size, "data": spec.data.model_copy(update=reading)})
+
+
+class _SamplesByList(DatasetSamples):
+    """A data set that is given a list of indices, and makes the batch itself."""
+
+    def fetch(self, indices: torch.Tensor, device: torch.device) -> Any:
+        with one_thread():
+            return to_device(self.collate(self.dataset[indices.tolist()]), device)
 
 
 def _readable(loader: data.DataLoader[Any]) -> data.DataLoader[Any]:

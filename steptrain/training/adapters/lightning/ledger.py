@@ -12,6 +12,8 @@ from steptrain.training.adapters.lightning.package import unsupported
 from steptrain.training.learner.whole_split import is_torchmetric
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "min": "min", "max": "max"}
+FROM_LOGGER = " (logger)"
+"""Ends the key of a value that was given to the logger. It yields to one of that name from `self.log`."""
 
 
 class Entry(TypedDict):
@@ -52,7 +54,10 @@ class Ledger:
                 self._merge(key, entry)
 
     def values(self) -> Iterator[tuple[Entry, float]]:
-        return ((entry, self._value(key)) for key, entry in self.entries.items() if entry["names"])
+        hidden = {key + FROM_LOGGER for key in self.entries}
+        for key, entry in self.entries.items():
+            if entry["names"] and key not in hidden:
+                yield entry, self._value(key)
 
     def finalize(self, suffix: str = "") -> None:
         """Compute those whose keys end so. Later updates of a metric, or its reset, no longer change them."""

@@ -103,6 +103,7 @@ class Schedule:
 
     def _move(self, interval: str, count: int) -> None:
         config, module = self._config, self._trainer.lightning_module
+        count *= self._trainer.accumulate_grad_batches if interval == "step" else 1  # Lightning counts micro-batches
         if not module.automatic_optimization or config.interval != interval or count % config.frequency:
             return
         known = self._trainer.callback_metrics if config.reduce_on_plateau else {}

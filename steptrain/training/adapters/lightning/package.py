@@ -23,9 +23,11 @@ def package_of(kind: object) -> Any:
 
 def defines(holder: object, name: str) -> bool:
     """True if a module, data module or callback has more under that name than Lightning's empty default."""
-    module = getattr(getattr(holder, name, None), "__module__", None)
+    method = getattr(holder, name, None)
+    if "<locals>" in getattr(method, "__qualname__", ""):  # as LightningDataModule.from_datasets makes them
+        return True
     defaults = tuple(f"{package}.{part}" for package in _PACKAGES for part in ("core.", "callbacks.callback"))
-    return getattr(holder, name, None) is not None and not (module or "").startswith(defaults)
+    return method is not None and not (getattr(method, "__module__", None) or "").startswith(defaults)
 
 
 def call_step(method: Callable[..., Any], *arguments: Any) -> Any:
@@ -34,4 +36,5 @@ def call_step(method: Callable[..., Any], *arguments: Any) -> Any:
     if "dataloader_iter" in [each.name for each in parameters]:
         raise unsupported(f"{method.__name__}(dataloader_iter)")
     takes_all = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-    return method(*arguments[: None if takes_all else len(parameters)])
+    places = sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+    return method(*arguments[: None if takes_all else places])

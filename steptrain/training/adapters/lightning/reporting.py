@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from steptrain.errors import InputError
-from steptrain.training.adapters.lightning.ledger import Ledger, number_of
+from steptrain.training.adapters.lightning.ledger import FROM_LOGGER, Ledger, number_of
 from steptrain.training.adapters.lightning.package import unsupported
 from steptrain.training.adapters.tensorboard import SummaryWriter
 from steptrain.training.learner.whole_split import is_torchmetric
@@ -74,6 +74,14 @@ class Reporting:
             names = list(dict.fromkeys([epoch_name + suffix, name + suffix])) if on_epoch else []
             self._ledger.add(name + suffix, value, names, is_shown=is_shown, reduce_fx=reduce_fx, weight=weight)
 
+    def log_scalar(self, name: str, value: Any) -> None:
+        """What the logger is given."""
+        value = value.item() if hasattr(value, "item") else value
+        if self.batch is not None and not self.is_scoring:
+            self._recipe.log(name, value)
+        else:
+            self._ledger.add(name + FROM_LOGGER, value, [name], is_shown=True, reduce_fx="mean", weight=1)
+
     def join_training(self) -> None:
         """Call after an epoch's last batch. All workers then see the same values, and so decide alike."""
         latest = {name: float(value) for name, value in self._latest.items()}
@@ -116,10 +124,7 @@ class Logger:
     name, version = "steptrain", 0
 
     def __init__(self, reporting: Reporting, log_image: Callable[[str, Any], None]) -> None:
-        def log(name: str, value: Any) -> None:
-            reporting.log(name, value.item() if hasattr(value, "item") else value)
-
-        self.experiment = SummaryWriter("Lightning", log, log_image)
+        self.experiment = SummaryWriter("Lightning", reporting.log_scalar, log_image)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in metrics.items():

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from steptrain.errors import InputError
@@ -24,8 +25,10 @@ class Scoring:
         """The batches of this pass that the module has seen."""
         self.in_training_mode: list[str] = []
         """The parts that it has put in training mode during this pass, as for Monte Carlo dropout."""
+        self.has_gradients = False
+        """It has switched them on during this pass."""
 
-    def score(self, place: Place) -> dict[str, float]:
+    def score(self, place: Place, trained_in_eval: list[str]) -> dict[str, float]:
         """Returns nothing before the last batch, and then the pass's metrics."""
         trainer, (split, number) = self._trainer, place
         # A search tries one batch before it trains, to see that its metric is logged.
@@ -33,23 +36,30 @@ class Scoring:
         trainer.enter("sanity_check" if is_trial else "test" if split.stage == "test" else "validate")
         trainer.reporting.is_scoring = True
         try:
-            with _without_syncing(trainer.lightning_module) if split.workers > 1 else contextlib.nullcontext():
+            with (
+                _without_syncing(trainer.lightning_module) if split.workers > 1 else contextlib.nullcontext(),
+                trainer.autocast(enabled=False),
+            ):
                 # No checkpoint is made in the final evaluation, so there a new process has to catch up.
                 for each in range(self.done if self.done <= number and not is_trial else 0, number + 1):
-                    self._score_batch(split, each)
+                    self._score_batch(split, each, trained_in_eval)
                 return self._end(split) if is_trial or self.done == len(split.batches) else {}
         finally:
             trainer.enter("train")
             trainer.reporting.is_scoring = False
 
-    def _score_batch(self, split: ScoredData, number: int) -> None:
+    def _score_batch(self, split: ScoredData, number: int, trained_in_eval: list[str]) -> None:
         trainer, reporting, stage = self._trainer, self._trainer.reporting, split.stage
         seeds.reseed(self._context.spec.seed, "evaluate", number)  # the loop's seed differs between workers
         parts, has_several = dict(trainer.lightning_module.named_modules()), len(split.loaders or ()) > 1
         if number > 0:
             for name in parts.keys() & self.in_training_mode:
                 parts[name].training = True
+            torch.set_grad_enabled(self.has_gradients)
         else:
+            for name in parts.keys() - trained_in_eval:  # since the hook may leave some as they were
+                parts[name].training = True
+            trainer.lightning_module.zero_grad()
             getattr(trainer.lightning_module, f"on_{stage}_model_eval")()
             reporting.scoring.reset()
             trainer.call(f"on_{stage}_start")
@@ -59,12 +69,13 @@ class Scoring:
         arguments = (batch, index, loader) if has_several else (batch, index)
         reporting.suffix = f"/dataloader_idx_{loader}" if has_several else ""
         trainer.call(f"on_{stage}_batch_start", *arguments)
-        output = call_step(getattr(trainer.lightning_module, f"{stage}_step"), *arguments)
+        output = trainer.call_step(stage, *arguments)
         trainer.call(f"on_{stage}_batch_end", output, *arguments)
         if has_several and split.ends_loader(number):
             reporting.scoring.finalize(reporting.suffix)
         reporting.batch, reporting.suffix, self.done = None, "", number + 1
         self.in_training_mode = [name for name, part in parts.items() if part.training]
+        self.has_gradients = torch.is_grad_enabled()
         self._context.sources.on_progress()
 
     def _end(self, split: ScoredData) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """What a module finds as `self.trainer`, and the calling of its hooks and callbacks."""
 
+import contextlib
 import copy
 import importlib
 import math
@@ -7,10 +8,12 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
+from steptrain.errors import UnsupportedError
 from steptrain.training import seeds
 from steptrain.training.adapters.lightning.optimization import CountedOptimizer, SchedulerConfig
-from steptrain.training.adapters.lightning.package import defines, unsupported
+from steptrain.training.adapters.lightning.package import call_step, defines, unsupported
 from steptrain.training.adapters.lightning.reporting import Logger, Reporting
 from steptrain.training.adapters.unsupported import UnsupportedAttributeError
 from steptrain.training.recipes.recipe import Recipe
@@ -28,7 +31,7 @@ class Trainer:
     """It describes one device, since the workers share each batch among them."""
 
     world_size = num_devices = num_nodes = check_val_every_n_epoch = 1
-    val_check_interval = limit_train_batches = limit_val_batches = limit_test_batches = 1.0
+    limit_train_batches = limit_val_batches = limit_test_batches = 1.0
     min_epochs = min_steps = ckpt_path = progress_bar_callback = gradient_clip_algorithm = None
     fast_dev_run = barebones = interrupted = False
     node_rank = num_sanity_val_steps = 0
@@ -47,6 +50,7 @@ class Trainer:
         self.strategy = Strategy(self, recipe.device, self._context.team.size)
         self.precision, self.precision_plugin = _PRECISIONS[spec.precision], package.plugins.Precision()
         self.gradient_clip_val = spec.clip_norm
+        self.val_check_interval = (spec.monitor and spec.monitor.every_batches) or 1.0
         self.accumulate_grad_batches = math.ceil(spec.batch_size / (spec.micro_batch_size or spec.batch_size))
         self.max_epochs, self.max_steps = (-1, spec.batches) if spec.batches else (spec.epochs, -1)
         self.global_rank, self.local_rank = self._context.team.rank, self._context.team.place.local_rank
@@ -84,6 +88,8 @@ class Trainer:
 
     @property
     def is_last_batch(self) -> bool:
+        if isinstance(self.train_dataloader.dataset, IterableDataset):  # whose end is seen only after the batch
+            raise UnsupportedError("trainer.is_last_batch is not known for an iterable training set")
         cursor = self._context.cursor
         return cursor.batch_in_epoch + (not cursor.validating) >= self.updates_per_epoch
 
@@ -118,6 +124,16 @@ class Trainer:
                 problem = f"The callback {type(callback).__name__} cannot run: {error}"
                 raise UnsupportedAttributeError(problem) from error
 
+    def autocast(self, *, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+        """The loop has it on for the hooks too. Lightning has it on only for the steps, and keeps no cast weights."""
+        if self.precision == _PRECISIONS["fp32"]:
+            return contextlib.nullcontext()
+        return torch.autocast(self._recipe.device.type, enabled=enabled, cache_enabled=False)
+
+    def call_step(self, stage: str, *arguments: Any) -> Any:
+        with self.autocast(enabled=True):
+            return call_step(getattr(self.lightning_module, f"{stage}_step"), *arguments)
+
     def set_up(self, stage: str) -> None:
         """Every stage draws the same numbers, so a random split that is made again stays the same."""
         seeds.reseed(self._context.spec.seed, "build", 0)
@@ -136,17 +152,16 @@ class Trainer:
             module.to(self._recipe.device).load_state_dict(weights)
 
     def transferred(self, batch: Any, loader: int) -> Any:
-        """The batch is on the device already."""
+        """The batch is on the device already, but for what only Lightning can move, such as a dataclass."""
         before, move, after = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
         batch = getattr(self.source_of(before), before)(batch, loader)
-        if defines(self.source_of(move), move):
-            batch = getattr(self.source_of(move), move)(batch, self._recipe.device, loader)
+        batch = getattr(self.source_of(move), move)(batch, self._recipe.device, loader)
         return getattr(self.source_of(after), after)(batch, loader)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         self.call("on_before_optimizer_step", optimizer)
         if self.lightning_module.automatic_optimization and defines(self.model, "configure_gradient_clipping"):
-            self.lightning_module.configure_gradient_clipping(optimizer, None, None)
+            self.model.configure_gradient_clipping(optimizer, gradient_clip_val=None, gradient_clip_algorithm=None)
 
     def print(self, *arguments: Any, **options: Any) -> None:
         self.lightning_module.print(*arguments, **options)

@@ -33,6 +33,7 @@ LOADERS = {
     "sampler": "DataLoader(self.train, 8, sampler=list(range(36, 4, -1)), drop_last=True)",
     "batch sampler": "DataLoader(self.train, batch_sampler=[[3, 1], [7, 8, 9, 30], [2]])",
     "collate": "DataLoader(self.train, 8, collate_fn=lambda rows: torch.utils.data.default_collate(rows[::2]))",
+    "index lists": "DataLoader(self.train, None, sampler=torch.utils.data.BatchSampler(range(37), 8, False))",
     "whole batches": "DataLoader([self.train[start : start + 9] for start in (0, 9, 18)], batch_size=None)",
 }
 
@@ -46,6 +47,15 @@ def test_a_loader_gives_the_batches_that_it_gives_the_trainer(folder, name):
     class Mine(Plain): pass
     """
     assert_like_lightning(lightning_rig(folder, module, CUT), module)
+
+
+def test_a_data_module_from_datasets(folder):
+    module = """
+    def Data():
+        return L.LightningDataModule.from_datasets(points(37, 1), points(21, 2), batch_size=37)
+    class Mine(Plain): pass
+    """
+    assert_like_lightning(lightning_rig(folder, module, UNCUT), module)
 
 
 def test_a_stream_and_a_length_in_batches(folder):
@@ -84,9 +94,12 @@ def test_the_loggers_scalars_and_images_go_to_the_run(folder):
         def on_train_epoch_end(self):
             self.logger.experiment.add_scalar("epoch_squared", self.current_epoch**2, self.global_step)
             self.logger.experiment.add_images("samples", torch.rand(2, 3, 5, 6), self.current_epoch)
+        def on_validation_epoch_end(self):
+            self.logger.log_metrics({"val_loss": -1})  # which is not the one that monitors follow
     """
     rig = lightning_rig(folder, module, CUT)
     assert [row["logged"]["epoch_squared"] for row in rig.finish()[2]] == [0, 1, 4]
+    assert rig.now.result.best.value > 0
     files = rig.newest().manifest.books.files.tail
     assert [(each["name"], each["batch"]) for each in files] == [("samples", 5), ("samples", 10), ("samples", 15)]
 
@@ -114,6 +127,13 @@ def test_the_loggers_scalars_and_images_go_to_the_run(folder):
             "pass\ntrainer = L.Trainer()\nclass Net(L.LightningModule): pass\ntrainer.fit(Net())",
             NET,
             "Trainer.fit would",
+        ),
+        (
+            "def train_dataloader(self): return DataLoader(Ones(), 8)\n"
+            "    def training_step(self, batch): self.trainer.is_last_batch\n"
+            "class Ones(torch.utils.data.IterableDataset): __iter__ = lambda _: itertools.repeat(1)",
+            {"recipe": {"datamodule": None}, "batches": 2},
+            "is_last_batch is not known",
         ),
         ("pass", {"recipe": {"args": {"rate": 1}}}, "unexpected keyword argument 'rate'"),
         ("pass", {"recipe": {"datamodule": None}}, "has no train_dataloader"),

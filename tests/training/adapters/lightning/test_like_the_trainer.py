@@ -5,7 +5,7 @@ import pytest
 from steptrain.control import verbs
 from steptrain.errors import ConflictError
 from steptrain.training.loop import Loop
-from tests.support.lightning_rig import assert_like_lightning, lightning_rig
+from tests.support.lightning_rig import assert_like_lightning, by_lightning, lightning_rig
 from tests.support.project_rig import CUT, UNCUT
 from tests.support.rig import Killed
 
@@ -135,6 +135,9 @@ class Mine(Plain):
     def optimizer_step(self, epoch, batch_idx, optimizer, closure):
         optimizer.step(closure=closure)
         optimizer.param_groups[0]["lr"] = self.hparams.lr * min(1, (self.global_step + 1) / 8)
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        if batch_idx % 3 == 0:
+            optimizer.zero_grad()
     def training_step(self, batch, batch_idx):
         return None if batch_idx == 1 else super().training_step(batch, batch_idx)
 """
@@ -196,7 +199,25 @@ class Mine(Plain):
     def test_step(self, batch, batch_idx):
         self.log("test_mean", batch[0].mean())
 """
+# Gradients are zeroed only after the step. Validation has the modes that its first hooks choose.
+ADVERSARIAL = """
+class Mine(Plain):
+    def training_step(self, batch, batch_idx):
+        inputs = batch[0].clone().requires_grad_()
+        F.cross_entropy(self(inputs), batch[1]).backward()
+        return None if batch_idx == 1 else F.cross_entropy(self(batch[0] + inputs.grad.sign() / 9), batch[1])
+    def on_after_backward(self):
+        self.net[0].bias.grad *= 2
+    def configure_gradient_clipping(self, optimizer, **given):
+        self.clip_gradients(optimizer, given["gradient_clip_val"] or 0.1, "norm")
+    def on_validation_model_eval(self):
+        self.net[2].eval()
+        torch.set_grad_enabled(True)
+    def validation_step(self, batch, **_):
+        self.log("modes", self.net[1].training + 2.0 * torch.is_grad_enabled() + 4 * (self.net[0].bias.grad is None))
+"""
 MODULES = {
+    "adversarial": ADVERSARIAL,
     "classifier": CLASSIFIER,
     "one cycle": ONE_CYCLE,
     "gan": GAN,
@@ -248,9 +269,34 @@ def test_an_overridden_train_changes_no_mode_since_the_trainer_never_calls_it(fo
 
 def test_micro_batches_accumulate_and_clip_as_the_trainer_does(folder):
     module = "class Data(Data):\n    def train_dataloader(self): return DataLoader(points(48, 1), 8)\n" + ONE_CYCLE
-    module = module[: module.index("    def on_train_batch_end")]
+    module = module[: module.index("    def on_train_batch_end")].replace('"step"', '"step", "frequency": 2')
+    module += """
+    def on_before_zero_grad(self, optimizer):
+        self.log("zeroed", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+    def on_after_backward(self):
+        self.net[0].weight.grad /= 2
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("share", outputs["loss"], on_step=False, on_epoch=True)
+    """
     rig = lightning_rig(folder, module, CUT | {"batch_size": 16, "micro_batch_size": 8, "clip_norm": 0.1})
     assert_like_lightning(rig, module, accumulate_grad_batches=2, gradient_clip_val=0.1)
+
+
+def test_only_the_steps_run_in_low_precision_and_they_see_each_update(folder):
+    module = """
+    class Mine(Plain):
+        automatic_optimization = False
+        def training_step(self, batch, batch_idx):
+            for _ in range(2):
+                self.optimizers().zero_grad()
+                self.manual_backward(super().training_step(batch, batch_idx))
+                self.optimizers().step()
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] @ torch.eye(4).flip(0) / 3, batch[1]
+        def on_validation_epoch_end(self):
+            self.log("bytes", float(self(torch.ones(4)).itemsize))
+    """
+    assert_like_lightning(lightning_rig(folder, module, UNCUT | {"precision": "bf16"}), module, precision="bf16-mixed")
 
 
 def test_clipping_a_last_single_sample_and_a_plateau_within_the_epoch(folder):
@@ -306,6 +352,17 @@ def test_early_stopping_and_the_checkpoint_callback_follow_their_monitor(folder)
     assert sorted(each.batch for each in rig.checkpoints()) == [10, 15, 20, 25]
     with pytest.raises(ConflictError, match="own code stopped it"):
         rig.resume(epochs=8)
+
+
+def test_early_stopping_counts_the_validations_within_an_epoch(folder):
+    module = """
+    class Mine(Plain):
+        def configure_callbacks(self):
+            return callbacks.EarlyStopping("val_loss", min_delta=9, patience=1)
+    """
+    rig = lightning_rig(folder, module, UNCUT | {"monitor": {"every_batches": 2}})
+    rig.finish()
+    assert rig.view().progress.batches_done == by_lightning(module, val_check_interval=2)[0].global_step == 4
 
 
 @pytest.mark.parametrize(("monitor", "epoch", "warned"), [("val_loss", 3, 0), ("train/loss", 1, 1), ("step", 1, 1)])
