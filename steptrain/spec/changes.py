@@ -135,7 +135,7 @@ def check_continuable(old: Spec, new: Spec) -> None:
 
 
 def stretches_schedule(old: Spec, new: Spec) -> bool:
-    return not _same_length(old, new) and new.schedule is not None and new.schedule.has_fixed_length
+    return not same_length(old, new) and new.schedule is not None and new.schedule.has_fixed_length
 
 
 def trains_alike(old: Spec, new: Spec) -> bool:
@@ -144,10 +144,10 @@ def trains_alike(old: Spec, new: Spec) -> bool:
     same = old.model_dump(exclude=neutral) == new.model_dump(exclude=neutral)
     same &= old.resources.processes == new.resources.processes
     # A recipe's own schedule may depend on the run's length too.
-    return same and not stretches_schedule(old, new) and (new.recipe is None or _same_length(old, new))
+    return same and not stretches_schedule(old, new) and (new.recipe is None or same_length(old, new))
 
 
-def _same_length(old: Spec, new: Spec) -> bool:
+def same_length(old: Spec, new: Spec) -> bool:
     return (old.length, old.length_unit) == (new.length, new.length_unit)
 
 

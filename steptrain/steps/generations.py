@@ -8,7 +8,7 @@ from steptrain.runs.checkpoints import Manifest, Standing
 from steptrain.runs.lifecycle import Best, Result, Transition
 from steptrain.runs.records import RunFolder
 from steptrain.spec import Spec, merge, parse_spec
-from steptrain.spec.changes import check_continuable, stretches_schedule
+from steptrain.spec.changes import check_continuable, same_length, stretches_schedule
 from steptrain.spec.monitor import TRAIN_LOSS
 from steptrain.spec.schema import PLACEMENT
 from steptrain.spec.validation import field_error
@@ -71,9 +71,10 @@ def check_patience(transition: Transition, new: Spec, standing: Standing) -> Non
     if result is None or not result.stopped_early or transition.leg is not None:  # a trial is stopped by its search
         return
     stopped_here = standing.epoch + standing.mid_epoch == result.total_epochs
-    if stopped_here and (new.early_stopping, new.monitor) == (old.early_stopping, old.monitor):
-        if old.early_stopping is None:
-            raise ConflictError("the run's own code stopped it early, and would again. Fork an earlier checkpoint")
+    if stopped_here and old.early_stopping is None:
+        if same_length(old, new):
+            raise ConflictError("the run's own code stopped it early. To go on, give it another length than it had")
+    elif stopped_here and (new.early_stopping, new.monitor) == (old.early_stopping, old.monitor):
         message = "the run stopped early, and would stop again at once. Also change early_stopping, or set it to null"
         raise ConflictError(message, field="early_stopping")
 

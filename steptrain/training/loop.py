@@ -11,6 +11,7 @@ from torch import nn
 
 from steptrain.runs.checkpoints import Kind
 from steptrain.spec import Spec
+from steptrain.spec.changes import same_length
 from steptrain.spec.monitor import TRAIN_LOSS
 from steptrain.training import state
 from steptrain.training.cursor import Cursor, Scoring
@@ -50,6 +51,8 @@ class Loop:
     ) -> None:
         """Build the recipe's data, model and optimizers, then load the states that are given."""
         self.cursor = training.cursor if training else Cursor()
+        if model and not same_length(model.spec, spec):  # an extension lifts the code's own stop
+            self.cursor.stopped = False
         context = runtime.recipe_context(spec, model, self.cursor)
         layout = model.layout_for(spec) if model else None
         self.learner = Learner(runtime.open_recipe(context), context, layout, fresh=model is None)
@@ -228,7 +231,8 @@ class Loop:
         weight = learner.hooks.loss_weight(batch, samples)
         learner.optimizers.zero_grad()
         learner.heap.after_freeing_gradients()
-        with learner.computing():
+        # Autocast's cached copy of a weight would outlast the optimizer's step.
+        with learner.computing(caching=learner.context.began_in_first_release):
             result = learner.recipe.train_batch(learner.model, batch, learner.optimizers.built)
         learner.check_own_update()
         return as_loss(learner.context.logbook.take_loss(result), "train_batch"), weight

@@ -1,5 +1,6 @@
 """The loop against PyTorch's own parts, and the rules for batches."""
 
+import copy
 import functools
 import math
 from pathlib import Path
@@ -229,6 +230,19 @@ def test_mixed_precision_is_close_to_full_precision_but_not_the_same(precision):
     assert mixed.dtype == torch.float32
     assert not torch.equal(mixed, full)
     assert torch.cosine_similarity(mixed.flatten(), full.flatten(), 0) > 0.99
+
+
+def test_in_mixed_precision_a_recipe_that_makes_its_own_update_sees_it(folder):
+    outputs = []
+
+    class Own(Tiny):
+        def train_batch(self, model, batch, optimizer):
+            loss = super().train_batch(model, batch, optimizer)
+            outputs.extend([model[0](batch[0]), copy.deepcopy(model[0])(batch[0])])
+            return loss
+
+    Rig(folder, {"precision": "bf16", "epochs": 1, "optimizer": {"lr": 0.1}}, Own).finish()
+    assert torch.equal(outputs[0], outputs[1])
 
 
 @pytest.mark.parametrize(

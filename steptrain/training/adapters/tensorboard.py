@@ -44,6 +44,19 @@ class SummaryWriter:
         figure.savefig(file := io.BytesIO(), format="png")
         self._log_image(tag, Image.open(file))
 
+    def add_histogram(self, tag: str, values: Any, *_: Any, **__: Any) -> None:
+        """It is drawn as an image: 64 equal bins of the finite values, with their range below."""
+        from PIL import Image, ImageDraw
+
+        numbers = torch.as_tensor(values).detach().cpu().double()
+        counts, edges = torch.histogram(numbers[numbers.isfinite()], 64)
+        draw = ImageDraw.Draw(image := Image.new("L", (256, 128), "white"))
+        for place, height in enumerate((counts / counts.max() * 110).ceil().tolist()):
+            if height > 0:
+                draw.rectangle((4 * place, 112 - height, 4 * place + 3, 111), "gray")
+        draw.text((2, 114), f"{edges[0]:.3g} to {edges[-1]:.3g}", "black")
+        self._log_image(tag, image)
+
     def flush(self) -> None:
         pass
 

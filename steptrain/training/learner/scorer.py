@@ -279,8 +279,9 @@ class Scorer:
             )
 
     @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
+    def computing(self, *, caching: bool = True) -> Iterator[None]:
         """Wrap each call of the recipe that runs the model in this: it applies the layout and the precision."""
         dtype = _AUTOCAST.get(self.spec.precision)
-        with self.layout.guard(), torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext():
+        casting = torch.autocast(self.device.type, dtype, cache_enabled=caching) if dtype else contextlib.nullcontext()
+        with self.layout.guard(), casting:
             yield

@@ -222,6 +222,8 @@ class LightningRecipe(Recipe):
         with self._as_left(model.train()):
             trainer.call("on_train_end")
             trainer.call("on_fit_end")
+        for stopper in self._stoppers() if trainer.should_stop else ():
+            stopper.wait_count = 0  # for an extension
         for name in trainer.reporting.training.entries:
             self._recipe_context.warn(f"The logged {name} is left out, since the curves end with the last epoch.")
         trainer.reporting.training.entries = {}
@@ -264,12 +266,16 @@ class LightningRecipe(Recipe):
             self._gradients = {}
         self._move_plateaus()
         reporting.join_training()
-        stoppers = [each for each in trainer.callbacks if isinstance(each, trainer.package.callbacks.EarlyStopping)]
+        stoppers = self._stoppers()
         with self._as_left(model.train()):
             trainer.call_callbacks([each for each in trainer.callbacks if each not in stoppers], "on_train_epoch_end")
             trainer.lightning_module.on_train_epoch_end()
             trainer.call_callbacks(stoppers, "on_train_epoch_end")
         reporting.end_training_epoch()
+
+    def _stoppers(self) -> list[Any]:
+        trainer = self._trainer
+        return [each for each in trainer.callbacks if isinstance(each, trainer.package.callbacks.EarlyStopping)]
 
     @contextlib.contextmanager
     def _as_left(self, model: nn.Module) -> Iterator[None]:
@@ -315,7 +321,8 @@ class LightningRecipe(Recipe):
     # State
 
     def state_dict(self) -> Any:
-        trainer = self._trainer
+        trainer, stopped = self._trainer, self._recipe_context.cursor.stopped
+        trainer.logger.keep_files()
         checkpoint = self._standard_checkpoint()
         standard, weights = checkpoint.copy(), dict(checkpoint["state_dict"])
         trainer.call("on_save_checkpoint", checkpoint)
@@ -333,14 +340,15 @@ class LightningRecipe(Recipe):
             "callbacks": [[each.state_key, each.state_dict()] for each in trainer.callbacks],
             "datamodule": trainer.datamodule and trainer.datamodule.state_dict(),
             "reporting": trainer.reporting.state_dict(),
-            "counts": [trainer.global_step, trainer.should_stop, self._scoring.done],
+            "counts": [trainer.global_step, trainer.should_stop, stopped, self._scoring.done],
             "modes": [self._in_eval, self._scoring.in_training_mode, self._scoring.has_gradients],
             "gradients": self._gradients,
         }
 
     def load_state_dict(self, state: Any) -> None:
         trainer = self._trainer
-        trainer.global_step, trainer.should_stop, self._scoring.done = state["counts"]
+        trainer.global_step, should_stop, had_stopped, self._scoring.done = state["counts"]
+        trainer.should_stop = self._recipe_context.cursor.stopped if had_stopped else should_stop  # it may be lifted
         self._in_eval, self._scoring.in_training_mode, self._scoring.has_gradients = state["modes"]
         self._gradients = state["gradients"]
         trainer.reporting.load_state_dict(state["reporting"])

@@ -1,15 +1,13 @@
 """Where a module's logged values go: to the run's curves, to the epoch's ledger, and to `callback_metrics`."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from steptrain.errors import InputError
 from steptrain.training.adapters.lightning.ledger import FROM_LOGGER, Ledger, number_of
-from steptrain.training.adapters.lightning.package import unsupported
-from steptrain.training.adapters.tensorboard import SummaryWriter
 from steptrain.training.learner.whole_split import is_torchmetric
 from steptrain.training.recipes.recipe import Recipe
 
@@ -116,22 +114,3 @@ class Reporting:
         self._latest = self.callback_metrics
         self._ledger.reset()
         self.is_epoch_over = False
-
-
-class Logger:
-    """Stands in for Lightning's default, the TensorBoardLogger."""
-
-    name, version = "steptrain", 0
-
-    def __init__(self, reporting: Reporting, log_image: Callable[[str, Any], None]) -> None:
-        self.experiment = SummaryWriter("Lightning", reporting.log_scalar, log_image)
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        for name, value in metrics.items():
-            self.experiment.add_scalar(name, value)
-
-    def log_hyperparams(self, *_: Any, **__: Any) -> None:
-        """The run's spec has them."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise unsupported(f"logger.{name}")

@@ -85,6 +85,8 @@ class Scoring:
         trainer.call(f"on_{split.stage}_epoch_end")
         metrics = trainer.reporting.end_scoring()
         trainer.call(f"on_{split.stage}_end")
+        if trainer.testing:
+            trainer.logger.warn_of_lost_files("test")
         return metrics | trainer.reporting.end_scoring()
 
 
@@ -112,6 +114,7 @@ def predictions(
             yield from rows
     trainer.call("on_predict_epoch_end")
     trainer.call("on_predict_end")
+    trainer.logger.warn_of_lost_files("predict")
 
 
 def _rows(output: Any) -> Iterator[dict[str, Any]]:

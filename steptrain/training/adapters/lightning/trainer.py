@@ -12,9 +12,10 @@ from torch.utils.data import IterableDataset
 
 from steptrain.errors import UnsupportedError
 from steptrain.training import seeds
+from steptrain.training.adapters.lightning.logger import Logger
 from steptrain.training.adapters.lightning.optimization import CountedOptimizer, SchedulerConfig
 from steptrain.training.adapters.lightning.package import call_step, defines, unsupported
-from steptrain.training.adapters.lightning.reporting import Logger, Reporting
+from steptrain.training.adapters.lightning.reporting import Reporting
 from steptrain.training.adapters.unsupported import UnsupportedAttributeError
 from steptrain.training.recipes.recipe import Recipe
 
@@ -45,7 +46,7 @@ class Trainer:
         self.enter("train")
         batch_size_of = importlib.import_module(f"{package.__name__}.utilities.data").extract_batch_size
         self.reporting = Reporting(recipe, module, batch_size_of)
-        self.logger = Logger(self.reporting, self._log_image)
+        self.logger = Logger(self._context, self.reporting, self._log_image)
         self.loggers = [self.logger]
         self.strategy = Strategy(self, recipe.device, self._context.team.size)
         self.precision, self.precision_plugin = _PRECISIONS[spec.precision], package.plugins.Precision()
@@ -99,6 +100,12 @@ class Trainer:
 
     logged_metrics = callback_metrics
 
+    @property
+    def log_dir(self) -> str:
+        return self.logger.log_dir
+
+    default_root_dir = log_dir
+
     def enter(self, stage: str) -> None:
         """One of Lightning's: train, sanity_check, validate, test or predict."""
         self.state.stage = self._states.RunningStage(stage)
@@ -146,6 +153,7 @@ class Trainer:
         module = self.lightning_module
         weights = copy.deepcopy(module.state_dict()) if defines(module, "setup") else None
         self.enter(stage)
+        self.logger.forget_files()
         with self._context.setting_up(f"setup({stage!r})"):
             self.set_up(stage)
         if weights is not None:

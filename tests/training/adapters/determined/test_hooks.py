@@ -267,7 +267,7 @@ def test_evaluate_full_dataset_gets_the_batch_samplers_batches_and_may_use_reduc
 @pytest.mark.parametrize(
     ("when_built", "in_a_batch", "message"),
     [
-        ("", "context.get_tensorboard_writer().add_histogram", "The TensorBoard writer's add_histogram is a part"),
+        ("", "context.get_tensorboard_writer().add_graph", "The TensorBoard writer's add_graph is a part"),
         ("context.get_tensorboard_path()", "", "context.get_tensorboard_path is a part"),
         ("context.experimental.use_amp()", "", "context.experimental.use_amp is a part"),
         ("from determined.pytorch import samplers", "", "determined.pytorch.samplers is a part"),

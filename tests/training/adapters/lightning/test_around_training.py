@@ -12,6 +12,7 @@ import steptrain
 from steptrain.errors import InputError
 from steptrain.spec import merge
 from steptrain.training.adapters.lightning.data import batches_in
+from steptrain.training.adapters.tensorboard import SummaryWriter
 from steptrain.training.inference.evaluate import evaluate
 from steptrain.training.inference.predict import predict
 from steptrain.training.inference.trained import Trained
@@ -102,6 +103,32 @@ def test_the_loggers_scalars_and_images_go_to_the_run(folder):
     assert rig.now.result.best.value > 0
     files = rig.newest().manifest.books.files.tail
     assert [(each["name"], each["batch"]) for each in files] == [("samples", 5), ("samples", 10), ("samples", 15)]
+
+
+def test_what_is_written_to_the_log_dir_is_kept_or_warned_of(folder):
+    module = """
+    class Mine(Plain):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.global_step in (3, 15):
+                os.makedirs(f"{self.logger.log_dir}/notes", exist_ok=True)
+                np.savetxt(f"{self.trainer.log_dir}/notes/step.txt", [self.global_step], "%d")
+        def test_step(self, batch, batch_idx):
+            np.save(f"{self.logger.log_dir}/scores", self(batch[0]))
+    """
+    rig = lightning_rig(folder, module, CUT)
+    rig.finish()
+    found = [(each["name"], each["batch"], each["size"]) for each in rig.newest().manifest.books.files.tail]
+    assert found == [("notes/step.txt", 4, 2), ("notes/step.txt", 15, 3)]
+    assert rig.warnings() == ["The files that the test stage writes to log_dir are not kept."]
+
+
+def test_a_histogram_is_drawn():
+    images = {}
+    writer = SummaryWriter("Lightning", None, images.__setitem__)
+    writer.add_histogram("weights", torch.tensor([[-1.0, -1.0], [3.0, torch.nan]], requires_grad=True), 7)
+    writer.add_histogram("nothing", np.array([np.inf]))
+    heights = {name: (np.array(image)[:112, ::4] < 255).sum(0).tolist() for name, image in images.items()}
+    assert heights == {"weights": [110, *[0] * 62, 55], "nothing": [0] * 64}
 
 
 @pytest.mark.parametrize(

@@ -341,7 +341,7 @@ def test_early_stopping_and_the_checkpoint_callback_follow_their_monitor(folder)
     module = """
     class Mine(Plain):
         def on_validation_epoch_end(self):
-            self.log("val/score", [1.0, 5.0, 3.0, 4.0, 2.0, 9.0][self.current_epoch])
+            self.log("val/score", [1.0, 5.0, 3.0, 4.0, 2.0, 4.0, 4.0, 4.0, 9.0][self.current_epoch])
         def configure_callbacks(self):
             watched = {"monitor": "val/score", "mode": "max"}
             return [callbacks.EarlyStopping(**watched, patience=3), callbacks.ModelCheckpoint(**watched, save_top_k=3)]
@@ -351,7 +351,21 @@ def test_early_stopping_and_the_checkpoint_callback_follow_their_monitor(folder)
     assert (result.stopped_early, result.total_epochs, result.best.epoch, result.best.value) == (True, 5, 2, 5.0)
     assert sorted(each.batch for each in rig.checkpoints()) == [10, 15, 20, 25]
     with pytest.raises(ConflictError, match="own code stopped it"):
-        rig.resume(epochs=8)
+        rig.resume(epochs=6)
+    rig.resume(epochs=9)  # with its best score, and all of its patience
+    assert rig.finish()[0].total_epochs == 8
+
+
+def test_a_run_that_was_stopped_in_its_last_epoch_is_extended_too(folder):
+    module = """
+    class Mine(Plain):
+        def on_train_epoch_end(self):
+            self.trainer.should_stop |= self.current_epoch == 0
+    """
+    rig = lightning_rig(folder, module, UNCUT | {"epochs": 1})
+    rig.finish()
+    rig.resume(epochs=3)
+    assert_like_lightning(rig, "class Mine(Plain): pass")
 
 
 def test_early_stopping_counts_the_validations_within_an_epoch(folder):
