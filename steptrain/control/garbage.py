@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
 
-from steptrain.control.verbs import REMOVAL_SECONDS
+from steptrain.control.verbs import REMOVAL_SECONDS, lost_checkpoint
 from steptrain.errors import DamagedError, NewerFormatError
-from steptrain.runs import catalog, checkpoints, features, lifecycle
+from steptrain.runs import catalog, checkpoints, features, heartbeat, lifecycle
 from steptrain.runs.catalog import IndexEntry, RunRecord
 from steptrain.runs.records import Record, RunFolder, in_parallel
 from steptrain.search.trial_runs import all_trials
@@ -70,7 +70,10 @@ class Collector:
             return Collected(runs=[record.id], freed_bytes=size_bytes)
         if (transition := lifecycle.current(run)) is None or transition.state not in _ENDED:  # its steps clean up
             return Collected()
-        leftovers = checkpoints.sweep(run, time.time() - HOLD_SECONDS, dry_run=self.dry_run)
+        newest = _last_checkpoint(run, transition)
+        best = {score.position for score in newest.standing.best} if newest else set()
+        lost = best - {checkpoints.parse_id(name)[0] for name in checkpoints.counted_ids(run, transition)}
+        leftovers = checkpoints.sweep(run, time.time() - HOLD_SECONDS, spare=lost, dry_run=self.dry_run)
         return Collected(leftovers=len(leftovers), freed_bytes=_size(leftovers))
 
     def collect_unlisted(self, entry: IndexEntry) -> Collected:
@@ -169,6 +172,9 @@ class Collector:
         record = record or catalog.indexed(self.store, entry, entry.name)
         trials = all_trials(self.store, record) if record and record.spec.search else []
         folders = [RunFolder(self.store, entry.nonce), *(trial.folder for trial in trials)]
+        for run in folders:
+            if transition := lifecycle.current(run):
+                _last_checkpoint(run, transition)
         return set().union(*map(checkpoints.frozen_chunks, folders))
 
     def _chunks_of(self, references: set[str], *, must_exist: bool = True) -> set[str]:
@@ -196,6 +202,14 @@ class Collector:
     def _clear_drafts(self, prefix: str) -> None:
         if not self.dry_run:
             self.store.sweep(prefix, time.time() - HOLD_SECONDS)
+
+
+def _last_checkpoint(run: RunFolder, transition: lifecycle.Transition) -> checkpoints.Manifest | None:
+    """Raises DamagedError if its manifest is lost, since the files that it leads to would look like garbage."""
+    beat, newest = heartbeat.read(run), checkpoints.newest_manifest(run, transition)
+    if lost := lost_checkpoint(transition, newest, beat):
+        raise DamagedError(f"{lost} in {run.prefix}. Put it back, or resume, extend or delete its run")
+    return newest
 
 
 def _name(entry: KeyInfo) -> str:

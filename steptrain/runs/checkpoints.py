@@ -7,7 +7,7 @@ import itertools
 import re
 import secrets
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -420,9 +420,15 @@ def _orphans(run: RunFolder) -> Iterator[tuple[str, KeyInfo]]:
             yield name, entry
 
 
-def sweep(run: RunFolder, older_than: float, *, dry_run: bool = False) -> list[KeyInfo]:
+def sweep(
+    run: RunFolder, older_than: float, *, spare: Container[Position] = (), dry_run: bool = False
+) -> list[KeyInfo]:
     """Remove and return old payloads that have no manifest. Younger ones may belong to a commit in progress."""
-    old = [entry for _, entry in _orphans(run) if entry.modified < older_than]
+
+    def is_spared(name: str) -> bool:
+        return re.fullmatch(CHECKPOINT_ID, name) is not None and parse_id(name)[0] in spare
+
+    old = [entry for name, entry in _orphans(run) if entry.modified < older_than and not is_spared(name)]
     if not dry_run:
         for entry in old:
             run.store.delete(entry.key)

@@ -222,6 +222,23 @@ def test_gc_removes_the_chunks_only_once_nothing_needs_them(folder, monkeypatch)
     assert collect(folder) == 3 and not folder.entries("frozen/")
 
 
+@pytest.mark.parametrize("lost", ["last", "best"])
+def test_gc_keeps_all_that_a_missing_manifest_leads_to(folder, monkeypatch, lost):
+    best = {"monitor": {"metric": "train_loss", "mode": "max"}} if lost == "best" else {}
+    rig = Rig(folder, {"checkpoint": {"keep_last": 1, "keep_best": len(best)}} | best, Backbone)
+    rig.finish()
+    assert len(rig.checkpoints()) == 1 + len(best)
+    name = rig.checkpoints()[-1].id
+    expected, manifest = download(rig, name), folder.read(key := rig.run.key(f"checkpoints/{name}"))
+    folder.delete(key)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 2 * chunks.HOLD_SECONDS)
+    with contextlib.suppress(DamagedError):
+        Collector(folder, 30 * 86400, dry_run=False).collect_run(rig.record)
+    collect(folder)
+    folder.write(key, manifest)
+    assert download(rig, name) == expected
+
+
 def test_gc_between_a_commits_chunks_and_its_manifest_leaves_the_chunks(folder):
     paused(folder).delete()
     folder.clear("holds/")
