@@ -26,7 +26,7 @@ def activity(name: str) -> Callable[[Activity], object]:
 
 
 def take_step(request: TrainRequest | EvaluateRequest) -> dict[str, Any]:
-    with slots.holding(request.run.nonce if request.run else ""):
+    with slots.holding(request.run.nonce if request.run else slots.NO_RUN):
         return dispatch(request)
 
 

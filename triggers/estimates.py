@@ -1,5 +1,7 @@
 """Dry runs. Each is an orchestration and nothing more: the store gets no run."""
 
+import asyncio
+import time
 from typing import Literal
 
 import azure.durable_functions as df
@@ -11,12 +13,17 @@ from steptrain.runs.catalog import check_run_id
 from steptrain.runs.lifecycle import Failure
 from steptrain.runs.records import Record, sha256
 from steptrain.spec import Spec
+from steptrain.steps import slots
 from steptrain.steps.payloads import Estimate, EstimateRequest
 from steptrain.uploads.chunks import receive_chunk
-from triggers.hub import Orchestration, look_up, purge, start, terminate
+from triggers import watchdog
+from triggers.hub import Caller, Orchestration, instances, look_up, purge, start, terminate
 from triggers.web import ApiRequest, Deleted, NewId, in_own_thread, route
 
 blueprint = df.Blueprint()
+
+_PREFIX = "estimate."
+_LOST = "Durable lost the dry run, as it may after a storage outage. Start it again"
 
 
 class DryRun(Record):
@@ -47,6 +54,8 @@ async def get_estimate(request: ApiRequest) -> DryRun:
     found = await look_up(request.durable, _instance(estimate_id))
     if found.name != estimate.NAME:
         raise NotFoundError(f"there is no dry run {estimate_id}", field="id")
+    if await _is_silent(request, found):
+        await watchdog.check_now(request)
     return _view(estimate_id, found)
 
 
@@ -62,9 +71,30 @@ async def delete_estimate(request: ApiRequest) -> Deleted:
     return Deleted(id=estimate_id)
 
 
+async def end_lost(caller: Caller, queued_by: float) -> None:
+    """Fail the dry runs whose activities were queued before a watchdog's check, and have not been heard of."""
+
+    async def is_lost(instance: str) -> bool:
+        found = await look_up(caller.durable, instance)
+        return found.updated_at <= queued_by and await _is_silent(caller, found)
+
+    live = [instance for instance, is_live in (await instances(caller.durable, _PREFIX)).items() if is_live]
+    if suspects := [instance for instance in live if await is_lost(instance)]:
+        await asyncio.sleep(watchdog.grace_seconds(caller.settings))  # it may have just got its slot, or just ended
+        for instance in suspects:
+            if await is_lost(instance):
+                await terminate(caller, instance, _LOST, name=estimate.NAME, wait=False)
+
+
+async def _is_silent(caller: Caller, found: Orchestration) -> bool:
+    if found.state != "Running" or found.updated_at > time.time() - slots.silence_seconds(caller.settings):
+        return False
+    return all(lease.nonce != slots.NO_RUN for lease in await asyncio.to_thread(slots.leases, caller.settings))
+
+
 def _instance(estimate_id: str) -> str:
     """No run's id has a dot, so a dry run can never take the place of a run's orchestration."""
-    return f"estimate.{estimate_id[:90]}"
+    return _PREFIX + estimate_id[:90]
 
 
 def _view(estimate_id: str, found: Orchestration) -> DryRun:

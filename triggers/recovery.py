@@ -20,7 +20,7 @@ from steptrain.runs.records import READERS, RunFolder, timestamp
 from steptrain.spec.validation import Strict
 from steptrain.steps import slots
 from steptrain.views import summaries
-from triggers import hub, waiting, watchdog
+from triggers import estimates, hub, waiting, watchdog
 from triggers.hub import Caller, Orchestration
 from triggers.reconcile import REPLACED, reconcile, start_orchestration, terminate_run
 from triggers.waiting import Wait
@@ -87,7 +87,8 @@ async def check(caller: Caller, request: CheckRequest) -> None:
         lost = filter(is_lost, await examine(suspects))
         await asyncio.gather(*(_restart(caller, run, _LOST) for run in lost))
 
-    with contextlib.suppress(UnavailableError):  # the next check tidies up too
+    with contextlib.suppress(UnavailableError):  # the next check does this too
+        await estimates.end_lost(caller, queued_by=request.queued_at - waiting.SLACK_SECONDS)
         await asyncio.to_thread(slots.clear_abandoned, caller.store)
         await watchdog.retire_others(caller, request.watchdog, due_by=began)
     if time.time() > request.awaited_until:

@@ -16,6 +16,7 @@ from steptrain.errors import SteptrainError
 from steptrain.settings import Settings, current_settings
 from steptrain.store import Store
 
+NO_RUN = ""
 _PREFIX = "leases/"
 # A shorter activity costs no call to the store.
 FIRST_WRITE_SECONDS = 2.0
@@ -29,7 +30,7 @@ _ABANDONED_SECONDS = 600
 @dataclass(frozen=True)
 class Lease:
     nonce: str
-    """Of the run that the activity works for. Empty for work outside a run."""
+    """Of the run that the activity works for. NO_RUN for work outside a run."""
     renewed_at: float
     in_this_process: bool = False
 
@@ -48,7 +49,7 @@ def silence_seconds(settings: Settings) -> float:
 
 
 @contextlib.contextmanager
-def holding(nonce: str = "") -> Iterator[None]:
+def holding(nonce: str = NO_RUN) -> Iterator[None]:
     global _before_last_release
     key, over = f"{_PREFIX}{nonce}-{secrets.token_hex(6)}", threading.Event()
     renewer = threading.Thread(target=_keep_in_store, args=(key, over), name="lease", daemon=True)

@@ -205,6 +205,22 @@ def test_a_run_waits_for_its_remote_job_and_resume_leaves_the_job_alone(api, fol
     assert retries(api, "r") == []
 
 
+def test_a_lost_dry_run_fails_with_the_cause_and_one_that_waits_for_a_slot_goes_on(
+    api, hub, short_silence, monkeypatch
+):
+    monkeypatch.setattr(dispatch._executor, "run", lambda *_, **__: hub.gate.wait() and StepResult(status="done"))
+    hub.lose += ["EstimateActivity estimate.lost"]
+    api.json("POST", "runs?id=r", {})
+    until(lambda: slots._held)
+    for name in ("lost", "waiting"):
+        api.json("POST", f"estimates?id={name}", {})
+    until(lambda: api.json("GET", "estimates/waiting") and "now" in api.watchdogs())
+    api.json("POST", "runs/r/cancel")
+    hub.gate.set()
+    assert "Durable lost the dry run" in until(lambda: api.json("GET", "estimates/lost")["error"])["message"]
+    assert api.json("GET", "estimates/waiting")["status"] == "completed"
+
+
 def test_other_instances_see_a_long_activitys_lease_until_it_ends_or_expires(folder, monkeypatch):
     monkeypatch.setenv("STEPTRAIN_STORE", str(folder.root))
     monkeypatch.setattr(slots, "FIRST_WRITE_SECONDS", 0)
