@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import azure.durable_functions as df
 
-from orchestrators import search, training
+from orchestrators import search, training, watchdog
 from steptrain.errors import UnavailableError
 from steptrain.settings import Settings
 from steptrain.store import Store
@@ -81,7 +81,11 @@ class Orchestration:
 
 
 async def look_up(durable: df.DurableOrchestrationClient, run_id: str) -> Orchestration:
-    """Describe the orchestration under an id. Raises HubError if the hub does not say whether there is one."""
+    """Describe the orchestration under an id. Raises HubError if the hub does not say whether there is one.
+
+    An absent id is asked for twice. The SDK hides the status code, so a 500 with no body reads like a 404, and a live
+    orchestration that is taken for absent would be left running by a cancel or a delete.
+    """
 
     async def ask() -> Orchestration:
         status = await durable.get_status(run_id, show_input=True)
@@ -104,13 +108,19 @@ async def look_up(durable: df.DurableOrchestrationClient, run_id: str) -> Orches
         )
 
     found = await _read(ask)
-    return found if found.state else await _read(ask)  # a 500 with no body reads like a 404
+    return found if found.state else await _read(ask)
 
 
 async def instances(durable: df.DurableOrchestrationClient, prefix: str) -> dict[str, bool]:
     """Say of each instance whose id has this prefix whether it is live."""
     found = await _read(lambda: durable.get_status_by(instance_id_prefix=prefix))
     return {str(each.instance_id): each.runtime_status.value in _LIVE for each in found if each.runtime_status}
+
+
+async def has_work_outside_runs(durable: df.DurableOrchestrationClient) -> bool:
+    """Whether a dry run, or an orchestrator of the user's own, is running."""
+    found = await _read(lambda: durable.get_status_by(runtime_status=[df.OrchestrationRuntimeStatus.Running]))
+    return any(each.name not in (training.NAME, search.NAME, watchdog.NAME) for each in found)
 
 
 async def exists(durable: df.DurableOrchestrationClient, instance_id: str) -> bool:

@@ -11,27 +11,24 @@ import time
 
 from orchestrators import search, training
 from steptrain.control import verbs
-from steptrain.errors import ConflictError, DamagedError, NewerFormatError, NotFoundError, UnavailableError
+from steptrain.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
 from steptrain.executors.remote import supervision
 from steptrain.runs import catalog, heartbeat, lifecycle
 from steptrain.runs.catalog import RunRecord
 from steptrain.runs.lifecycle import Failure, State, Transition
-from steptrain.runs.records import RunFolder, in_parallel, timestamp
+from steptrain.runs.records import RunFolder, in_parallel
 from steptrain.search import trial_runs
 from steptrain.settings import Settings
 from steptrain.steps.generations import first_plan
 from steptrain.steps.payloads import RunRef
-from steptrain.views import summaries
 from steptrain.views.runs import RunView, Waiting, view_with_beat
-from triggers import waiting, watchdog
+from triggers import other_hosts, waiting, watchdog
 from triggers.hub import TERMINATION_SECONDS, Caller, HubError, Orchestration, exists, look_up, start, terminate
 from triggers.web import in_own_thread
 
 # The reason that marks our own terminations, which do not cancel the run. Task hubs store it, so never reword it.
 REPLACED = "steptrain: replaced by a newer generation"
-# A host that has not touched its runs for this long is taken to be gone. It covers the start of a step process.
-_OTHER_HOST_SECONDS = 30
-_ON_ANOTHER_HOST = "The run is left to another host, which is at work on this store. To train it here, resume it."
+ON_ANOTHER_HOST = "The run is left to another host, which is at work on this store. To train it here, resume it."
 _LOST_END = "The trial is not training: its search is completed, and the record of its own end is lost."
 _START_RETRY_SECONDS = 0.5
 
@@ -94,8 +91,8 @@ async def _reconcile(
                 await _end(request, record, transition, "failed", error=error)
             except UnavailableError:  # a store that is full can still be read, and this may be why it failed
                 return transition.then("failed", error=error), found
-        elif not starting and not ours and await _another_host_is_at_work(request):
-            return transition, Orchestration(warning=None if _is_recent(transition.at) else _ON_ANOTHER_HOST)
+        elif not starting and not ours and await other_hosts.is_one_at_work(request):
+            return transition, Orchestration(warning=None if other_hosts.is_recent(transition.at) else ON_ANOTHER_HOST)
         elif time.monotonic() > deadline:
             why = f" ({refusal})" if refusal else ""
             raise HubError(f"run {record.id} is saved, but its orchestration has not started{why}. Ask again")
@@ -132,43 +129,6 @@ async def _end(request: Caller, record: RunRecord, running: Transition, state: S
     await asyncio.to_thread(lifecycle.end, RunFolder(request.store, record.nonce), running.generation, state, **details)
     if record.spec.search is not None:
         await asyncio.to_thread(trial_runs.settle_trials, request.store, record)
-
-
-async def _another_host_is_at_work(request: Caller) -> bool:
-    """True if some run has just been started or trained, and not by this task hub.
-
-    It asks about all runs, since one that waits in the other host's queue shows no life of its own.
-    """
-
-    async def ask() -> bool:
-        for ref in await in_own_thread(_recently_at_work, request.settings):
-            if (await look_up(request.durable, ref.id)).run != ref.to_json():
-                return True
-        return False
-
-    if request.other_host is None:  # once for all the runs of a list
-        request.other_host = asyncio.ensure_future(ask())
-    return await request.other_host
-
-
-def _recently_at_work(settings: Settings) -> list[RunRef]:
-    def if_recent(run_id: str) -> RunRef | None:
-        with contextlib.suppress(NotFoundError, DamagedError, NewerFormatError):
-            record = catalog.get(settings.store, run_id)
-            transition = verbs.open_run(settings, record)[1]
-            beats = map(heartbeat.read, trial_runs.working_folders(settings.store, record))
-            has_trained = any(beat and beat.at > time.time() - _OTHER_HOST_SECONDS for beat in beats)
-            if has_trained or (transition.state == "running" and _is_recent(transition.at)):
-                return RunRef(id=run_id, nonce=record.nonce, generation=transition.generation)
-        return None
-
-    entries = summaries.read_overview(settings).values()
-    ids = [entry.summary.id for entry in entries if entry.live or _is_recent(entry.at)]
-    return [ref for ref in in_parallel(if_recent, ids) if ref]
-
-
-def _is_recent(at: str) -> bool:
-    return at > timestamp(time.time() - _OTHER_HOST_SECONDS)
 
 
 async def terminate_trials(request: Caller, record: RunRecord, reason: str) -> None:
@@ -233,7 +193,8 @@ async def _waiting(request: Caller, record: RunRecord, transition: Transition, f
     waits = [wait] if wait else []
     if record.spec.search is not None and _is_time_to_ask_trials(request.settings, record):
         waits += await waiting.waits_of_trials(request, record)
-    if any(each.is_overdue(request.settings) for each in waits) and (found.live or record.search is not None):
+    is_overdue = any(each.is_overdue(request.settings) for each in waits)
+    if is_overdue and (found.live or (record.search and (await look_up(request.durable, record.search)).live)):
         await watchdog.check_now(request)
     return wait.shown() if wait else None
 

@@ -10,10 +10,11 @@ from steptrain.control import admission, history
 from steptrain.errors import ConflictError, DamagedError, InputError, NotFoundError
 from steptrain.runs import catalog, checkpoints, heartbeat, lifecycle, logs
 from steptrain.runs.catalog import MAX_SEARCH_ID, IndexEntry, Parent, RunRecord
-from steptrain.runs.checkpoints import Checkpoint, Manifest, Position
+from steptrain.runs.checkpoints import Checkpoint, Manifest
 from steptrain.runs.heartbeat import Heartbeat
 from steptrain.runs.lifecycle import Transition
 from steptrain.runs.records import RunFolder, in_parallel, timestamp
+from steptrain.search import trial_runs
 from steptrain.settings import Settings
 from steptrain.spec import Spec
 from steptrain.spec.changes import trains_alike
@@ -94,8 +95,18 @@ def cancel(settings: Settings, record: RunRecord) -> None:
             return
 
 
-def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epochs: int | None = None) -> None:
-    """Continue from the newest checkpoint, under a new generation. With `epochs`, this is an extension."""
+def resume(
+    settings: Settings,
+    record: RunRecord,
+    changes: dict[str, Any],
+    epochs: int | None = None,
+    *,
+    take_over: bool = False,
+) -> None:
+    """Continue from the newest checkpoint, under a new generation. With `epochs`, this is an extension.
+
+    To `take_over` a run from another host, a running one gets a new generation too, so that its steps there stop.
+    """
     while True:
         run, transition = _settled(settings, record)
         if transition.state == "cancelled":
@@ -103,7 +114,7 @@ def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epoch
         if transition.state == "completed" and epochs is None:
             raise ConflictError(f"run {record.id} is completed. Extend it to train more epochs")
         spec = generations.changed_spec(transition.spec, changes | ({"epochs": epochs} if epochs else {}))
-        if transition.state == "running" and spec == transition.spec:
+        if transition.state == "running" and spec == transition.spec and not take_over:
             return
         planned = 0 if transition.spec.batches else transition.spec.epochs
         present = transition.result.total_epochs if transition.result else planned
@@ -123,6 +134,8 @@ def resume(settings: Settings, record: RunRecord, changes: dict[str, Any], epoch
         _outlast_removal(settings, record)
         if lifecycle.append(run, transition.then("restarting", next_spec=spec, cause="pause")):
             _outlast_removal(settings, record)
+            for trial in trial_runs.open_trials(settings.store, record) if take_over and spec.search else ():
+                trial.halt("paused")
             _settled(settings, record)
             return
 
@@ -157,9 +170,10 @@ def begin_generation(run: RunFolder, restarting: Transition) -> None:
         return
     anchor = inherited[0] if inherited and not trains_alike(old, new) else restarting.anchor
     begun = {"generation": restarting.generation + 1, "spec": new, "inherited": inherited, "anchor": anchor}
-    start = checkpoints.parse_id(inherited[0])[0] if inherited else Position(0, 0)
+    running = restarting.then("running", **begun)
+    start = history.start_of(running)
     earlier = history.spec_of_newest(restarting, start)
-    if lifecycle.append(run, restarting.then("running", earlier_spec=None if earlier == new else earlier, **begun)):
+    if lifecycle.append(run, running.model_copy(update={"earlier_spec": None if earlier == new else earlier})):
         history.log_changes(run, old, new, start.batch)
         if inherited:
             generations.warn_of_changes(run, old, new, start.batch)
@@ -177,11 +191,13 @@ def fork(
     origin = existing.parent if existing and existing.spec == spec else None
     if existing and origin and origin.id == source.id and _is_repeated(existing, which):
         return existing  # a repeated request: the parent may have trained on since, and pruned the checkpoint
-    base = choose_checkpoint(parent, transition, which)
-    books, standing = base.manifest.books, base.manifest.standing
+    # Read now, since a parent that trains soon prunes it. The list lets it go before the next one is read.
+    loaded = [choose_checkpoint(parent, transition, which)]
+    base = loaded[0].manifest
+    books, standing = base.books, base.standing
     generations.check_continuation(transition.spec, spec, standing)
     generations.check_patience(transition, spec, standing)
-    earlier = history.spec_of(parent, transition, base.manifest.id)
+    earlier = history.spec_of(parent, transition, base.id)
 
     def seed_checkpoints(run: RunFolder) -> list[str]:
         def copy(key: str) -> None:
@@ -191,17 +207,18 @@ def fork(
         segments = {*books.metrics.segments, *books.steps.segments, *books.files.segments}
         files = {checkpoints.file_key(parent, row["sha256"]) for row in books.files.read(parent)[0]}
         in_parallel(copy, [*(parent.key(f"segments/{segment}") for segment in segments), *files])
-        copies = [_copy(base, source, run)]
+        copies = [_copy(loaded.pop() if loaded else choose_checkpoint(parent, transition, base.id), source, run)]
         kept = {checkpoints.parse_id(name)[0]: name for name in checkpoints.counted_ids(parent, transition)}
         for position in {score.position for score in standing.best} & kept.keys() - {standing.position}:
             with contextlib.suppress(DamagedError):
                 if best := checkpoints.load(parent, kept[position]):
                     copies.append(_copy(best, source, run))
+                del best
         history.log_changes(run, earlier, spec, standing.position.batch)
         generations.warn_of_changes(run, earlier, spec, standing.position.batch)
         return copies
 
-    lineage = Parent(id=source.id, checkpoint=base.manifest.id)
+    lineage = Parent(id=source.id, checkpoint=base.id)
     record = create(settings, run_id, spec, owner, Origin(lineage, which, earlier, seed_checkpoints))
     if record.parent != lineage and not _is_repeated(record, which):
         raise ConflictError(f"run {run_id} exists, forked from another checkpoint. Choose another id", field="id")

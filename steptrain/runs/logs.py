@@ -213,11 +213,15 @@ def write_event(run: RunFolder, event: Event) -> None:
         retries(run).append(event)
 
 
-def retried_since(run: RunFolder, attempt: Event) -> bool:
-    """Whether the newest retry came after the attempt began."""
+def newest_retry(run: RunFolder) -> Event | None:
     journal = retries(run)
     if not (names := journal.before(END, 1)):
         journal = events(run)
         names = old_retries(journal)
-    newest = run.read_intact(Event, journal.path(names[-1])) if names else None
+    return run.read_intact(Event, journal.path(names[-1])) if names else None
+
+
+def retried_since(run: RunFolder, attempt: Event) -> bool:
+    """Whether the newest retry came after the attempt began."""
+    newest = newest_retry(run)
     return newest is not None and newest.at > attempt.at

@@ -1,20 +1,15 @@
-"""Reading runs while the task hub is down, another host is at work, or other requests wait."""
+"""Reading runs while the task hub is down, or other requests wait."""
 
 import importlib
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 
 from steptrain.control import doctor
-from steptrain.runs import catalog, heartbeat
-from steptrain.runs.heartbeat import Heartbeat
-from steptrain.runs.records import RunFolder
 from tests.support.desk import until
 from tests.support.hosted import Hosted, without_training
-from triggers import reconcile
 
 pytestmark = pytest.mark.slow
 
@@ -67,29 +62,6 @@ def test_a_start_that_the_hub_refuses_says_and_logs_why(api, monkeypatch, caplog
     refusal = api.call("POST", "runs?id=r", {})
     assert (refusal.status_code, "The table is being deleted" in refusal.text) == (503, True)
     assert "The table is being deleted" in caplog.text
-
-
-def test_a_second_host_that_only_reads_leaves_working_and_queued_runs_alone(api, folder, tmp_path, monkeypatch):
-    for run_id in ("working", "queued"):
-        api.json("POST", f"runs?id={run_id}", {})
-    working = RunFolder(folder, catalog.get(folder, "working").nonce)
-
-    def beat(age):
-        heartbeat.write(working, Heartbeat(generation=1, step=0, compute_seconds=0, at=time.time() - age))
-
-    api.host.stop()  # a process can hold only one, so its steps are played by `beat`
-    with Hosted(tmp_path / "second.db") as second:
-        second.json("GET", "runs")  # they have only just been started
-        monkeypatch.setattr(reconcile, "_is_recent", lambda _at: False)
-        beat(age=0)
-        second.json("GET", "summaries")
-        assert all("another host" in run["warnings"][-1] for run in second.json("GET", "runs")["runs"])
-        assert second.orchestrations() == {}
-        second.json("POST", "runs/queued/resume")
-        assert second.orchestrations().keys() == {"queued"}
-        beat(age=60)
-        second.json("GET", "runs")
-        assert second.orchestrations().keys() == {"queued", "working"}
 
 
 @pytest.mark.parametrize(

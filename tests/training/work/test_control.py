@@ -1,12 +1,13 @@
 """Pause, resume, extend, fork and the compute limit, as they act on training."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from steptrain.control import verbs
 from steptrain.errors import ConflictError, InputError, NotFoundError
-from steptrain.runs import heartbeat, lifecycle
+from steptrain.runs import checkpoints, heartbeat, lifecycle
 from steptrain.steps.attempt import Attempt, StepContext
 from tests.support.rig import Killed, Rig, raising, troubled
 
@@ -55,6 +56,20 @@ def test_a_fork_keeps_its_parents_best_checkpoint(folder):
     fork = parent.fork()
     best = [[kept.weights_sha256 for kept in rig.checkpoints() if kept.best] for rig in (parent, fork)]
     assert best[0] == best[1] != [parent.checkpoints()[0].weights_sha256]
+
+
+def test_a_fork_holds_one_checkpoint_in_memory_at_a_time(folder, monkeypatch):
+    parent = finished(folder, {"monitor": {"metric": "train_loss", "mode": "max"}, "checkpoint": {"keep_best": 2}})
+    loaded, load = [], checkpoints.load
+
+    def load_alone(*arguments):
+        assert not any(earlier() for earlier in loaded)
+        loaded.append(weakref.ref(checkpoint := load(*arguments)))
+        return checkpoint
+
+    monkeypatch.setattr(checkpoints, "load", load_alone)
+    parent.fork()
+    assert len(loaded) == 3
 
 
 @pytest.mark.parametrize("by_id", [True, False])
