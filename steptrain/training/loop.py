@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from steptrain.errors import InputError
 from steptrain.runs.checkpoints import Kind
 from steptrain.spec import Spec
 from steptrain.spec.changes import same_length
@@ -215,14 +216,17 @@ class Loop:
 
         def closure() -> Any:
             self._seed_forward()
-            passes.append(self._forward_and_backward(micro_batches, samples))
+            with torch.enable_grad():
+                passes.append(self._forward_and_backward(micro_batches, samples))
             learner.replica.begin_batch()  # the workers may sync only after the last pass
             self._prepare_gradients()
             return torch.as_tensor(passes[-1][0], dtype=torch.float64)
 
         learner.undo.mark_irreversible()
         for optimizer in learner.optimizers.all:
-            optimizer.step(closure)
+            optimizer.step(closure=closure)
+        if not passes:
+            raise InputError(f"{type(optimizer).__name__}.step never calls the closure that computes the loss")
         learner.replica.average(0.0, 0.0)
         return passes[0]
 

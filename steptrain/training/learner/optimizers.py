@@ -21,7 +21,7 @@ class Optimizers:
             raise InputError("build_optimizer must return a torch optimizer, or a list or dict of them")
         for optimizer in self.all:
             fusing.fuse(optimizer)
-        self.need_closure = any(map(_needs_closure, self.all))
+        self.need_closure = any(_needs_closure(each) or recipe._gives_closure(each) for each in self.all)
         """Such as LBFGS, which computes the loss several times for one step."""
         self._named = dict(model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self._named.items()}

@@ -238,6 +238,10 @@ class Recipe:
         """A recipe's own state may hold activations or copies of the model, which a step would rebuild differently."""
         return not overrides(self, "state_dict")
 
+    def _gives_closure(self, optimizer: Any) -> bool:
+        """True if the optimizer gets a closure even though its `step` can do without."""
+        return False
+
     def _may_join_batches(self) -> bool:
         """False if a last batch of one sample must stay as it is, even in a model with BatchNorm."""
         return True

@@ -163,6 +163,11 @@ class LightningRecipe(Recipe):
     def _allows_channels_last(self) -> bool:
         return True
 
+    def _gives_closure(self, optimizer: Any) -> bool:
+        """Lightning gives one to each, except in fp16. Torch's own optimizers would only call it first."""
+        is_torchs = type(optimizer).step.__module__.startswith(("torch.", "steptrain."))
+        return not is_torchs and self._spec.precision != "fp16"
+
     def _may_join_batches(self) -> bool:
         return self._spec.resources.processes > 1
 
@@ -282,8 +287,9 @@ class LightningRecipe(Recipe):
         """Lightning leaves modes as the module has, and gradients where that zeroes them. The loop resets both."""
         optimizers, module = self._trainer.optimizers, self._trainer.lightning_module
         in_eval = set(self._in_eval)
-        for name, part in model.named_modules():  # Lightning never calls `train`, which a part may have overridden
-            if part.training is (name in in_eval):
+        is_within_batch = self._trainer.reporting.batch is not None  # where the loop leaves them alone
+        for name, part in () if is_within_batch else model.named_modules():
+            if part.training is (name in in_eval):  # Lightning never calls `train`, which a part may have overridden
                 part.training = not part.training
         gradients.put_back(self._gradients, optimizers)
         with self._trainer.autocast(enabled=False):

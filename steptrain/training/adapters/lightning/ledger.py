@@ -59,10 +59,10 @@ class Ledger:
             if entry["names"] and key not in hidden:
                 yield entry, self._value(key)
 
-    def finalize(self, suffix: str = "") -> None:
-        """Compute those whose keys end so. Later updates of a metric, or its reset, no longer change them."""
+    def finalize(self, *, only_metrics: bool = False) -> None:
+        """Compute the values. Later updates of a metric, or its reset, no longer change them."""
         for key, entry in self.entries.items():
-            if entry["names"] and key.endswith(suffix):
+            if entry["names"] and (entry["path"] or not only_metrics):
                 entry["total"], entry["reduction"] = self._value(key), "final"
 
     def reset(self) -> None:

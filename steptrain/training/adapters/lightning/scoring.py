@@ -72,7 +72,7 @@ class Scoring:
         output = trainer.call_step(stage, *arguments)
         trainer.call(f"on_{stage}_batch_end", output, *arguments)
         if has_several and split.ends_loader(number):
-            reporting.scoring.finalize(reporting.suffix)
+            reporting.scoring.finalize(only_metrics=True)
         reporting.batch, reporting.suffix, self.done = None, "", number + 1
         self.in_training_mode = [name for name, part in parts.items() if part.training]
         self.has_gradients = torch.is_grad_enabled()

@@ -162,6 +162,12 @@ def test_a_histogram_is_drawn():
             {"recipe": {"datamodule": None}, "batches": 2},
             "is_last_batch is not known",
         ),
+        (
+            "def configure_optimizers(self): return Deaf(self.parameters())\n"
+            "class Deaf(torch.optim.SGD): step = lambda self, closure=None: None",
+            {},
+            "Deaf.step never calls the closure",
+        ),
         ("pass", {"recipe": {"args": {"rate": 1}}}, "unexpected keyword argument 'rate'"),
         ("pass", {"recipe": {"datamodule": None}}, "has no train_dataloader"),
         ("pass", {"recipe": {"datamodule": "train.py:Plain"}}, "must be a LightningDataModule"),

@@ -282,6 +282,26 @@ def test_micro_batches_accumulate_and_clip_as_the_trainer_does(folder):
     assert_like_lightning(rig, module, accumulate_grad_batches=2, gradient_clip_val=0.1)
 
 
+def test_any_optimizer_gets_the_closure_and_any_hook_may_change_a_mode(folder):
+    module = """
+    class Polyak(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self, closure=None):
+            self.param_groups[0]["lr"] = float(closure()) / 9 if closure else 0
+            super().step()
+    class Mine(Plain):
+        def __init__(self):
+            super().__init__()
+            self.net.append(nn.BatchNorm1d(2))
+        def on_before_optimizer_step(self, optimizer):
+            self.net[-1].train(self.global_step < 6)
+        def configure_optimizers(self):
+            optimizer = Polyak(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+    """
+    assert_like_lightning(lightning_rig(folder, module, CUT | {"clip_norm": 0.5}), module, gradient_clip_val=0.5)
+
+
 def test_only_the_steps_run_in_low_precision_and_they_see_each_update(folder):
     module = """
     class Mine(Plain):
@@ -333,6 +353,7 @@ def test_a_metric_of_several_loaders_and_a_stream_whose_batches_are_changed(fold
         def validation_step(self, batch, batch_idx, dataloader_idx):
             self.mean.update(batch[0].add_(1))
             self.log("mean", self.mean)
+            self.log(f"mean_{dataloader_idx}", self.mean, add_dataloader_idx=False)
     """
     assert_like_lightning(lightning_rig(folder, module, UNCUT), module)
 
