@@ -157,9 +157,10 @@ def view_with_beat(settings: Settings, record: RunRecord, transition: Transition
         damage.append(f"{record.damage}. {_REPAIR}")
     if record.spec.search is None and (lost := verbs.lost_checkpoint(transition, newest, beat)):
         damage.append(f"{lost}, so its progress and metrics are shown up to an earlier one.")
-    warnings = [*spec.notes, *logs.warnings(run), *(f"{_DAMAGE} {each}" for each in damage)]
+    warnings = [*spec.notes, *logs.warnings(run)]
     if transition.result and (warning := never_predicted(transition.result.per_class or [])):
         warnings.append(warning)
+    warnings += (f"{_DAMAGE} {each}" for each in damage)
     if record.search is not None and transition.result is not None and not (transition.leg and transition.leg.final):
         warnings.append("This is measured on the validation data. Only a search's winner sees the test data.")
     if transition.cause == "compute_limit" and record.search is None:
