@@ -117,7 +117,9 @@ def _print_unlogged(folder: Path) -> None:
 
 def main() -> None:
     messages = map(json.loads, sys.stdin)
-    step_pid, outputs = next(messages)["step"], list[Path]()
+    if (first := next(messages, None)) is None:  # the step process was ended as it began, and has started nothing
+        return
+    step_pid, outputs = first["step"], list[Path]()
     # A process that has left the session, and any on Windows, can be traced only while its parent lives.
     known: set[psutil.Process] = set()
     own = {psutil.Process(), *psutil.Process().parents()}

@@ -88,7 +88,7 @@ class Desk:
     def finish(self, process, code=0, stdin=None):
         stdout, stderr = process.communicate(stdin, timeout=120)
         assert process.returncode == code, stderr
-        assert "Traceback" not in stderr
+        assert "Traceback" not in stderr, stderr
         return stdout, stderr
 
     def type(self, *arguments, code=0, stdin=None, **environ):

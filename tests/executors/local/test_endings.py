@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from steptrain.control import verbs
+from steptrain.executors import guardian, step_process
 from steptrain.runs import heartbeat
 from tests.support.desk import is_gone, posix_only, until
 from tests.support.project_rig import CUT, UNCUT, ProcessRig, ProjectRig
@@ -185,3 +186,8 @@ with _guarded_output() as output:
     job = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, start_new_session=True)
     assert job.stderr.strip() == "last words"
     await_end([int(job.stdout)])
+
+
+def test_the_guardian_of_a_step_process_that_ended_at_once_prints_nothing():
+    ended = subprocess.run(step_process.command(guardian.__name__), input="", capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
