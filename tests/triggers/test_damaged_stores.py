@@ -175,7 +175,7 @@ def test_gc_keeps_all_of_a_run_with_a_lost_record_and_repair_rebuilds_it(api, st
     collect(api, days=30)
     assert kept_files(store) == before
     assert "--repair" in runs_finding(api, "GET", "health")["remedy"]
-    assert pattern == "^index/" or "--repair" in " ".join(shown()["warnings"])
+    assert pattern == "^index/" or "--repair" in shown()["warnings"][-1]
     assert runs_finding(api, "POST", "repair")["detail"].startswith("Repaired")
     assert runs_finding(api, "GET", "health")["detail"] == "The ids and states of 3 runs are in order."
     assert (shown(), store.read(key) is not None) == (expected, True)
@@ -224,7 +224,7 @@ def test_an_earlier_checkpoint_is_never_given_out_as_the_latest(api, store):
     put(store, key_of(store, "done", f"checkpoints/{latest}"), None)
     refusal = api.call("GET", "runs/done/checkpoints/latest")
     assert (refusal.status_code, latest in refusal.json()["error"]["message"]) == (409, True)
-    assert latest in " ".join(api.json("GET", "runs/done")["warnings"])
+    assert latest in api.json("GET", "runs/done")["warnings"][-1]
 
 
 @pytest.mark.parametrize("how", ["missing", "cut short"])
