@@ -31,6 +31,7 @@ class Epochs:
         no_singles &= scorer.recipe._may_join_batches()
         self.batching = Batching(spec.batch_size, spec.data.drop_last, no_singles)
         self._micro_batching = Batching(spec.micro_batch_size or _UNLIMITED, False, no_singles)
+        self._loader_workers = spec.data.loader_workers
         self.sampler: Any = None
         self.samples = self._train
         """What batches are fetched from: the training split, or its features."""
@@ -77,11 +78,13 @@ class Epochs:
         position = seed, cursor.epoch, cursor.batch, scorer.team.place
         left, generators = order[cursor.offset :], scorer.loose.generators
         batches = Batches(self.samples, left, self.batching, self._micro_batching, generators, *position, ends)
-        if not (workers := self._spec.data.loader_workers) or not batches.suits_workers:
-            return batches.load(scorer.device)
-        if spawning.is_needed():
-            return spawning.load(batches, scorer.recipe, workers)
-        return in_workers(batches, scorer.device, workers)
+        if self._loader_workers and batches.suits_workers:
+            if not spawning.is_needed():
+                return in_workers(batches, scorer.device, self._loader_workers)
+            if loaded := spawning.load(batches, scorer.recipe, self._loader_workers):
+                return loaded
+            self._loader_workers = 0  # the run has been warned, and later epochs need not try again
+        return batches.load(scorer.device)
 
     def after_batch(self) -> None:
         """Call once the cursor has counted it."""

@@ -34,18 +34,14 @@ from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.batches import Batches, MicroBatches, in_workers
 from steptrain.training.workers import Team
 
-_NO_EFFECT = "data.loader_workers has no effect"
-
 
 def is_needed() -> bool:
     return multiprocessing.get_start_method() != "fork"
 
 
-def load(batches: Batches, recipe: Recipe, loader_workers: int) -> Iterator[MicroBatches]:
-    """The batches from workers, if their first is the same as this process's. Otherwise from here, with a warning."""
+def load(batches: Batches, recipe: Recipe, loader_workers: int) -> Iterator[MicroBatches] | None:
+    """The batches from workers, if their first is the same as this process's. Otherwise None, with a warning."""
     context = recipe._recipe_context
-    if any(warning.startswith(_NO_EFFECT) for warning in context.warnings):
-        return batches.load(context.device)
     try:
         loaded = in_workers(_Parcel(batches, recipe), context.device, loader_workers)
         first = next(loaded)
@@ -56,10 +52,10 @@ def load(batches: Batches, recipe: Recipe, loader_workers: int) -> Iterator[Micr
         last_line = str(error).strip().rpartition("\n")[2]
         reason = f"cannot be sent to a new process ({last_line})"
     context.warn(
-        f"{_NO_EFFECT}, and the step fetches the batches itself: this system does not fork processes, and the data set "
-        f"{reason}. Keep what it needs in its attributes, and open files in __getitem__."
+        "data.loader_workers has no effect, and the step fetches the batches itself: this system does not fork "
+        f"processes, and the data set {reason}. Keep what it needs in its attributes, and open files in __getitem__."
     )
-    return batches.load(context.device)
+    return None
 
 
 def _first_of_a_copy(batches: Batches, context: RecipeContext) -> MicroBatches:
