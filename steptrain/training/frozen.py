@@ -33,7 +33,7 @@ class ChangedError(Exception):
     """A frozen tensor no longer holds what it did at the checkpoint."""
 
 
-class Watch:
+class ChangeDetector:
     """Knows which of a model's tensors have kept their values. Make it once the learner is restored."""
 
     def __init__(self, learner: Learner, last: Manifest | None) -> None:
@@ -78,8 +78,8 @@ class FrozenTensors:
     The methods may run on any thread. Whatever they read from a live tensor is checked against its mark.
     """
 
-    def __init__(self, tensors: list[torch.Tensor], marks: list[bytes], watch: Watch) -> None:
-        self._watch, known = watch, watch.stored
+    def __init__(self, tensors: list[torch.Tensor], marks: list[bytes], detector: ChangeDetector) -> None:
+        self._detector, known = detector, detector.stored
         self.tensors, self._marks = tensors, dict(zip(map(id, tensors), marks, strict=True))
         self.size = sum(tensor.nbytes for tensor in tensors)
         self._fingerprint = xxhash.xxh3_128_hexdigest(b"".join(marks))
@@ -90,11 +90,11 @@ class FrozenTensors:
         """Raises ChangedError if a frozen tensor has changed since the checkpoint."""
         names = itertools.takewhile(lambda name: id(weights[name]) in self._marks, sorted(weights))
         start = {name: self._marks[id(weights[name])] for name in names}
-        if self._watch.hashed_start[0] != list(start.items()):
+        if self._detector.hashed_start[0] != list(start.items()):
             digest = codec.hash_weights(hashlib.sha256(), {name: weights[name] for name in start}, self._read_live)
-            self._watch.hashed_start = list(start.items()), digest
+            self._detector.hashed_start = list(start.items()), digest
         rest = {name: value for name, value in weights.items() if name not in start}
-        return codec.hash_weights(self._watch.hashed_start[1].copy(), rest, self._read_live).hexdigest()
+        return codec.hash_weights(self._detector.hashed_start[1].copy(), rest, self._read_live).hexdigest()
 
     def _read_live(self, tensor: torch.Tensor) -> Iterator[memoryview]:
         """Yield a tensor's bytes. For a frozen one, raise ChangedError at the end unless they were the checkpoint's."""

@@ -17,7 +17,7 @@ from steptrain.spec.monitor import TRAIN_LOSS
 from steptrain.training import state
 from steptrain.training.cursor import Cursor, Scoring
 from steptrain.training.failures import blaming
-from steptrain.training.frozen import Watch
+from steptrain.training.frozen import ChangeDetector
 from steptrain.training.learner.learner import Learner, Loss, as_loss
 from steptrain.training.metrics import MetricLog
 from steptrain.training.runtime import Runtime
@@ -61,7 +61,7 @@ class Loop:
         self.learner.choose_features(model.spec if model else None)
         self.spec, self.metrics = self.learner.spec, MetricLog(self.learner)
         self.recorder = Recorder(self.learner)
-        self.watch: Watch | None = None
+        self.detector: ChangeDetector | None = None
         """Set where checkpoints share their frozen tensors."""
         self.extra_validation_batch: int | None = None
         """In a run whose length is in batches: validate after this one too."""
@@ -326,7 +326,7 @@ class Loop:
         if self.learner.team.size == 1:  # after a failed batch, on_epoch_start may have logged
             self.metrics.gather_logged()
         self.learner.check_weights()
-        return Capture(self.learner, self.watch)
+        return Capture(self.learner, self.detector)
 
     # Stop
 

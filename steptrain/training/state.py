@@ -24,7 +24,7 @@ from steptrain.store import Store
 from steptrain.training import codec, conditions, seeds
 from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
-from steptrain.training.frozen import ChangedError, Watch
+from steptrain.training.frozen import ChangedError, ChangeDetector
 from steptrain.training.learner import fine_tuning
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loose.tracker import LooseState, list_names
@@ -43,8 +43,8 @@ _CURSOR = TypeAdapter(Cursor)
 class Capture:
     """A copy of a learner's state. Only the copying holds up training: the methods may run on any thread."""
 
-    def __init__(self, learner: Learner, watch: Watch | None = None) -> None:
-        """With `watch`, the tensors that it finds unchanged are kept apart, in `frozen`."""
+    def __init__(self, learner: Learner, detector: ChangeDetector | None = None) -> None:
+        """With `detector`, the tensors that it finds unchanged are kept apart, in `frozen`."""
         weights, preprocessing = learner.model.state_dict(), learner.context.data.preprocessing
         loose, cursor = learner.loose.capture(), learner.context.cursor
         model: dict[str, Any] = {
@@ -66,7 +66,7 @@ class Capture:
         training |= {"scaler": learner.scaler.state_dict(), "cursor": asdict(learner.context.cursor)}
         if own_states := learner.replica.own_states:
             training["workers"] = {"count": learner.team.size, "own": own_states}
-        self.frozen = watch.unchanged([weights, model["loose_buffers"]]) if watch else None
+        self.frozen = detector.unchanged([weights, model["loose_buffers"]]) if detector else None
         trained = (each for each in learner.trained_parameters if each.requires_grad and not is_lazy(each))
         learner.heap.before_copy(self, sum(parameter.numel() * parameter.itemsize for parameter in trained))
         self._model = codec.Staged(model, self.frozen.tensors if self.frozen else ())

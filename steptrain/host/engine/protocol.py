@@ -36,7 +36,7 @@ class Timer:
 
 
 @dataclass(frozen=True)
-class Wait:
+class EventWait:
     name: str
 
 
@@ -51,7 +51,7 @@ class ContinueAsNew:
     input: str
 
 
-Action = CallAction | Timer | Wait | Compound | ContinueAsNew
+Action = CallAction | Timer | EventWait | Compound | ContinueAsNew
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _action(action: dict[str, Any]) -> Action:
         case 5:
             return Timer(datetime.fromisoformat(action["fireAt"]).timestamp(), action["isCanceled"])
         case 6:
-            return Wait(action["externalEventName"])
+            return EventWait(action["externalEventName"])
         case 11 | 12 as number:
             return Compound(number == 12, tuple(_action(child) for child in action["compoundActions"]))
         case number:

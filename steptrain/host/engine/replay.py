@@ -14,7 +14,7 @@ from steptrain.host import limits
 from steptrain.host.app import App, Invoker
 from steptrain.host.engine import protocol
 from steptrain.host.engine.history import Episode, EventKind, HistoryEvent, Scheduled, Status, TaskKind, Turn
-from steptrain.host.engine.protocol import Action, CallAction, Compound, ContinueAsNew, Reply, Timer, Wait
+from steptrain.host.engine.protocol import Action, CallAction, Compound, ContinueAsNew, EventWait, Reply, Timer
 
 logger = logging.getLogger(__name__)
 
@@ -198,7 +198,7 @@ class _Execution:
         elif isinstance(action, CallAction | Timer):
             node.done = isinstance(action, Timer) and action.cancelled
             self._number(node, action)
-        elif not isinstance(action, Wait):
+        elif not isinstance(action, EventWait):
             node.done = True
         return node
 
@@ -208,7 +208,7 @@ class _Execution:
 
     def _start(self, leaf: _Node) -> None:
         leaf.started = True
-        if isinstance(leaf.action, Wait):
+        if isinstance(leaf.action, EventWait):
             name = leaf.action.name.lower()
             if self._early_events[name]:
                 self._early_events[name] -= 1

@@ -13,7 +13,7 @@ _MIN_BATCHES = 8
 _CHECKSUM_BYTES = 32
 
 
-class Table:
+class FeatureTable:
     """Filled in fixed batches: batch n always holds the same samples, since a kernel's bits depend on the batch."""
 
     def __init__(self, split: str, samples: int, batch_size: int, example: torch.Tensor) -> None:
@@ -43,7 +43,7 @@ class Table:
 class Block:
     """Consecutive batches under one key of the store. It may be stored with only some of them."""
 
-    table: Table
+    table: FeatureTable
     batches: range
     is_saved: bool = True
     """The store has all that is done of it."""

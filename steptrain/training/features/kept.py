@@ -10,7 +10,7 @@ import torch
 
 from steptrain.runs import features as stored
 from steptrain.runs.records import RunFolder
-from steptrain.training.features.blocks import Block, Table
+from steptrain.training.features.blocks import Block, FeatureTable
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.samples.base import Samples, to_device
 
@@ -18,7 +18,7 @@ from steptrain.training.samples.base import Samples, to_device
 _SAVE_SECONDS = 30
 _REHEARSED_BATCHES = 3
 
-_last_set: dict[tuple[str, str], list[Table]] = {}
+_last_set: dict[tuple[str, str], list[FeatureTable]] = {}
 """A process keeps one set, for its next step or trial."""
 
 
@@ -122,10 +122,10 @@ class Features:
             self._provide(table, batch)
         return table.features.index_select(0, indices), table.labels.index_select(0, indices)
 
-    def _new_tables(self) -> list[Table]:
-        return [Table(name, len(source), self.batch_size, self.example) for name, source in self.sources.items()]
+    def _new_tables(self) -> list[FeatureTable]:
+        return [FeatureTable(name, len(source), self.batch_size, self.example) for name, source in self.sources.items()]
 
-    def _provide(self, table: Table, batch: int) -> None:
+    def _provide(self, table: FeatureTable, batch: int) -> None:
         block = table.block_of(batch)
         if self._run is not None and block not in self._looked_up:
             self._read(self._run, block)

@@ -20,7 +20,7 @@ from steptrain.runs.checkpoints import (
 from steptrain.runs.exactness import Witness
 from steptrain.runs.records import timestamp
 from steptrain.steps.attempt import Attempt
-from steptrain.training.frozen import FrozenTensors, Watch
+from steptrain.training.frozen import ChangeDetector, FrozenTensors
 from steptrain.training.loop import Loop
 from steptrain.training.speed import spinning
 from steptrain.training.state import Capture
@@ -34,7 +34,7 @@ class Committer:
         self._attempt, self._context, self._loop = attempt, attempt.context, loop
         self.last = last
         """It is light: without the bytes of large payloads."""
-        self._watch = loop.watch = loop.watch or Watch(loop.learner, last.manifest if last else None)
+        self._detector = loop.detector = loop.detector or ChangeDetector(loop.learner, last.manifest if last else None)
         self._has_stored_frozen = False
         self.position = last.manifest.standing.position if last else loop.cursor.position
         """The position of the newest checkpoint, written or not."""
@@ -129,7 +129,7 @@ class Committer:
         """Store them if they are new. A step's last checkpoint lists the old ones, and a run's last reads them."""
         store, tick = self._attempt.run.store, self._context.tick
         ending = tensors.store(store, tick)
-        self._has_stored_frozen |= ending != self._watch.stored
+        self._has_stored_frozen |= ending != self._detector.stored
         if self._has_stored_frozen or not ends_step:
             return ending
         if lost := frozen.damaged(store, ending, tick) if is_last else frozen.absent(store, ending):
@@ -163,14 +163,14 @@ class Committer:
             model=Digest.of(model),
             optimizer=Digest.of(optimizer),
             frozen=ending,
-            changing=sorted(self._watch.changing),
+            changing=sorted(self._detector.changing),
             weights_sha256=weights_sha256,
             conditions=self._loop.learner.context.conditions,
         )
         self._context.tick()
         checkpoint = Checkpoint(manifest, model, optimizer)
         checkpoints.commit(attempt.run, checkpoint)
-        self._watch.stored, self.last = ending, checkpoint.light()
+        self._detector.stored, self.last = ending, checkpoint.light()
         attempt.committed(manifest)
         attempt.log("info", f"Checkpoint {manifest.id} ({kind}{f': {cause}' if cause else ''}).")
         self._context.tick()

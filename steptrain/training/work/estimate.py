@@ -18,7 +18,7 @@ from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
 from steptrain.training.cursor import Scoring
 from steptrain.training.failures import blaming
-from steptrain.training.frozen import Watch
+from steptrain.training.frozen import ChangeDetector
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loop import Loop
 from steptrain.training.runtime import Runtime
@@ -44,7 +44,7 @@ def _estimate(runtime: Runtime, request: EstimateRequest) -> EstimateResult:
     spec = outside_a_run(request.read_spec(context.settings.store))
     limits.check_ceiling(spec, context.settings)
     loop = Loop(runtime, spec)
-    loop.watch = Watch(loop.learner, None)
+    loop.detector = ChangeDetector(loop.learner, None)
     start_seconds, batches = context.waited_seconds + context.elapsed_seconds, loop.learner.total_batches
     epochs = math.ceil(batches / loop.learner.batches_per_epoch)
     if loop.learner.features is not None:

@@ -11,7 +11,7 @@ from steptrain.steps.attempt import Attempt
 from steptrain.training import state
 from steptrain.training.conditions import outside_a_run
 from steptrain.training.failures import NeedsNewProcessError
-from steptrain.training.frozen import Watch
+from steptrain.training.frozen import ChangeDetector
 from steptrain.training.loop import Loop
 from steptrain.training.recipes import imports
 from steptrain.training.runtime import Runtime
@@ -43,7 +43,7 @@ def _repair(runtime: Runtime, attempt: Attempt, manifest: Manifest) -> bool:
     store, tick = attempt.run.store, runtime.step.tick
     lost = frozen.damaged(store, manifest.frozen, tick)
     learner = Loop(runtime, outside_a_run(attempt.spec)).learner
-    tensors = Watch(learner, manifest).unchanged([*learner.model.parameters(), *learner.model.buffers()])
+    tensors = ChangeDetector(learner, manifest).unchanged([*learner.model.parameters(), *learner.model.buffers()])
     if tensors is None or not lost:
         return False
     try:
