@@ -56,7 +56,8 @@ class Loop:
             self.cursor.stopped = False
         context = runtime.recipe_context(spec, model, self.cursor)
         layout = model.layout_for(spec) if model else None
-        self.learner = Learner(runtime.open_recipe(context), context, layout, fresh=model is None)
+        plan = model.plan_for(spec) if model and training else None
+        self.learner = Learner(runtime.open_recipe(context), context, layout, plan, fresh=model is None)
         state.restore(self.learner, model, training)
         self.learner.choose_features(model.spec if model else None)
         self.spec, self.metrics = self.learner.spec, MetricLog(self.learner)
@@ -297,12 +298,13 @@ class Loop:
         if self.is_looking_ahead:  # hooks are called only once, by whoever trains the next step
             self._postponed = lambda: self._end_validation(means)
             return
-        if self.learner.epochs.is_over and self.learner.hooks.defines("on_epoch_end"):
+        epoch_is_over = self.learner.epochs.is_over  # the hook may change the data's length
+        if epoch_is_over and self.learner.hooks.defines("on_epoch_end"):
             self._call_epoch_hook("on_epoch_end", {**(means or {}), TRAIN_LOSS: self.cursor.epoch_loss.value or 0.0})
             self.metrics.gather_logged()
-        monitored = self.metrics.after_validation(means)
+        monitored = self.metrics.after_validation(means, epoch_is_over)
         self.cursor.validating = False
-        if self.learner.epochs.is_over:
+        if epoch_is_over:
             self.close()
             self.learner.schedules.step("epoch", self.cursor.epoch + 1, monitored)
             self.cursor.begin_next_epoch()

@@ -66,9 +66,9 @@ class MetricLog:
             if weight:
                 cursor.recent_logged.setdefault(name, Mean()).add(value, weight)
 
-    def after_validation(self, means: dict[str, float] | None) -> float | None:
+    def after_validation(self, means: dict[str, float] | None, epoch_is_over: bool) -> float | None:
         """Record a validation, or the place of one in a run without validation data. Returns the monitored value."""
-        cursor, spec, epoch_is_over = self._cursor, self._spec, self._learner.epochs.is_over
+        cursor, spec = self._cursor, self._spec
         loss = cursor.epoch_loss.value or 0.0
         if epoch_is_over or means is not None or cursor.epoch_logged:
             self._add_row("epoch" if epoch_is_over else "validation", loss, means, cursor.epoch_logged)

@@ -21,21 +21,20 @@ from steptrain.runs.checkpoints import Checkpoint
 from steptrain.runs.records import RunFolder
 from steptrain.spec import Spec, parse_spec
 from steptrain.store import Store
-from steptrain.training import codec, conditions, seeds
+from steptrain.training import codec, conditions
 from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
 from steptrain.training.frozen import ChangedError, ChangeDetector
-from steptrain.training.learner import fine_tuning
+from steptrain.training.learner.epochs import Plan
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loose.tracker import LooseState, list_names
 from steptrain.training.recipes import guards, project
-from steptrain.training.recipes.layers import plain_names, switch_off_gradients
-from steptrain.training.recipes.recipe import Recipe, listed, overrides
+from steptrain.training.recipes.layers import plain_names
+from steptrain.training.recipes.recipe import Recipe
 from steptrain.training.samples.preprocessing import Preprocessing
 from steptrain.training.speed.layout import Choice
 from steptrain.training.workers import Team
 from steptrain.uploads import frozen
-from steptrain.uploads.bundles import WEIGHTS_FILE
 
 _CURSOR = TypeAdapter(Cursor)
 
@@ -128,38 +127,29 @@ class SavedModel:
             self.spec.data.augment == spec.data.augment
         )
 
+    def plan_for(self, spec: Spec) -> Plan | None:
+        """None if the data may have another length."""
+        return Plan(self.spec, *self.lengths) if self.is_built_like(spec) else None
+
     def load_for_scoring(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
         """Load it where nothing trains. The recipe's `progress` is then that of the checkpoint."""
         self.load_into(recipe, model, loose, will_train=False)
         cursor = recipe._recipe_context.cursor
         cursor.epoch, cursor.batch, cursor.batch_in_epoch = self.progress
 
-    def build_optimizer(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
-        """Freeze, and call a recipe's own build_optimizer, where nothing trains: it may make what scoring needs."""
-        context = recipe._recipe_context
-        if context.keeps_loose_state:  # even under no_grad, torch takes other kernels for a frozen weight
-            switch_off_gradients(model, context.spec.model.freeze)
-        if not overrides(recipe, "build_optimizer"):
-            return
-        if context.spec.model.weights is not None and context.keeps_loose_state:  # it may copy them
-            fine_tuning.load_initial_weights(model, context.path(context.spec.model.weights) / WEIGHTS_FILE, [])
-        recipe.batches_per_epoch, recipe.total_batches = self.lengths
-        seeds.reseed(context.spec.seed, "build", 3)
-        try:
-            with context.setting_up("build_optimizer"):
-                built = listed(recipe.build_optimizer(model))
-        except Exception as error:  # it may need a GPU, and most recipes are scored without it
-            context.warn(
-                f"The model is used without the recipe's build_optimizer, which raised {type(error).__name__}."
-            )
-            return
-        loose.reach({f"optimizers[{place}]": each for place, each in enumerate(built)})
-
     def load_into(self, recipe: Recipe, model: nn.Module, loose: LooseState, *, will_train: bool = True) -> None:
-        """The loose state comes last, since a load_state_dict of the user's may add to what it finds."""
         context = recipe._recipe_context
         codec.return_to_gpu(self.on_gpu, recipe.device)
         project.import_own(context, self.loose["modules"] if self.loose else [])
+        is_unchanged = self.is_built_like(context.spec)
+        names = loose.restore(self.loose, with_data=is_unchanged, load=lambda: self._load_weights(recipe, model))
+        if names and not is_unchanged and will_train:
+            context.warn(
+                f"The code or its arguments have changed, and these keep what training put there before: "
+                f"{list_names(names)}. If one is a cache of what the old code computed, rename it or start a new run."
+            )
+
+    def _load_weights(self, recipe: Recipe, model: nn.Module) -> None:
         model.load_state_dict(self.weights)
         for name, saved in self.loose_buffers.items():
             holder, _, leaf = name.rpartition(".")
@@ -172,12 +162,6 @@ class SavedModel:
                     buffers[leaf] = torch.empty_like(built).copy_(saved)
         if self.recipe is not None:
             recipe.load_state_dict(self.recipe)
-        is_unchanged = self.is_built_like(context.spec)
-        if (names := loose.restore(self.loose, with_data=is_unchanged)) and not is_unchanged and will_train:
-            context.warn(
-                f"The code or its arguments have changed, and these keep what training put there before: "
-                f"{list_names(names)}. If one is a cache of what the old code computed, rename it or start a new run."
-            )
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from steptrain.spec.validation import field_error, suggestion
 from steptrain.training.cursor import Scoring
 from steptrain.training.inference.labelled import read_labelled
 from steptrain.training.inference.trained import Trained, own_traceback
+from steptrain.training.learner.for_scoring import build_the_rest
 from steptrain.training.learner.scorer import Classified, Scorer
 from steptrain.training.metrics import finite_or_none
 from steptrain.training.recipes import guards
@@ -45,7 +46,7 @@ def evaluate(
         with own_traceback("the model could not be scored"):
             scorer = Scorer(recipe, context, saved.layout)
             context.warnings.clear()  # the run has shown these
-            saved.build_optimizer(recipe, scorer.model, scorer.loose)
+            build_the_rest(recipe, scorer.model, scorer.loose, scorer.splits["train"], saved.lengths)
             _check_numbering(scorer, saved, has_new_files=bool(files))
             saved.load_for_scoring(recipe, scorer.model, scorer.loose)
             groups = [scorer.splits_named(kind) for kind in (("test",) if data else ("test", "validation"))]

@@ -13,6 +13,7 @@ from steptrain.errors import SteptrainError
 from steptrain.spec import Spec
 from steptrain.training import conditions, failures, seeds
 from steptrain.training.adapters import adapter_for
+from steptrain.training.learner.for_scoring import build_the_rest
 from steptrain.training.recipes import assembly, guards, project
 from steptrain.training.recipes.context import RecipeContext
 from steptrain.training.recipes.hooks import Hooks
@@ -35,8 +36,9 @@ class Rebuilt:
         self._splits = assembly.build_splits(recipe, context) if overrides(recipe, "build_datasets") else None
         model = assembly.build_model(recipe, context).to(CPU)
         hooks, loose = Hooks(recipe), assembly.reach_loose_state(recipe, context, model, self._splits or {})
-        if hooks.defines("scored_model") or overrides(recipe, "load_state_dict"):
-            saved.build_optimizer(recipe, model, loose)
+        has_hooks = hooks.defines("scored_model") or hooks.defines("predict")
+        if has_hooks or overrides(recipe, "load_state_dict") or overrides(recipe, "export"):
+            build_the_rest(recipe, model, loose, self._splits["train"] if self._splits else None, saved.lengths)
         self.hooks, tables = hooks, guards.tables(recipe)
         saved.load_for_scoring(recipe, model, loose)
         for warning in guards.changed_tables(saved.tables, tables):

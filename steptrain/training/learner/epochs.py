@@ -1,24 +1,40 @@
 """Which samples an epoch trains on: by index in some order, or as a stream gives them."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from steptrain.errors import InputError
+from steptrain.spec import Spec
 from steptrain.training import codec, seeds
 from steptrain.training.learner import spawning
 from steptrain.training.learner.scorer import Scorer
+from steptrain.training.recipes.context import RecipeContext
+from steptrain.training.recipes.hooks import Hooks
 from steptrain.training.samples import orders
-from steptrain.training.samples.base import Stream, dataset_of, one_thread, to_device
+from steptrain.training.samples.base import Samples, Stream, dataset_of, one_thread, to_device
 from steptrain.training.samples.batches import Batches, Batching, MicroBatches, in_workers
 from steptrain.training.samples.orders import Order
 
 _UNLIMITED = 2**62
+
+
+class Plan(NamedTuple):
+    """The lengths that a checkpoint's run was following. They hold even if a hook has since resized the data."""
+
+    spec: Spec
+    batches_per_epoch: int
+    total_batches: int
+
+    def holds_for(self, spec: Spec) -> bool:
+        old, new = ((s.batch_size, s.data.drop_last, s.length, s.length_unit) for s in (self.spec, spec))
+        return old == new
 
 
 class Epochs:
@@ -35,6 +51,7 @@ class Epochs:
         self.sampler: Any = None
         self.samples = self._train
         """What batches are fetched from: the training split, or its features."""
+        self._built_length = len(self._train)
         self.batches_per_epoch = self._count_batches()
         if self._cursor.offset and not self._cursor.batch_in_epoch:  # the first release did not count them
             self._cursor.batch_in_epoch = -(-self._cursor.offset // spec.batch_size)
@@ -66,6 +83,11 @@ class Epochs:
         """The batches that are left of this epoch."""
         scorer, seed, cursor, train = self._scorer, self._spec.seed, self._cursor, self._train
         scorer.loose.generators.reseed(seed, "order", cursor.epoch)
+        if len(train) != self._built_length and not self._spec.batches and self._follows_a_schedule:
+            scorer.context.warn(
+                "The training data's length has changed while training, and the schedule still counts with the first. "
+                "Give the run's length in batches, if the schedule should end with it."
+            )
         if cursor.order is None and cursor.offset == 0 and not self.is_derived:
             cursor.order = self._draw()
         if cursor.order is not None:
@@ -90,6 +112,11 @@ class Epochs:
         """Call once the cursor has counted it."""
 
     @property
+    def _follows_a_schedule(self) -> bool:
+        schedule = self._spec.schedule
+        return schedule is not None and schedule.has_fixed_length
+
+    @property
     def _samples_left(self) -> int:
         order = self._cursor.order
         return max(0, len(self._train if order is None else order["indices"]) - self._cursor.offset)
@@ -101,11 +128,7 @@ class Epochs:
     def _count_batches(self) -> int:
         """Build the recipe's sampler, and try a copy of it, so that a wrong one fails now."""
         scorer, context, data = self._scorer, self._scorer.context, self._spec.data
-        if scorer.hooks.defines("build_sampler"):
-            dataset = orders.as_dataset(self._train, context.datasets["whole"], context.datasets["train"])
-            seeds.reseed(self._spec.seed, "build", 4)
-            with context.setting_up("build_sampler"):
-                self.sampler = scorer.hooks.call("build_sampler", dataset)
+        self.sampler, dataset = build_sampler(scorer.hooks, context, self._train)
         if self.sampler is None:
             return self.batching.count(len(self._train))
         if data.balance or not data.shuffle:
@@ -156,7 +179,9 @@ class StreamEpochs(Epochs):
         """Every worker reads the whole batch, and keeps its share."""
         scorer, cursor = self._scorer, self._cursor
         if self._iterator is None:
-            self._open()
+            is_replayed = not self._has_state and cursor.offset == 0
+            with scorer.loose.beginning_a_pass() if is_replayed else contextlib.nullcontext():
+                self._open()
         while True:
             scorer.loose.generators.reseed(self._spec.seed, "fetch", cursor.epoch, cursor.batch, scorer.team.rank)
             share = self.batching.share(torch.arange(len(self._ahead)), scorer.team.rank, scorer.team.size)
@@ -171,6 +196,7 @@ class StreamEpochs(Epochs):
         self._cursor.order = {"state": state, "ended": not self._ahead}
         if not self._ahead:
             self._iterator = None
+            self._scorer.loose.end_pass()
 
     def _count_batches(self) -> int:
         spec, context = self._spec, self._scorer.context
@@ -224,6 +250,16 @@ class StreamEpochs(Epochs):
         self._scorer.loose.generators.reseed(self._spec.seed, "order", self._cursor.epoch, start)
         with one_thread():
             return list(itertools.islice(self._iterator, count))
+
+
+def build_sampler(hooks: Hooks, context: RecipeContext, train: Samples) -> tuple[Any, Any]:
+    """The recipe's sampler, if it has one, and the data set that it was given."""
+    if not hooks.defines("build_sampler"):
+        return None, None
+    dataset = orders.as_dataset(train, context.datasets["whole"], context.datasets["train"])
+    seeds.reseed(context.spec.seed, "build", 4)
+    with context.setting_up("build_sampler"):
+        return hooks.call("build_sampler", dataset), dataset
 
 
 def epochs_of(scorer: Scorer) -> Epochs:

@@ -15,7 +15,7 @@ from steptrain.training.features.choice import Candidate
 from steptrain.training.features.cut import NotKept
 from steptrain.training.features.kept import Features, forget_last_set
 from steptrain.training.learner import fine_tuning
-from steptrain.training.learner.epochs import epochs_of
+from steptrain.training.learner.epochs import Plan, epochs_of
 from steptrain.training.learner.optimizers import Optimizers
 from steptrain.training.learner.replica import LayoutAbandoned, Replica, check_replicable
 from steptrain.training.learner.schedules import Schedules
@@ -36,7 +36,9 @@ Loss = torch.Tensor | float
 
 
 class Learner(Scorer):
-    def __init__(self, recipe: Recipe, context: RecipeContext, layout: Choice | None, *, fresh: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, context: RecipeContext, layout: Choice | None, plan: Plan | None, *, fresh: bool
+    ) -> None:
         """`fresh` means that no checkpoint will be loaded."""
         super().__init__(recipe, context, layout)
         spec = self.spec
@@ -59,6 +61,8 @@ class Learner(Scorer):
 
         self.epochs = epochs_of(self)
         self.batches_per_epoch, self.total_batches = self.epochs.batches_per_epoch, self.epochs.total_batches
+        if plan is not None and context.keeps_loose_state and plan.holds_for(spec):
+            self.batches_per_epoch, self.total_batches = plan.batches_per_epoch, plan.total_batches
         recipe.batches_per_epoch, recipe.total_batches = self.batches_per_epoch, self.total_batches
 
         seeds.reseed(spec.seed, "build", 3)
@@ -185,12 +189,8 @@ class Learner(Scorer):
     def _track_loose_state(self) -> None:
         if self.spec.project is None:
             return
-        loose, optimizers, schedulers = self.loose, self.optimizers.all, self.schedules.schedulers
-        loose.leave_optimizers(optimizers, schedulers)
-        roots: dict[str, object] = {f"optimizers[{place}]": each for place, each in enumerate(optimizers)}
-        if self.epochs.sampler is not None:
-            roots["datasets['sampler']"] = self.epochs.sampler
-        loose.reach(roots | {f"schedulers[{place}]": each for place, each in enumerate(schedulers)})
+        loose = self.loose
+        loose.reach_training(self.optimizers.all, self.schedules.schedulers, self.epochs.sampler)
         if self.context.keeps_loose_state:
             loose.mark_built()
         else:

@@ -23,6 +23,7 @@ class Optimizers:
             fusing.fuse(optimizer)
         self.need_closure = any(_needs_closure(each) or recipe._gives_closure(each) for each in self.all)
         """Such as LBFGS, which computes the loss several times for one step."""
+        self._model = model
         self._named = dict(model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self._named.items()}
         self._trainable = {name: parameter.requires_grad for name, parameter in self._named.items()}
@@ -59,11 +60,12 @@ class Optimizers:
                 self._named[name].requires_grad_(was)
 
     def state_dict(self) -> dict[str, Any]:
+        names = self._current_names()
         return {
             "each": [
                 {
                     "kind": type(optimizer).__name__,
-                    "names": [[self._names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups],
+                    "names": [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups],
                     **optimizer.state_dict(),
                 }
                 for optimizer in self.all
@@ -91,11 +93,10 @@ class Optimizers:
     def _load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any], retuned: bool) -> bool:
         if saved["kind"] != type(optimizer).__name__:
             return False
-        if not retuned:  # groups that the recipe added while it trained
-            for names in saved["names"][len(optimizer.param_groups) :]:
-                if self._named.keys() >= set(names):
-                    optimizer.add_param_group({"params": [self._named[name] for name in names]})
-        if [[self._names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups] != saved["names"]:
+        names = self._current_names()
+        if not retuned:
+            self._add_parameters(optimizer, saved["names"], names)
+        if [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups] != saved["names"]:
             return False
         built = [settings_of(group) for group in optimizer.param_groups]
         if "param_groups" in saved:
@@ -112,6 +113,25 @@ class Optimizers:
                 if dense and moment.shape == parameter.shape and moment.stride() != parameter.stride():
                     moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
         return True
+
+    def _current_names(self) -> dict[int, str]:
+        """By id. Those of layers that were added while training begin with a plus, since they may reuse a name."""
+        outside = set(map(id, self.outside))
+        added = {id(each): f"+{name}" for name, each in self._model.named_parameters() if id(each) not in outside}
+        return added | self._names
+
+    def _add_parameters(self, optimizer: torch.optim.Optimizer, saved: list[list[str]], names: dict[int, str]) -> None:
+        """Those that the recipe added while it trained, to a group or as a new one."""
+        named = {names[id(p)]: p for p in (*self._model.parameters(), *self._named.values()) if id(p) in names}
+        for place, wanted in enumerate(saved):
+            held = optimizer.param_groups[place]["params"] if place < len(optimizer.param_groups) else None
+            added = wanted[len(held or ()) :]
+            if not named.keys() >= set(added) or wanted[: len(held or ())] != [names.get(id(p)) for p in held or ()]:
+                return
+            if held is None:
+                optimizer.add_param_group({"params": [named[name] for name in added]})
+            else:
+                held += [named[name] for name in added]
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,10 @@ _DRIFTED = (
     "The workers' weights have drifted apart, so the result will depend on where steps end. The code probably writes "
     "to a parameter through .data: write to the parameter itself, under torch.no_grad()."
 )
+_ADDED = (
+    "The model has gained parameters while training, and their gradients are not averaged over the workers. Build "
+    "them with the model and freeze them until they are needed, or use one worker."
+)
 
 
 class LayoutAbandoned(Exception):
@@ -117,6 +121,8 @@ class Replica:
         differing = {rank: team.share(own, rank) for rank, each in enumerate(hashes) if each[0] != hashes[0][0]}
         if any(each[1] != hashes[0][1] for each in hashes):
             self._scorer.context.warn(_DRIFTED)
+        if not set(map(id, self._parameters)).issuperset(map(id, self._scorer.model.parameters())):
+            self._scorer.context.warn(_ADDED)
         self.own_states = {rank: codec.decode(data) for rank, data in differing.items() if team.rank == 0}
 
     def load_own_state(self, state: Any) -> None:

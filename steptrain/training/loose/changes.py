@@ -62,6 +62,8 @@ class Baseline:
             raise HookError
         if patch := _patch(self._attributes, now, packer, ordered=False):
             change["attributes"] = patch
+        if not self._only_numbers and (other := packer.shared_with(value)):
+            change["shares"] = other
         items, has_other_content = self._read_items(), self._read_content() != self._content
         if isinstance(items, dict):
             before = dict.fromkeys(self._items, _ABSENT) if has_other_content else self._items
@@ -114,6 +116,8 @@ class Baseline:
 
 def apply(value: Any, change: Change, unpacker: Unpacker, device: torch.device) -> None:
     """In place, so that all who refer to the object see it."""
+    for _, other in _unpack_each([(None, change["shares"])] if "shares" in change else [], unpacker):
+        value.data = other.data
     if "values" in change:
         _refill(value, change["values"])
     if "state" in change:

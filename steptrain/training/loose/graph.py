@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 from steptrain.training import fingerprints
 from steptrain.training.loose.generators import GENERATORS, is_global
@@ -42,11 +42,13 @@ _OPAQUE = (
     *(torch.jit.ScriptModule, nn.UninitializedParameter, nn.UninitializedBuffer),
 )
 _PARTS = (dict, tuple, torch.Tensor, np.ndarray, types.CellType, *COLLECTIONS, *GENERATORS)
+# These are no more than their attributes. Another library's data set may hold a connection or a cache.
+_PLAIN_DATASETS = (TensorDataset, Subset, ConcatDataset)
 _PLAIN_PACKAGES = ("torch.distributions.", "sklearn.")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-# Hooks are keyed by a counter that differs between processes. A scheduler sets the last two on its optimizer.
+# Hooks are keyed by a counter that differs between processes. Torch sets the marks on an optimizer as it steps.
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
-_OPTIMIZER_MARKS = frozenset({"step", "_opt_called"})
+_OPTIMIZER_MARKS = frozenset({"step", "_opt_called", "_need_device_dtype_check_for_fused", "_numel_cache"})
 
 
 @dataclass(eq=False)
@@ -61,6 +63,8 @@ class Node:
     library_depth: int = 0
     children_prefix: str | None = None
     """For a module's table of parameters, buffers or layers: its items are named as the module's attributes."""
+    built_memory: object = None
+    """For a tensor: where its values lay when it was built."""
 
 
 class Graph:
@@ -85,6 +89,7 @@ class Graph:
                 while path in self.by_path:
                     path += "'"
                 node = Node(path, value, parent.root if parent else path, False)
+                node.built_memory = memory_of(value)
                 is_part = isinstance(value, _PARTS) or fingerprints.is_frame(value)
                 node.owner = parent and (parent.owner or parent) if is_part else None
                 self.nodes[id(value)] = self.by_path[path] = node
@@ -140,7 +145,7 @@ class Graph:
         """A library's object is left alone unless it is plain: a restored flag could corrupt a pool or a client."""
         if _is_opaque(value) or isinstance(value, nn.modules.lazy.LazyModuleMixin):
             return False
-        if self._is_own_object(value) or isinstance(value, nn.Module | Optimizer):
+        if self._is_own_object(value) or isinstance(value, nn.Module | Optimizer) or type(value) in _PLAIN_DATASETS:
             return True
         if type(value).__module__.startswith("steptrain."):
             return False
@@ -189,6 +194,16 @@ class Graph:
 
 def is_scalar(value: object) -> bool:
     return type(value) in SCALARS or isinstance(value, np.number | np.bool_ | np.str_)
+
+
+def memory_of(value: object) -> object:
+    """Equal for two tensors that are one view of the same values. None for anything else."""
+    if type(value) not in (torch.Tensor, nn.Parameter):
+        return None
+    assert isinstance(value, torch.Tensor)
+    if value.layout != torch.strided or value.is_nested or not value.numel():
+        return None
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
 
 
 def attributes(value: object, *, hooks: bool = False) -> dict[str, Any]:

@@ -14,8 +14,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from steptrain.runs.logs import Level
-from steptrain.training import fingerprints
+from steptrain.training import codec, fingerprints
 from steptrain.training.loose import changes
+from steptrain.training.loose.buffers import Buffers
 from steptrain.training.loose.changes import Baseline, Change
 from steptrain.training.loose.generators import GENERATORS, Generators
 from steptrain.training.loose.graph import COLLECTIONS, MAX_ITEMS, Graph, Node, attributes
@@ -30,6 +31,8 @@ _MAX_LISTED = 12
 _MAX_MENTIONED = 50
 # What these roots reach first is needed only for training, and stays out of the model state.
 _TRAINING_ROOTS = ("optimizers[", "schedulers[", "datasets[")
+_STREAM_ROOT = "datasets['train']"
+_NOTHING: dict[str, Any] = {"changes": {}, "table": [], "modules": []}
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Captured:
 
 
 class LooseState:
-    """Call `reach` once the model is built, and again with the optimizers. Then `mark_built`, `restore`, `capture`."""
+    """Call `reach` once the model is built, and then `reach_training`, `mark_built`, `restore`, `capture`."""
 
     def __init__(self, own_modules: set[str], device: torch.device, generators: Generators, *, seeding: bool) -> None:
         self.generators, self.last_capture = generators, Captured()
@@ -67,6 +70,9 @@ class LooseState:
         self._data_ids: set[int] = set()
         self._weight_ids: set[int] = set()
         self._room_bytes = _SPARE_BYTES
+        self._buffers: Buffers | None = None
+        self._stream_start: bytes | None = None
+        self._layer_tables: set[int] = set()
 
     def reach(self, roots: Mapping[str, object]) -> None:
         """Paths that an earlier call gave are kept, so they are the same in an evaluation, which makes no second."""
@@ -86,20 +92,27 @@ class LooseState:
 
     def leave_model(self, model: nn.Module) -> None:
         """Its parameters and buffers are saved elsewhere, and the loop sets its mode."""
+        self._buffers = Buffers(model) if self._seeding else None
         for part in model.modules():
             self._elsewhere += [part._parameters, part._buffers, *part.buffers(recurse=False)]
+            self._elsewhere.append(getattr(part, "_non_persistent_buffers_set", None))
+            self._layer_tables.add(id(part._modules))
             self._ignored[id(part)] = frozenset({"training"})
         for parameter in filter(lambda each: not nn.parameter.is_lazy(each), model.parameters()):
             self._ignored[id(parameter)] = frozenset({"values", "requires_grad"})
 
-    def leave_optimizers(self, optimizers: list[Optimizer], schedulers: list[Any]) -> None:
-        """Their state_dict is saved elsewhere, and their gradients are zeroed before each batch."""
+    def reach_training(self, optimizers: list[Optimizer], schedulers: list[Any], sampler: object) -> None:
+        """The state_dict of the first two is saved elsewhere, and their gradients are zeroed before each batch."""
         self._optimizers = optimizers
         for optimizer in optimizers:
             self._elsewhere += [optimizer.param_groups, *optimizer.param_groups, optimizer.defaults]
             if uncompiled.original_class(optimizer).state_dict is Optimizer.state_dict:
                 self._elsewhere.append(optimizer.state)
         self._elsewhere += [part for scheduler in schedulers for part in with_inner_schedulers(scheduler)]
+        roots: dict[str, object] = {f"optimizers[{place}]": each for place, each in enumerate(optimizers)}
+        if sampler is not None:
+            roots["datasets['sampler']"] = sampler
+        self.reach(roots | {f"schedulers[{place}]": each for place, each in enumerate(schedulers)})
 
     def mark_built(self, is_wanted: Callable[[str], bool] = bool) -> None:
         """Changes count from here, for the paths that are wanted."""
@@ -112,12 +125,42 @@ class LooseState:
         self._note_baselines(nodes, is_wanted)
 
     def capture(self) -> Captured:
+        is_held = self._stream_start is not None
+        captured = self._capture(lambda owner: not (is_held and owner.root == _STREAM_ROOT))
+        captured.has_changed_data |= is_held
+        self.last_capture = dataclasses.replace(captured, for_model=None, for_training=None)
+        if self._buffers is not None and (forms := self._buffers.changes()):
+            captured.for_model = (captured.for_model or _NOTHING) | {"buffers": forms}
+        if is_held:
+            captured.for_training = (captured.for_training or _NOTHING) | {"stream_start": self._stream_start}
+        return captured
+
+    @contextlib.contextmanager
+    def beginning_a_pass(self) -> Iterator[None]:
+        """Wrap the first read of a stream that resumes by being read again from its start.
+
+        If reading changes the stream, as a shuffle in place does, captures hold it as it was before, until `end_pass`.
+        """
+
+        def stream_state() -> bytes:
+            return codec.encode(self._capture(lambda owner: owner.root == _STREAM_ROOT).for_training or _NOTHING)
+
+        before = stream_state()
+        yield
+        self._stream_start = before if stream_state() != before else None
+
+    def end_pass(self) -> None:
+        self._stream_start = None
+
+    def _capture(self, is_wanted: Callable[[Node], bool]) -> Captured:
         """An object's changes are saved all or not at all, so that a flag cannot outlive the file it stands for."""
         self._ignore_gradients()
         captured, is_whole = Captured(), True
         packers = {part: Packer(self._graph) for part in ("for_model", "for_training")}
         saved: dict[str, dict[str, Any]] = {part: {} for part in packers}
         for owner, baselines in self._baselines.items():
+            if not is_wanted(owner):
+                continue
             part = "for_training" if owner.root.startswith(_TRAINING_ROOTS) else "for_model"
             size = len(packers[part].table)
             found, fault = self._changes_in(baselines, packers[part])
@@ -133,24 +176,36 @@ class LooseState:
                 has_others = len(found) > 1 or baselines[fault[0]].count_changes() > 1
                 self._note_unsaved(captured, *fault, owner.path if has_others else None)
         captured.names = list(dict.fromkeys(captured.names)) if is_whole else []
-        self.last_capture = dataclasses.replace(captured)
         for part, packer in packers.items():
             modules = self._late_modules if part == "for_model" else []
             if is_whole and (saved[part] or modules):
                 setattr(captured, part, {"changes": saved[part], "table": packer.table, "modules": list(modules)})
         return captured
 
-    def restore(self, saved: Any, *, with_data: bool = True) -> list[str]:
+    def restore(self, saved: Any, *, with_data: bool = True, load: Callable[[], None] = lambda: None) -> list[str]:
         """Apply one part of a capture, and return the names of what it held.
 
-        What has not been built here, or is now of another class, is skipped.
+        What has not been built here, or is now of another class, is skipped. `load` loads the weights. It is called
+        once the model has the saved layers and buffers, and before the rest, since a load_state_dict of the user's may
+        add to what it finds.
         """
-        unpacker, names = Unpacker(self._graph, saved["table"] if saved else [], self._device), []
+        unpacker, names, found = Unpacker(self._graph, saved["table"] if saved else [], self._device), [], []
         for path, (kind, is_data, change) in saved["changes"].items() if saved else ():
             node = self._graph.by_path.get(path)
             if node is not None and type(node.value).__name__ == kind and (with_data or not is_data):
+                found.append((node, change))
+        for node, change in found:
+            if id(node.value) in self._layer_tables:
                 changes.apply(node.value, change, unpacker, self._device)
-                names += [self._shown(node, name) for name in changes.changed_names(change, numbers=False)]
+        if saved and self._buffers is not None:
+            self._buffers.apply(saved.get("buffers", {}), self._device)
+        load()
+        if saved and "stream_start" in saved:
+            self._stream_start = saved["stream_start"] if with_data else codec.encode(_NOTHING)
+            self.restore(codec.decode(self._stream_start))
+        for node, change in found:
+            changes.apply(node.value, change, unpacker, self._device)
+            names += [self._shown(node, name) for name in changes.changed_names(change, numbers=False)]
         return list(dict.fromkeys(names))
 
     def report(self, only_new: Callable[[list[str]], list[str]] = list) -> Iterator[tuple[Level, str]]:

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from steptrain.training.loose import generators
-from steptrain.training.loose.graph import Graph, attributes, is_scalar, set_attribute
+from steptrain.training.loose.graph import Graph, attributes, is_scalar, memory_of, set_attribute
 
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _IMMUTABLE = {kind.__name__: kind for kind in (tuple, frozenset)}
@@ -82,6 +82,13 @@ class Packer:
             self.table[number] = self._describe(value)
         return "new", self._numbers[id(value)][0]
 
+    def shared_with(self, value: object) -> Any:
+        """For a built tensor whose `.data` has been set to another's: that one, packed."""
+        node = self._graph.nodes.get(id(value))
+        if node is None or node.built_memory is None or (place := memory_of(value)) in (None, node.built_memory):
+            return None
+        return None if (path := self._built_memory[place]) == node.path else ("built", path)
+
     def _describe(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind in (torch.Tensor, nn.Parameter):
@@ -116,7 +123,7 @@ class Packer:
         if tensor.is_nested or tensor.is_quantized or tensor.layout not in (torch.strided, torch.sparse_coo):
             raise UnsavableError("a tensor of a special kind")
         trains = tensor.requires_grad and tensor.is_leaf
-        if not trains and (path := self._built_memory.get(_memory(tensor))):
+        if not trains and (path := self._built_memory.get(memory_of(tensor))):
             return "view", path  # as the values of a state_dict are
         self.charge(0 if tensor.is_sparse else tensor.nbytes)
         # A kernel may round differently in another layout.
@@ -126,8 +133,13 @@ class Packer:
 
     @functools.cached_property
     def _built_memory(self) -> dict[object, str]:
-        tensors = (node for node in self._graph.nodes.values() if type(node.value) in (torch.Tensor, nn.Parameter))
-        return {place: node.path for node in tensors if (place := _memory(node.value))}
+        """Of several tensors with one memory, the first that has not moved, or else the first."""
+        found: dict[object, str] = {}
+        places = [(memory_of(node.value), node) for node in self._graph.nodes.values() if node.built_memory]
+        for place, node in sorted(places, key=lambda pair: pair[0] != pair[1].built_memory):
+            if place:
+                found.setdefault(place, node.path)
+        return found
 
     def _name_class(self, kind: type) -> tuple[str, str]:
         if node := self._graph.nodes.get(id(kind)):
@@ -215,9 +227,3 @@ def _loaded_class(module: str, name: str) -> object:
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     return found
-
-
-def _memory(tensor: torch.Tensor) -> object:
-    if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
-        return None
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

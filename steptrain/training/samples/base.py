@@ -127,7 +127,7 @@ def dataset_of(samples: Samples) -> object:
     """The user's data set that the samples are fetched from, if there is one."""
     while isinstance(source := getattr(samples, "source", None), Samples):
         samples = source
-    return samples.dataset if isinstance(samples, DatasetSamples | Stream) else None
+    return getattr(samples, "dataset", None)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from steptrain.steps.payloads import EvaluateRequest, EvaluateResult
 from steptrain.training import codec, conditions, state
 from steptrain.training.cursor import Cursor, Scoring
 from steptrain.training.failures import blaming
+from steptrain.training.learner.for_scoring import build_the_rest
 from steptrain.training.learner.scorer import Classified, Scorer
 from steptrain.training.metrics import finite_or_none
 from steptrain.training.runtime import Runtime
@@ -49,7 +50,7 @@ class Evaluation:
     def restored(cls, runtime: Runtime, spec: Spec, model: state.SavedModel) -> Self:
         context = runtime.recipe_context(spec, model, Cursor())
         scorer = Scorer(runtime.open_recipe(context), context, model.layout)
-        model.build_optimizer(scorer.recipe, scorer.model, scorer.loose)
+        build_the_rest(scorer.recipe, scorer.model, scorer.loose, scorer.splits["train"], model.lengths)
         model.load_for_scoring(scorer.recipe, scorer.model, scorer.loose)
         conditions.reassert(context.conditions)
         return cls(scorer, state.weights_sha256(model.weights))
