@@ -99,6 +99,7 @@ class Loop:
             try:
                 self._train_batch()
             except Exception as error:
+                self.learner.loose.explain(error)
                 if not self.learner.fall_back_to_plain_layout(error):
                     raise
                 self.close()  # so that the batch is fetched again

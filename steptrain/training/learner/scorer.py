@@ -157,7 +157,10 @@ class Scorer:
         self.loose.generators.reseed(self.spec.seed, "evaluate")
         with torch.no_grad():
             if whole.collected or self.hooks.defines("reduce"):
-                reduced = whole_split.numbers(self.hooks.call("reduce", whole_split.joined(whole.collected)), "reduce")
+                collected = whole_split.joined(whole.collected)
+                if "accuracy" in metrics and self.hooks.defines("collect") and not overrides(self.recipe, "metrics"):
+                    metrics |= whole_split.numbers(class_metrics.accuracy(collected), "collect")
+                reduced = whole_split.numbers(self.hooks.call("reduce", collected), "reduce")
                 metrics = metrics | reduced if self.hooks.defines("reduce") else reduced | metrics
             for name, metric in self._torchmetrics.items():
                 if states := [tally[name] for tally in whole.tallies if name in tally]:
@@ -192,7 +195,10 @@ class Scorer:
             scoring.tallies.append(tally)
             self._reset_torchmetrics()
         if collected is not None:
-            scoring.collected.append(whole_split.checked(collected, len(indices)))
+            scoring.collected.append(part := whole_split.checked(collected, len(indices)))
+            if classified and (own := class_metrics.labels_and_scores(part)):  # the model's output may be features
+                is_single = part["scores" if "scores" in part else "logits"].numel() == len(indices)
+                classified = None if is_single else (own[0], class_metrics.probabilities(own[1]).log())
             self._classifies_batches = bool(classified)
         elif classified and self._reports_class_metrics:
             labels, scores = classified

@@ -72,6 +72,7 @@ class LooseState:
         self._room_bytes = _SPARE_BYTES
         self._buffers: Buffers | None = None
         self._stream_start: bytes | None = None
+        self._lost: list[str] = []
         self._layer_tables: set[int] = set()
 
     def reach(self, roots: Mapping[str, object]) -> None:
@@ -131,6 +132,8 @@ class LooseState:
         self.last_capture = dataclasses.replace(captured, for_model=None, for_training=None)
         if self._buffers is not None and (forms := self._buffers.changes()):
             captured.for_model = (captured.for_model or _NOTHING) | {"buffers": forms}
+        if captured.unsaved:
+            captured.for_model = (captured.for_model or _NOTHING) | {"unsaved": captured.unsaved[:_MAX_MENTIONED]}
         if is_held:
             captured.for_training = (captured.for_training or _NOTHING) | {"stream_start": self._stream_start}
         return captured
@@ -200,6 +203,7 @@ class LooseState:
         if saved and self._buffers is not None:
             self._buffers.apply(saved.get("buffers", {}), self._device)
         load()
+        self._lost += saved.get("unsaved", []) if saved else []
         if saved and "stream_start" in saved:
             self._stream_start = saved["stream_start"] if with_data else codec.encode(_NOTHING)
             self.restore(codec.decode(self._stream_start))
@@ -222,6 +226,13 @@ class LooseState:
                 yield "warning", f"{sentence}. {_REMEDY}"
             else:
                 yield "info", f"{sentence}."
+
+    def explain(self, error: Exception) -> None:
+        """Add a note to an error about an attribute that the restored checkpoint could not keep."""
+        name = error.name if isinstance(error, AttributeError) else None
+        for sentence in self._lost if name else ():
+            if f".{name} holds " in sentence:
+                error.add_note(f"Before this resume, {sentence}. Make it while the recipe is built.")
 
     def iterators(self) -> dict[str, str]:
         """How far each iterator has got, by path. None of them can be saved, so a witness compares this."""

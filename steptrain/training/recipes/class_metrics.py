@@ -30,6 +30,14 @@ def of(collected: Mapping[str, Any]) -> dict[str, float]:
     return metrics if scores is None else metrics | {"auc": _auc(labels, probabilities(scores[counted]))}
 
 
+def accuracy(collected: Mapping[str, Any]) -> dict[str, float]:
+    """Empty without `labels` and `scores`."""
+    if (found := labels_and_scores(collected)) is None:
+        return {}
+    labels, scores = found
+    return {"accuracy": float((scores.argmax(1) == labels)[labels >= 0].double().mean())}
+
+
 def labels_and_scores(collected: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
     """With a score for each class. One score for each sample is a logit or a probability of class 1."""
     labels, scores = collected.get("labels"), collected.get("scores", collected.get("logits"))

@@ -187,3 +187,16 @@ def test_single_scores_give_the_same_report_at_any_batch_size(folder):
     """
     rig = finished(folder, PERFECT + source, {"epochs": 1, "batch_size": 2})
     assert rig.now.result.confusion_matrix == [[288, 0], [0, 32]]
+
+
+@pytest.mark.parametrize("scores", ["F.one_hot(batch[1], 2).float()", "batch[1].float()"])
+def test_collected_scores_count_and_not_an_output_that_only_looks_like_scores(folder, scores):
+    source = f"""
+        class Mine(Base):
+            def build_model(self):
+                return nn.Linear(4, 6)
+            def collect(self, model, batch):
+                return {{"labels": batch[1], "scores": {scores}}}
+    """
+    result = finished(folder, source, {"epochs": 1}).now.result
+    assert (result.accuracy, [each.recall for each in result.per_class]) == (1, [1, 1])

@@ -109,3 +109,16 @@ def test_code_that_starts_again_by_itself_stays_exact(folder, name):
     rig = ProjectRig(folder, GUARDED[name], {"step": {"batches": 7}})
     assert rig.hash() == ProjectRig(folder, GUARDED[name], UNCUT).hash()
     assert rig.exactness().status == "verified"
+
+
+def test_an_attribute_that_a_resume_has_lost_is_explained(folder):
+    source = """
+        class Mine(Base):
+            def on_epoch_start(self, model):
+                self.bar = __import__("io").StringIO()
+            def shift(self, model):
+                return self.bar.write(".")
+    """
+    rig = ProjectRig(folder, source, CUT)
+    rig.drive()
+    assert "Before this resume, self.bar holds a StringIO, which no checkpoint can keep" in rig.now.error.traceback
