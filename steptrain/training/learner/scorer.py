@@ -198,7 +198,7 @@ class Scorer:
             scoring.collected.append(part := whole_split.checked(collected, len(indices)))
             if classified and (own := class_metrics.labels_and_scores(part)):  # the model's output may be features
                 is_single = part["scores" if "scores" in part else "logits"].numel() == len(indices)
-                classified = None if is_single else (own[0], class_metrics.probabilities(own[1]).log())
+                classified = None if is_single else own
             self._classifies_batches = bool(classified)
         elif classified and self._reports_class_metrics:
             labels, scores = classified
