@@ -52,4 +52,4 @@ class Buffers:
 
 def _keeps_its_form(layer: nn.Module) -> bool:
     """A lazy layer takes its form from the weights that it loads, and a scripted one has no plain table."""
-    return isinstance(layer, torch.jit.ScriptModule) or any(map(nn.parameter.is_lazy, layer._buffers.values()))
+    return isinstance(layer, torch.jit.ScriptModule) or any(map(nn.parameter.is_lazy, layer.buffers(recurse=False)))
