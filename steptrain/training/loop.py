@@ -56,8 +56,8 @@ class Loop:
             self.cursor.stopped = False
         context = runtime.recipe_context(spec, model, self.cursor)
         layout = model.layout_for(spec) if model else None
-        plan = model.plan_for(spec) if model and training else None
-        self.learner = Learner(runtime.open_recipe(context), context, layout, plan, fresh=model is None)
+        lengths = model.lengths_for(spec) if model and training else None
+        self.learner = Learner(runtime.open_recipe(context), context, layout, lengths, fresh=model is None)
         state.restore(self.learner, model, training)
         self.learner.choose_features(model.spec if model else None)
         self.spec, self.metrics = self.learner.spec, MetricLog(self.learner)

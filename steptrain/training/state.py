@@ -25,7 +25,7 @@ from steptrain.training import codec, conditions
 from steptrain.training.conditions import Conditions
 from steptrain.training.cursor import Cursor
 from steptrain.training.frozen import ChangedError, ChangeDetector
-from steptrain.training.learner.epochs import Plan
+from steptrain.training.learner.epochs import Lengths
 from steptrain.training.learner.learner import Learner
 from steptrain.training.loose.tracker import LooseState, list_names
 from steptrain.training.recipes import guards, project
@@ -127,9 +127,9 @@ class SavedModel:
             self.spec.data.augment == spec.data.augment
         )
 
-    def plan_for(self, spec: Spec) -> Plan | None:
+    def lengths_for(self, spec: Spec) -> Lengths | None:
         """None if the data may have another length."""
-        return Plan(self.spec, *self.lengths) if self.is_built_like(spec) else None
+        return Lengths(self.spec, *self.lengths) if self.is_built_like(spec) else None
 
     def load_for_scoring(self, recipe: Recipe, model: nn.Module, loose: LooseState) -> None:
         """Load it where nothing trains. The recipe's `progress` is then that of the checkpoint."""

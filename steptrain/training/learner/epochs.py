@@ -25,7 +25,7 @@ from steptrain.training.samples.orders import Order
 _UNLIMITED = 2**62
 
 
-class Plan(NamedTuple):
+class Lengths(NamedTuple):
     """The lengths that a checkpoint's run was following. They hold even if a hook has since resized the data."""
 
     spec: Spec

@@ -15,7 +15,7 @@ from steptrain.training.features.choice import Candidate
 from steptrain.training.features.cut import NotKept
 from steptrain.training.features.kept import Features, forget_last_set
 from steptrain.training.learner import fine_tuning
-from steptrain.training.learner.epochs import Plan, epochs_of
+from steptrain.training.learner.epochs import Lengths, epochs_of
 from steptrain.training.learner.optimizers import Optimizers
 from steptrain.training.learner.replica import LayoutAbandoned, Replica, check_replicable
 from steptrain.training.learner.schedules import Schedules
@@ -37,7 +37,7 @@ Loss = torch.Tensor | float
 
 class Learner(Scorer):
     def __init__(
-        self, recipe: Recipe, context: RecipeContext, layout: Choice | None, plan: Plan | None, *, fresh: bool
+        self, recipe: Recipe, context: RecipeContext, layout: Choice | None, lengths: Lengths | None, *, fresh: bool
     ) -> None:
         """`fresh` means that no checkpoint will be loaded."""
         super().__init__(recipe, context, layout)
@@ -61,8 +61,8 @@ class Learner(Scorer):
 
         self.epochs = epochs_of(self)
         self.batches_per_epoch, self.total_batches = self.epochs.batches_per_epoch, self.epochs.total_batches
-        if plan is not None and context.keeps_loose_state and plan.holds_for(spec):
-            self.batches_per_epoch, self.total_batches = plan.batches_per_epoch, plan.total_batches
+        if lengths is not None and context.keeps_loose_state and lengths.holds_for(spec):
+            self.batches_per_epoch, self.total_batches = lengths.batches_per_epoch, lengths.total_batches
         recipe.batches_per_epoch, recipe.total_batches = self.batches_per_epoch, self.total_batches
 
         seeds.reseed(spec.seed, "build", 3)
