@@ -251,7 +251,8 @@ class Loop:
             learner.model.eval()
             learner.optimizers.zero_grad()
             learner.loose.generators.reseed(self.spec.seed, "hook", self.cursor.epoch, len(arguments))
-            with learner.context.logbook.open(self.cursor.batch, 0), learner.layout.guard():
+            weight = None if name == "on_train_end" else 0  # no row is left for its numbers
+            with learner.context.logbook.open(self.cursor.batch, weight), learner.layout.guard():
                 learner.hooks.call(name, learner.model, *arguments)
 
     @property

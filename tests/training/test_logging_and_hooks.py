@@ -207,3 +207,9 @@ def test_a_static_hook_is_called_and_a_helper_with_other_parameters_is_not(folde
                 return self.loss_weight(batch[1]) * super().loss(model, batch)
     """
     assert finished(folder, source, {"epochs": 1}).now.result.metrics["validation"]["count"] == 16
+
+
+def test_a_number_from_the_end_of_training_does_not_join_an_extensions_epoch(folder):
+    rig = finished(folder, "class Mine(Base):\n    def on_train_end(self, model): self.log('last', 1)", {"epochs": 1})
+    rig.resume(epochs=2)
+    assert [row.get("logged") for row in rig.finish()[2]] == [None, None]
