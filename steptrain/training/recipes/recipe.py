@@ -242,6 +242,10 @@ class Recipe:
         """True if the optimizer gets a closure even though its `step` can do without."""
         return False
 
+    def _repeats_scoring(self) -> bool:
+        """True if, in a new process, it scores a final evaluation's earlier batches again by itself."""
+        return False
+
     def _may_join_batches(self) -> bool:
         """False if a last batch of one sample must stay as it is, even in a model with BatchNorm."""
         return True

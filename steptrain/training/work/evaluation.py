@@ -4,7 +4,9 @@ import contextlib
 import math
 from base64 import b64decode, b64encode
 from collections import Counter
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs import checkpoints
@@ -36,6 +38,8 @@ class PartialEvaluation(Record):
     """The rest of the Scoring, encoded as state is, in base64."""
     confusions: Pairs
     gallery: Gallery = Gallery()
+    carried: list[str] = []
+    """By worker, what users' code carries from one batch to the next, encoded like `more`."""
 
 
 class Evaluation:
@@ -47,10 +51,16 @@ class Evaluation:
         self.scoring, self._confusion, self.gallery = Scoring(), Counter[tuple[int, int]](), Gallery()
 
     @classmethod
-    def restored(cls, runtime: Runtime, spec: Spec, model: state.SavedModel) -> Self:
+    def restored(cls, runtime: Runtime, spec: Spec, model: state.SavedModel, carried: Sequence[str] = ()) -> Self:
+        """`carried` is a partial evaluation's. With another number of workers, all take the leader's."""
         context = runtime.recipe_context(spec, model, Cursor())
         scorer = Scorer(runtime.open_recipe(context), context, model.layout)
         build_the_rest(scorer.recipe, scorer.model, scorer.loose, scorer.splits["train"], model.lengths)
+        if _may_carry_state(scorer):
+            scorer.loose.mark_built()
+        if carried:
+            loose, buffers = _decoded(carried[scorer.team.rank if len(carried) == scorer.team.size else 0])
+            model = replace(model, loose=loose, loose_buffers=buffers)
         model.load_for_scoring(scorer.recipe, scorer.model, scorer.loose)
         conditions.reassert(context.conditions)
         return cls(scorer, state.weights_sha256(model.weights))
@@ -77,13 +87,20 @@ class Evaluation:
             self._confusion.update({(true, predicted): samples for true, predicted, samples in pairs})
             self.gallery = self.gallery.merged(Gallery.model_validate_json(gallery))
 
+    def gather_carried(self) -> list[str]:
+        """All workers call this when the evaluation is cut, so that an RNN's hidden state outlasts the process."""
+        scorer = self._scorer
+        if not _may_carry_state(scorer):
+            return []
+        return scorer.team.exchange(_encoded([scorer.loose.capture().for_model, dict(scorer.model.named_buffers())]))
+
     def _count(self, batch: Classified) -> None:
         assert self.split is not None
         self._confusion.update(zip(batch.labels.tolist(), batch.predictions.tolist(), strict=True))
         with contextlib.suppress(Exception):  # a recipe's tensors may be of any kind, and no picture is worth a result
             self.gallery = thumbnails.extended(self.gallery, batch, self._scorer.splits[self.split])
 
-    def to_partial(self, subject: str) -> PartialEvaluation:
+    def to_partial(self, subject: str, carried: list[str]) -> PartialEvaluation:
         scoring = self.scoring
         sums = {name: total.hex() for name, total in scoring.sums.items()}
         return PartialEvaluation(
@@ -91,16 +108,15 @@ class Evaluation:
             batches=scoring.batches,
             samples=scoring.samples,
             sums=sums,
-            more=b64encode(
-                codec.encode([scoring.weights, scoring.collected, scoring.tallies, scoring.finished])
-            ).decode(),
+            more=_encoded([scoring.weights, scoring.collected, scoring.tallies, scoring.finished]),
             confusions=self._pairs,
             gallery=self.gallery,
+            carried=carried,
         )
 
     def continue_from(self, partial: PartialEvaluation) -> None:
         sums = {name: float.fromhex(total) for name, total in partial.sums.items()}
-        more = codec.decode(b64decode(partial.more)) if partial.more else []
+        more = _decoded(partial.more) if partial.more else []
         self.scoring, self.gallery = Scoring(partial.batches, partial.samples, sums, *more), partial.gallery
         self._confusion = Counter({(true, predicted): samples for true, predicted, samples in partial.confusions})
 
@@ -127,11 +143,11 @@ class Evaluation:
 def evaluate_run(warm: Warm, attempt: Attempt, request: EvaluateRequest) -> EvaluateResult:
     """Continue the run's evaluation for as long as a step may last."""
     context, team, run = warm.runtime.step, warm.runtime.team, attempt.run
-    evaluation = _begin(warm, attempt, request)
     subject, partial = f"{attempt.transition.generation}/{request.model_state.sha256}", None
     with contextlib.suppress(DamagedError):
         if (stored := run.read(PartialEvaluation, "tally")) and stored.subject == subject:
             partial = stored
+    evaluation = _begin(warm, attempt, request, partial.carried if partial else [])
     if partial is not None:
         evaluation.continue_from(partial)
     scoring = evaluation.scoring
@@ -147,12 +163,13 @@ def evaluate_run(warm: Warm, attempt: Attempt, request: EvaluateRequest) -> Eval
     team.order("gather")
     evaluation.gather()
     if not evaluation.finished:
-        run.write("tally", evaluation.to_partial(subject))
+        team.order("cut")
+        run.write("tally", evaluation.to_partial(subject, evaluation.gather_carried()))
         return EvaluateResult(status="continue", evaluated_batches=evaluation.scoring.batches)
     return _complete(attempt, evaluation)
 
 
-def _begin(warm: Warm, attempt: Attempt, request: EvaluateRequest) -> Evaluation:
+def _begin(warm: Warm, attempt: Attempt, request: EvaluateRequest, carried: list[str]) -> Evaluation:
     team, last = warm.runtime.team, warm.last_step
     if last and last.leads_to(attempt) and last.result.model_state == request.model_state and warm.has_finished:
         team.order("go on")
@@ -162,8 +179,8 @@ def _begin(warm: Warm, attempt: Attempt, request: EvaluateRequest) -> Evaluation
         model = state.SavedModel.decode(request.model_state.fetch(attempt.run.store, "the final model"))
     except DamagedError as error:  # the retry goes through a step, which falls back and trains it again
         raise UnavailableError(error.message) from error
-    team.order("evaluate", spec=conditions.for_followers(attempt.spec, model.conditions))
-    return Evaluation.restored(warm.runtime, attempt.spec, model)
+    team.order("evaluate", spec=conditions.for_followers(attempt.spec, model.conditions), carried=carried)
+    return Evaluation.restored(warm.runtime, attempt.spec, model, carried)
 
 
 def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
@@ -191,3 +208,16 @@ def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
         with contextlib.suppress(UnavailableError):
             checkpoints.sweep_completed(attempt.run, newest)
     return EvaluateResult(status="done")
+
+
+def _may_carry_state(scorer: Scorer) -> bool:
+    is_tracked = scorer.spec.project is not None and scorer.context.keeps_loose_state
+    return is_tracked and not scorer.recipe._repeats_scoring()
+
+
+def _encoded(value: object) -> str:
+    return b64encode(codec.encode(value)).decode()
+
+
+def _decoded(text: str) -> Any:
+    return codec.decode(b64decode(text))

@@ -79,12 +79,10 @@ def _evaluate(warm: Warm, order: dict[str, Any], request: EvaluateRequest) -> No
     else:
         warm.start_clean()
         model = state.SavedModel.decode(request.model_state.fetch(runtime.step.settings.store, "the final model"))
-        evaluation = Evaluation.restored(runtime, parse_spec(order["spec"]), model)
+        evaluation = Evaluation.restored(runtime, parse_spec(order["spec"]), model, order["carried"])
     place = runtime.team.next_order()
     evaluation.scoring = Scoring(place["batches"], place["samples"], finished=place["finished"])
+    actions = {"advance": evaluation.advance, "gather": evaluation.gather, "cut": evaluation.gather_carried}
     while True:
-        if runtime.team.next_order()["kind"] == "gather":
-            evaluation.gather()
-        else:
-            evaluation.advance()
+        actions[runtime.team.next_order()["kind"]]()
         runtime.step.tick()

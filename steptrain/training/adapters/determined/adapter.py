@@ -224,7 +224,7 @@ class TrialRecipe(Recipe):
         return means
 
     def _refill_reducers(self) -> None:
-        """Score all batches again. A cut loses what reducers hold in the final evaluation, which has no checkpoints."""
+        """Score all batches again. A cut loses what a reducer holds if that cannot be saved."""
         context = self._recipe_context
         self._context.reducers.reset()
         with tensorboard.muted():

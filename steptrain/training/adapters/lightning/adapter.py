@@ -168,6 +168,9 @@ class LightningRecipe(Recipe):
         is_torchs = type(optimizer).step.__module__.startswith(("torch.", "steptrain."))
         return not is_torchs and self._spec.precision != "fp16"
 
+    def _repeats_scoring(self) -> bool:
+        return True
+
     def _may_join_batches(self) -> bool:
         return self._spec.resources.processes > 1
 
