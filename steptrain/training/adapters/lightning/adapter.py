@@ -14,7 +14,13 @@ from steptrain.errors import InputError
 from steptrain.spec import Spec
 from steptrain.training.adapters import gradients
 from steptrain.training.adapters.lightning import optimization, scoring, setup
-from steptrain.training.adapters.lightning.data import Place, ScoredData, TrainingData, batches_in, listed_loaders
+from steptrain.training.adapters.lightning.data import (
+    BatchAddress,
+    ScoredData,
+    TrainingData,
+    batches_in,
+    listed_loaders,
+)
 from steptrain.training.adapters.lightning.package import defines, package_of, unsupported
 from steptrain.training.adapters.lightning.trainer import Trainer
 from steptrain.training.recipes import project
@@ -53,7 +59,7 @@ class LightningRecipe(Recipe):
         self._spec, warnings = setup.take_callbacks(trainer, context.spec)
         for warning in warnings:
             context.warn(warning)
-        self._scoring = scoring.Scoring(trainer, context)
+        self._scoring = scoring.ScoringLoop(trainer, context)
         self._schedules: list[optimization.Schedule] = []
         self._parts: list[object] = []
         """The optimizers, schedulers and callbacks that training began with, and that a checkpoint holds."""
@@ -308,7 +314,7 @@ class LightningRecipe(Recipe):
 
     # Scoring
 
-    def metrics(self, model: nn.Module, batch: Place) -> Mapping[str, float]:
+    def metrics(self, model: nn.Module, batch: BatchAddress) -> Mapping[str, float]:
         """The loop takes the mean over the batches, of which only the last gives anything."""
         if batch.split.stage == "test" and not self._trainer.num_test_batches:
             self._trainer.num_test_batches = batch.split.counts

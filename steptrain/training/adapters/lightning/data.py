@@ -74,7 +74,7 @@ def _is_plain_shuffle(sampler: Any, samples: int) -> bool:
     return type(sampler) is data.RandomSampler and not sampler.replacement and len(sampler) == samples
 
 
-class Place(NamedTuple):
+class BatchAddress(NamedTuple):
     """What the loop is given as a batch to score. The adapter fetches the real one."""
 
     split: "ScoredData"
@@ -115,8 +115,8 @@ class ScoredData(Samples):
     def sample_count(self) -> int:
         return sum(_length_of(part) for *_, part in self.batches)
 
-    def fetch(self, indices: torch.Tensor, device: torch.device) -> Place:
-        return Place(self, int(indices[0]) // self.workers)
+    def fetch(self, indices: torch.Tensor, device: torch.device) -> BatchAddress:
+        return BatchAddress(self, int(indices[0]) // self.workers)
 
     def load(self, number: int, device: torch.device) -> tuple[Any, int, int]:
         """The batch, its index in its loader, and that loader's."""

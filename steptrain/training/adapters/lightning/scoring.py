@@ -9,14 +9,14 @@ from torch import nn
 
 from steptrain.errors import InputError
 from steptrain.training import seeds
-from steptrain.training.adapters.lightning.data import Place, ScoredData
+from steptrain.training.adapters.lightning.data import BatchAddress, ScoredData
 from steptrain.training.adapters.lightning.package import call_step
 from steptrain.training.adapters.lightning.trainer import Trainer
 from steptrain.training.learner.whole_split import is_torchmetric
 from steptrain.training.recipes.context import RecipeContext
 
 
-class Scoring:
+class ScoringLoop:
     """One batch at a time, so that a pass can be cut anywhere."""
 
     def __init__(self, trainer: Trainer, context: RecipeContext) -> None:
@@ -28,7 +28,7 @@ class Scoring:
         self.has_gradients = False
         """It has switched them on during this pass."""
 
-    def score(self, place: Place, trained_in_eval: list[str]) -> dict[str, float]:
+    def score(self, place: BatchAddress, trained_in_eval: list[str]) -> dict[str, float]:
         """Returns nothing before the last batch, and then the pass's metrics."""
         trainer, (split, number) = self._trainer, place
         # A search tries one batch before it trains, to see that its metric is logged.
