@@ -15,6 +15,8 @@ RUNS = {
     "tickets": (180, ["epochs=30"]),
 }
 STEP_BATCHES = 20
+# The example's file fills this many batches, so a batch has the same rows as the one that many before it.
+FILE_BATCHES = 8
 CLOCKED = """
 import time
 
@@ -36,10 +38,10 @@ def ours(spec, *settings: str, environ: dict[str, str] = OFFLINE) -> Contender:
     return dataclasses.replace(steptrain_run("`steptrain run`", *settings, spec=spec), environ=environ)
 
 
-def gap_seconds(track: Track) -> list[float]:
-    """The time without training where one step ends and the next begins: its checkpoint, the engine, and the start.
+def gap_seconds(track: Track) -> list[tuple[float, float]]:
+    """Where one step ends and the next begins: the time without training, and the time that the batch ahead loses.
 
-    The checkpoint comes before the batch that a step trains ahead and the rest after it, so these are two pauses.
+    That batch lies between two pauses, and shares the cores with the checkpoint's writer.
     """
     desk, log = track.desk(), track.scratch / "batches.log"
     log.write_text("")
@@ -54,8 +56,10 @@ def gap_seconds(track: Track) -> list[float]:
         track.finish(track.launch(ours(project / "lora.yaml", *settings, environ=OFFLINE | blob), desk))
     notes = [line.split() for line in log.read_text().splitlines()]
     pauses = [float(notes[n + 1][1]) - float(at) for n, (what, at) in enumerate(notes[:-1]) if what == "update"]
+    lengths = [float(at) - float(notes[n - 1][1]) for n, (what, at) in enumerate(notes) if what == "update"]
     # The first checkpoint, which also stores the frozen weights, comes first.
-    return [pauses[end - 1] + pauses[end] for end in range(STEP_BATCHES, len(pauses) - 1, STEP_BATCHES)]
+    ends = range(STEP_BATCHES, len(pauses) - 1, STEP_BATCHES)
+    return [(pauses[end - 1] + pauses[end], lengths[end] - lengths[end - FILE_BATCHES]) for end in ends]
 
 
 def measure(track: Track) -> None:
@@ -66,5 +70,7 @@ def measure(track: Track) -> None:
 
 
 def gap(track: Track) -> None:
-    first, *later = gap_seconds(track)
-    print(f"\nGap between two warm steps of `lora` on Azurite: {spread(later, 2)} s; after the first, {first:.2f} s")
+    (first, _), *later = gap_seconds(track)
+    gaps, losses = (spread(each, 2) for each in zip(*later, strict=True))
+    print(f"\nGap between two warm steps of `lora` on Azurite: {gaps} s; after the first, {first:.2f} s")
+    print(f"The batch ahead takes {losses} s longer than usual")
