@@ -24,6 +24,7 @@ from steptrain.training.samples.batches import Batching
 from steptrain.training.workers import Place
 from tests.support import team_recipes
 from tests.support.desk import is_gone, posix_only, until
+from tests.support.project_rig import on_two_workers
 from tests.support.rig import Rig, Tiny, execute_cold
 from tests.support.search_rig import SearchRig
 from tests.support.shelf import Shelf
@@ -168,6 +169,17 @@ def test_weights_that_drift_apart_are_reported(team):
     rig = team(3, "Drifting", SHORT)
     rig.finish()
     assert "drifted apart" in rig.view().warnings[0]
+
+
+@pytest.mark.slow
+def test_parameters_that_are_added_while_training_are_reported(process_store, warm):
+    source = """
+        class Mine(Base):
+            def on_epoch_end(self, model, metrics):
+                model.append(nn.Linear(2, 2))
+    """
+    rig = on_two_workers(process_store, warm, source, {"epochs": 1})
+    assert any("not averaged over the workers" in each for each in rig.warnings())
 
 
 @pytest.mark.slow
