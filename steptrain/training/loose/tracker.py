@@ -132,8 +132,8 @@ class LooseState:
         self.last_capture = dataclasses.replace(captured, for_model=None, for_training=None)
         if self._buffers is not None and (forms := self._buffers.changes()):
             captured.for_model = (captured.for_model or _NOTHING) | {"buffers": forms}
-        if captured.unsaved:
-            captured.for_model = (captured.for_model or _NOTHING) | {"unsaved": captured.unsaved[:_MAX_MENTIONED]}
+        if unsaved := list(dict.fromkeys([*captured.unsaved, *self._lost])):  # what a resume lost is still missing
+            captured.for_model = (captured.for_model or _NOTHING) | {"unsaved": unsaved[:_MAX_MENTIONED]}
         if is_held:
             captured.for_training = (captured.for_training or _NOTHING) | {"stream_start": self._stream_start}
         return captured
