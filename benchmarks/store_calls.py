@@ -67,14 +67,14 @@ def count_polls(server: Server, azurite: Azurite, run_id: str, subject: str) -> 
     report(subject, Counter(sorted(polls, key=len)[POLLS // 2]), 1)
 
 
-def count_minute(azurite: Azurite, subject: str) -> None:
+def count_minute(azurite: Azurite) -> None:
     """With a line in the log for each short epoch, and once each checkpoint prunes another."""
     start = len(requests_so_far(azurite))
     until(lambda: "DELETE checkpoints" in requests_so_far(azurite)[start:] or time.sleep(1), 300)
     time.sleep(10)  # so that neither end of the minute cuts a commit in two
     start = len(requests_so_far(azurite))
     time.sleep(60)
-    report(f"a minute of training {subject}", Counter(requests_so_far(azurite)[start:]), 1)
+    report("a minute of training", Counter(requests_so_far(azurite)[start:]), 1)
 
 
 def main() -> None:
@@ -82,11 +82,9 @@ def main() -> None:
         settings = {"STEPTRAIN_STORE": "blob:calls", "AzureWebJobsStorage": azurite.connection_string}
         with Server(Path(scratch, "host"), settings) as server:
             count_polls(server, azurite, count_steps(server, azurite), "a poll of a finished run")
-            for subject, spec in {"the default network": ENDLESS, "a tiny one": SMALL | ENDLESS}.items():
-                server.await_training(run_id := server.submit(spec))
-                count_minute(azurite, subject)
-                count_polls(server, azurite, run_id, "a poll of a running run")
-                server.json("POST", f"/api/runs/{run_id}/cancel")
+            server.await_training(run_id := server.submit(ENDLESS))
+            count_minute(azurite)
+            count_polls(server, azurite, run_id, "a poll of a running run")
 
 
 if __name__ == "__main__":
