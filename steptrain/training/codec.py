@@ -81,6 +81,15 @@ def whole_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
     yield bytes_of(tensor.to_dense()).data
 
 
+def encode_text(state: object) -> str:
+    """`encode`, in base64, for a record or a message that is JSON."""
+    return base64.b64encode(encode(state)).decode()
+
+
+def decode_text(text: str) -> Any:
+    return decode(base64.b64decode(text))
+
+
 def weights_sha256(weights: Mapping[str, object]) -> str:
     """A hash of the tensors' names, dtypes, shapes and values, in name order, whatever their layout."""
     return hash_weights(hashlib.sha256(), weights, whole_bytes).hexdigest()

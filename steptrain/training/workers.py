@@ -13,7 +13,6 @@ import os
 import struct
 import sys
 import time
-from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -163,7 +162,7 @@ class Team:
         """Like `exchange`, for a value that may hold tensors."""
         if self.size == 1:
             return [state]
-        return [codec.decode(b64decode(each)) for each in self.exchange(b64encode(codec.encode(state)).decode())]
+        return [codec.decode_text(each) for each in self.exchange(codec.encode_text(state))]
 
     def finish(self, failure: tuple[StepResult, str] | None = None) -> None:
         """End the work for all. A follower gives the failure that makes it do so."""

@@ -2,11 +2,10 @@
 
 import contextlib
 import math
-from base64 import b64decode, b64encode
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 from steptrain.errors import DamagedError, UnavailableError
 from steptrain.runs import checkpoints
@@ -59,7 +58,7 @@ class Evaluation:
         if _may_carry_state(scorer):
             scorer.loose.mark_built()
         if carried:
-            loose, buffers = _decoded(carried[scorer.team.rank if len(carried) == scorer.team.size else 0])
+            loose, buffers = codec.decode_text(carried[scorer.team.rank if len(carried) == scorer.team.size else 0])
             model = replace(model, loose=loose, loose_buffers=buffers)
         model.load_for_scoring(scorer.recipe, scorer.model, scorer.loose)
         conditions.reassert(context.conditions)
@@ -92,7 +91,8 @@ class Evaluation:
         scorer = self._scorer
         if not _may_carry_state(scorer):
             return []
-        return scorer.team.exchange(_encoded([scorer.loose.capture().for_model, dict(scorer.model.named_buffers())]))
+        carried = [scorer.loose.capture().for_model, dict(scorer.model.named_buffers())]
+        return scorer.team.exchange(codec.encode_text(carried))
 
     def _count(self, batch: Classified) -> None:
         assert self.split is not None
@@ -108,7 +108,7 @@ class Evaluation:
             batches=scoring.batches,
             samples=scoring.samples,
             sums=sums,
-            more=_encoded([scoring.weights, scoring.collected, scoring.tallies, scoring.finished]),
+            more=codec.encode_text([scoring.weights, scoring.collected, scoring.tallies, scoring.finished]),
             confusions=self._pairs,
             gallery=self.gallery,
             carried=carried,
@@ -116,7 +116,7 @@ class Evaluation:
 
     def continue_from(self, partial: PartialEvaluation) -> None:
         sums = {name: float.fromhex(total) for name, total in partial.sums.items()}
-        more = _decoded(partial.more) if partial.more else []
+        more = codec.decode_text(partial.more) if partial.more else []
         self.scoring, self.gallery = Scoring(partial.batches, partial.samples, sums, *more), partial.gallery
         self._confusion = Counter({(true, predicted): samples for true, predicted, samples in partial.confusions})
 
@@ -213,11 +213,3 @@ def _complete(attempt: Attempt, evaluation: Evaluation) -> EvaluateResult:
 def _may_carry_state(scorer: Scorer) -> bool:
     is_tracked = scorer.spec.project is not None and scorer.context.keeps_loose_state
     return is_tracked and not scorer.recipe._repeats_scoring()
-
-
-def _encoded(value: object) -> str:
-    return b64encode(codec.encode(value)).decode()
-
-
-def _decoded(text: str) -> Any:
-    return codec.decode(b64decode(text))
