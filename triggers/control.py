@@ -22,14 +22,7 @@ from steptrain.spec.fields import Count
 from steptrain.spec.validation import Strict
 from triggers import hub, recovery, watchdog
 from triggers.hub import HubError
-from triggers.reconcile import (
-    ON_ANOTHER_HOST,
-    check_id_is_free,
-    reconcile,
-    reconciled_view,
-    terminate_run,
-    wait_until_stopped,
-)
+from triggers.reconcile import check_id_is_free, reconcile, reconciled_view, terminate_run, wait_until_stopped
 from triggers.web import AnyRun, ApiRequest, Deleted, NewId, in_own_thread, json_response, marked_existing, route
 
 blueprint = df.Blueprint()
@@ -68,7 +61,7 @@ async def resume_run(request: ApiRequest, record: RunRecord, body: ResumeBody) -
     """Resume a run, perhaps with changes to its spec"""
     _refuse_for_a_trial(record, "resumed")
     before, found = await reconcile(request, record)
-    await in_own_thread(verbs.resume, request.settings, record, body.spec, take_over=found.warning == ON_ANOTHER_HOST)
+    await in_own_thread(verbs.resume, request.settings, record, body.spec, take_over=found.is_on_another_host)
     after, orchestration = await reconcile(request, record, starting=True)
     if orchestration.state == "Suspended":
         await hub.resume(request, record.id)

@@ -59,6 +59,7 @@ class Orchestration:
     custom_status: Any = None
     warning: str | None = None
     """Why a run that should be training has no orchestration to show."""
+    is_on_another_host: bool = False
     created_at: float = 0
     updated_at: float = 0
     """The time of its last turn, in which it queued an activity or set a timer."""

@@ -28,7 +28,7 @@ from triggers.web import in_own_thread
 
 # The reason that marks our own terminations, which do not cancel the run. Task hubs store it, so never reword it.
 REPLACED = "steptrain: replaced by a newer generation"
-ON_ANOTHER_HOST = "The run is left to another host, which is at work on this store. To train it here, resume it."
+_ON_ANOTHER_HOST = "The run is left to another host, which is at work on this store. To train it here, resume it."
 _LOST_END = "The trial is not training: its search is completed, and the record of its own end is lost."
 _START_RETRY_SECONDS = 0.5
 
@@ -92,7 +92,9 @@ async def _reconcile(
             except UnavailableError:  # a store that is full can still be read, and this may be why it failed
                 return transition.then("failed", error=error), found
         elif not starting and not ours and await other_hosts.is_one_at_work(request):
-            return transition, Orchestration(warning=None if other_hosts.is_recent(transition.at) else ON_ANOTHER_HOST)
+            if other_hosts.is_recent(transition.at):
+                return transition, Orchestration()
+            return transition, Orchestration(warning=_ON_ANOTHER_HOST, is_on_another_host=True)
         elif time.monotonic() > deadline:
             why = f" ({refusal})" if refusal else ""
             raise HubError(f"run {record.id} is saved, but its orchestration has not started{why}. Ask again")
